@@ -1,0 +1,87 @@
+"""The shape of a page, and the address space that holds one cache group's pages."""
+
+import heapq
+import mmap
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from tenuto.errors import InvalidInput
+
+PAGE_TOKENS = 32
+
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MADV_HUGEPAGE") else 0)
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Attention layers with one shape and window, whose pages are allocated on their own."""
+
+    layers: int
+    heads: int
+    head_dim: int
+    dtype: torch.dtype = torch.float32
+    window: int | None = None
+    """How many of the latest tokens these layers read; pages behind that are freed."""
+
+    def __post_init__(self) -> None:
+        for name in ("layers", "heads", "head_dim", "window"):
+            size = getattr(self, name)
+            if (type(size) is not int or size < 1) and (name, size) != ("window", None):
+                raise InvalidInput(f"{name} must be a positive integer, not {size!r}")
+        if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise InvalidInput(f"dtype must be float32, float16 or bfloat16, not {self.dtype!r}")
+
+    @property
+    def page_bytes(self) -> int:
+        """Rounded up to the system's pages, so that each can be given back on its own."""
+        size = 2 * self.layers * self.heads * self.head_dim * PAGE_TOKENS * self.dtype.itemsize
+        return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+class Arena:
+    """Reserved address space for `capacity` pages; only those in use take real memory.
+
+    A page is contiguous: the keys of all its layers, then their values.
+
+        keys    [page, layer, head, head_dim, PAGE_TOKENS]
+        values  [page, layer, head, PAGE_TOKENS, head_dim]
+    """
+
+    def __init__(self, group: CacheGroup, capacity: int) -> None:
+        self.group = group
+        # The slack lets a vector load run past the last row of the last page.
+        size = capacity * group.page_bytes + mmap.PAGESIZE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        self._mapping = mmap.mmap(-1, size, flags=flags)
+        self._advise("MADV_HUGEPAGE")
+        self._untouched_from = 0
+        self._given_back: list[int] = []
+
+        self.flat = torch.frombuffer(self._mapping, dtype=group.dtype)
+        stride = group.page_bytes // group.dtype.itemsize
+        half = group.layers * group.heads * group.head_dim * PAGE_TOKENS
+        pages = self.flat[: capacity * stride].view(capacity, stride)
+        heads = (group.layers, group.heads)
+        self.keys = pages[:, :half].unflatten(1, (*heads, group.head_dim, PAGE_TOKENS))
+        self.values = pages[:, half : 2 * half].unflatten(1, (*heads, PAGE_TOKENS, group.head_dim))
+
+    def take(self) -> int:
+        """The lowest page that holds no memory, which keeps huge pages densely used."""
+        if self._given_back:
+            return heapq.heappop(self._given_back)
+        self._untouched_from += 1
+        return self._untouched_from - 1
+
+    def give_back(self, page: int) -> None:
+        """Return a page's memory to the system."""
+        if not self._given_back:
+            # The system would fill the hole again to rebuild a huge page.
+            self._advise("MADV_NOHUGEPAGE")
+        self._advise("MADV_DONTNEED", page * self.group.page_bytes, self.group.page_bytes)
+        heapq.heappush(self._given_back, page)
+
+    def _advise(self, advice: str, *extent: int) -> None:
+        with suppress(AttributeError, OSError):  # Not every system has huge pages.
+            self._mapping.madvise(getattr(mmap, advice), *extent)
