@@ -1,0 +1,1 @@
+"""Arithmetic over pages: the fused CPU decoder and its plain PyTorch twin."""
