@@ -1,0 +1,37 @@
+"""Checksummed chunks and versioned manifests, in a folder, a bucket or one file.
+
+This layer deals in opaque bytes and JSON. docs/storage.md specifies the format and the protocol.
+"""
+
+from tenuto.store.collector import Collected
+from tenuto.store.head import Head, Listing
+from tenuto.store.prefixes import PrefixTier
+from tenuto.store.records import (
+    Bytes,
+    CheckpointRecord,
+    ChunkRef,
+    Encode,
+    Manifest,
+    ObjectRecord,
+    Writer,
+)
+from tenuto.store.snapshot import Snapshot, open_snapshot, writing_snapshot
+from tenuto.store.store import Store
+
+__all__ = [
+    "Bytes",
+    "CheckpointRecord",
+    "ChunkRef",
+    "Collected",
+    "Encode",
+    "Head",
+    "Listing",
+    "Manifest",
+    "ObjectRecord",
+    "PrefixTier",
+    "Snapshot",
+    "Store",
+    "Writer",
+    "open_snapshot",
+    "writing_snapshot",
+]

@@ -1,0 +1,99 @@
+"""The few operations that the store needs from a folder or a bucket."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple, Protocol, TypeVar
+
+from tenuto.store.records import Bytes
+
+HEADS = "heads"
+CHUNKS = "chunks"
+CLAIMS = "claims"
+OWNERS = "owners"
+CONDEMNED = "condemned"
+PREFIXES = "prefixes"
+
+# What is not named like this is not ours, and is left alone.
+NONCE = re.compile(r"[0-9a-f]{32}")
+HEAD_NAME = re.compile(r"[0-9a-f]{64}")
+CHUNK_NAME = re.compile(r"[0-9a-f]{32}-[0-9]{1,12}")
+PREFIX_NAME = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
+NAMES = {
+    HEADS: HEAD_NAME,
+    CHUNKS: CHUNK_NAME,
+    CLAIMS: NONCE,
+    OWNERS: NONCE,
+    CONDEMNED: NONCE,
+    PREFIXES: PREFIX_NAME,
+}
+
+# A bucket cannot delete on a condition, so it overwrites a head with this and a nonce.
+TOMBSTONE = b"deleted "
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Entry(NamedTuple):
+    name: str
+    size: int
+    modified: float
+
+
+class Slot(NamedTuple):
+    """A head's bytes, or None where there is no session, and the tag that `swap` compares."""
+
+    data: bytes | None
+    tag: str | None
+
+
+class Backend(Protocol):
+    """Objects by area and name. Any method may raise StoreError; absence is never an error."""
+
+    def entries(self, area: str) -> list[Entry]: ...
+
+    def names(self, area: str) -> list[str]:
+        """At least every object that exists throughout the call."""
+
+    def get(self, area: str, name: str, limit: int | None = None) -> bytes | None:
+        """The object, cut short after `limit` bytes."""
+
+    def size(self, area: str, name: str) -> int | None: ...
+
+    def put(self, area: str, objects: Mapping[str, Bytes], *, durable: bool = False) -> None:
+        """Write new objects. A reader may see part of one until this returns."""
+
+    def copy(self, area: str, name: str, to_area: str, to_name: str) -> bool:
+        """Copy without reading, if that can be done."""
+
+    def touch(self, area: str, name: str) -> None:
+        """Note a use in the object's `modified`, if that is cheap."""
+
+    def remove(self, area: str, names: Collection[str]) -> None: ...
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Run many small requests, side by side if that is faster."""
+
+    def load(self, key: str) -> Slot: ...
+
+    def swap(self, key: str, data: bytes | None, tag: str | None) -> bool:
+        """Durably replace or delete a head, if its tag is still `tag`.
+
+        Only True is certain: after False or an error, this very write may have landed.
+        """
+
+    def hold(self, area: str, name: str, data: bytes) -> None:
+        """Write an object that shows this process to be alive, or renew it."""
+
+    def release(self, area: str, name: str, *, remove: bool = True) -> None:
+        """Stop holding an object. Never fails: what stays behind counts as abandoned in time."""
+
+    def reap(self, area: str, entry: Entry, patience: float, fence: Callable[[], None]) -> None:
+        """Remove a held object if it is abandoned.
+
+        Where only `patience` seconds of silence can tell, the holder may yet be alive, so
+        `fence` is called first to make it harmless.
+        """
+
+    def tidy(self) -> None:
+        """Make the heads that were read durable, and clear away the backend's own litter."""

@@ -1,0 +1,172 @@
+"""A manifest as JSON: its difference from the one before, or from the empty one."""
+
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tenuto.errors import CorruptSnapshot, InvalidInput
+from tenuto.store.backend import CHUNK_NAME
+from tenuto.store.records import CheckpointRecord, ChunkRef, Manifest, ObjectRecord
+
+EMPTY = Manifest({}, {}, ())
+
+# Runs let a short delta describe a vast manifest.
+MAX_REFS = 2**24
+
+T = TypeVar("T")
+
+
+def to_json(value: object) -> bytes:
+    """One line of ASCII."""
+    try:
+        return json.dumps(value, separators=(",", ":"), default=dict).encode()
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"only JSON values can be stored as settings: {error}") from error
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Report JSON of the wrong shape as damage."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        raise CorruptSnapshot(
+            f"{what} is malformed ({error}); restore it from a backup, or delete it"
+        ) from error
+
+
+def typed(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"found {type(value).__name__} in place of {kind.__name__}")
+    return value
+
+
+def count(value: object) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError("a count is not a whole number")
+    return value
+
+
+def kept_range(old: Manifest, new: Manifest) -> range:
+    """The checkpoints of `old` that `new` begins with."""
+    if not new.checkpoints or new.checkpoints[0] not in old.checkpoints:
+        return range(0)
+    start = stop = old.checkpoints.index(new.checkpoints[0])
+    for before, after in zip(old.checkpoints[start:], new.checkpoints, strict=False):
+        if before != after:
+            break
+        stop += 1
+    return range(start, stop)
+
+
+def diff(old: Manifest, new: Manifest) -> dict[str, Any]:
+    kept = kept_range(old, new)
+    delta: dict[str, Any] = {"keep": [kept.start, kept.stop], "add": []}
+    if new.model != old.model:
+        delta["model"] = new.model
+    if new.info != old.info:
+        delta["info"] = new.info
+    previous = _last(new.checkpoints[: len(kept)] or old.checkpoints)
+    for checkpoint in new.checkpoints[len(kept) :]:
+        objects = {
+            name: {
+                "kind": record.kind,
+                "meta": record.meta,
+                "chunks": _runs(_chunks(previous, name), record.chunks),
+            }
+            for name, record in checkpoint.objects.items()
+        }
+        delta["add"].append({"turn": checkpoint.turn, "objects": objects})
+        previous = checkpoint
+    return delta
+
+
+def patch(old: Manifest, delta: Any) -> Manifest:
+    """The inverse of `diff`. Call it under `parsing`."""
+    start, stop = _span(delta["keep"], len(old.checkpoints))
+    checkpoints = list(old.checkpoints[start:stop])
+    previous = _last(checkpoints or old.checkpoints)
+    room = MAX_REFS
+    for added in typed(delta["add"], list):
+        objects = {}
+        for name, record in typed(added["objects"], dict).items():
+            chunks = _expand(_chunks(previous, name), record["chunks"])
+            if (room := room - len(chunks)) < 0:
+                raise ValueError(f"it names more than {MAX_REFS} chunks")
+            objects[name] = ObjectRecord(
+                typed(record["kind"], str), typed(record["meta"], dict), chunks
+            )
+        previous = CheckpointRecord(count(added["turn"]), objects)
+        checkpoints.append(previous)
+    return Manifest(
+        typed(delta["model"], dict) if "model" in delta else old.model,
+        typed(delta["info"], dict) if "info" in delta else old.info,
+        tuple(checkpoints),
+    )
+
+
+def ref_to_json(ref: ChunkRef) -> dict[str, Any]:
+    fields = {"digest": ref.digest.hex(), "size": ref.size}
+    if ref.data is not None:
+        fields["data"] = b64encode(ref.data).decode()
+    elif ref.name:
+        fields["name"] = ref.name
+    return fields
+
+
+def ref_from_json(fields: Any) -> ChunkRef:
+    name = typed(fields, dict).get("name", "")
+    if name != "" and not CHUNK_NAME.fullmatch(name):
+        raise ValueError("a chunk's name is not one that a store gives")
+    data = b64decode(fields["data"], validate=True) if "data" in fields else None
+    return ChunkRef(bytes.fromhex(fields["digest"]), count(fields["size"]), name, data)
+
+
+def _last(checkpoints: Sequence[CheckpointRecord]) -> CheckpointRecord:
+    return checkpoints[-1] if checkpoints else CheckpointRecord(0, {})
+
+
+def _chunks(checkpoint: CheckpointRecord, name: str) -> tuple[ChunkRef, ...]:
+    return checkpoint.objects[name].chunks if name in checkpoint.objects else ()
+
+
+def _runs(before: tuple[ChunkRef, ...], after: tuple[ChunkRef, ...]) -> list[Any]:
+    """Spell `after` as new refs and ascending [start, stop] runs of `before`."""
+    first_at = dict(zip(reversed(before), reversed(range(len(before))), strict=True))
+    items: list[Any] = []
+    stop = 0
+    for ref in after:
+        at = stop if stop < len(before) and before[stop] == ref else first_at.get(ref, -1)
+        if at < stop:
+            items.append(ref_to_json(ref))
+            continue
+        if at == stop and items and isinstance(items[-1], list):
+            items[-1][1] += 1
+        else:
+            items.append([at, at + 1])
+        stop = at + 1
+    return items
+
+
+def _expand(before: tuple[ChunkRef, ...], items: Any) -> tuple[ChunkRef, ...]:
+    refs: list[ChunkRef] = []
+    reached = 0
+    for item in typed(items, list):
+        if isinstance(item, list):
+            start, stop = _span(item, len(before))
+            if start < reached:
+                raise ValueError("runs of chunks overlap")
+            refs += before[start:stop]
+            reached = stop
+        else:
+            refs.append(ref_from_json(item))
+    return tuple(refs)
+
+
+def _span(pair: Any, length: int) -> tuple[int, int]:
+    start, stop = map(count, pair)
+    if not start <= stop <= length:
+        raise ValueError(f"the range {start} to {stop} lies outside {length} items")
+    return start, stop

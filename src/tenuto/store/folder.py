@@ -1,0 +1,201 @@
+"""A store's objects as files, with `flock` for conditional writes and for signs of life."""
+
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from tenuto.errors import NotFound, StoreError
+from tenuto.store.backend import HEADS, NAMES, NONCE, TOMBSTONE, Entry, R, Slot, T
+from tenuto.store.records import Bytes, checksum
+
+STAGING = "staging"
+STAGING_SECONDS = 3600
+FILES_AT_ONCE = 32
+
+
+@contextmanager
+def disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(
+            f"cannot use {path}: {error.strerror or error}; check the path, its permissions and "
+            "the disk's free space, then try again"
+        ) from error
+
+
+def sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Folder:
+    """See `Backend`."""
+
+    def __init__(self, root: Path, *, sync: bool, create: bool) -> None:
+        self.root = root.expanduser().absolute()
+        self._sync = sync
+        self._areas = {area: self.root / area for area in (*NAMES, STAGING)}
+        self._held: dict[str, BinaryIO] = {}
+        with disk_errors(self.root):
+            if not create and not self._areas[HEADS].is_dir():
+                raise NotFound(f"there is no store at {self.root}; give the folder that holds one")
+            missing = [path for path in self._areas.values() if not path.is_dir()]
+            made = [path for path in (self.root, *self.root.parents) if not path.exists()]
+            # Sessions are people's conversations.
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for path in missing:
+                path.mkdir(exist_ok=True)
+            if sync:
+                for parent in {path.parent for path in missing + made}:
+                    sync_folder(parent)
+
+    def entries(self, area: str) -> list[Entry]:
+        found = []
+        with disk_errors(self.root):
+            for name in self.names(area):
+                with suppress(FileNotFoundError):
+                    status = (self._areas[area] / name).stat()
+                    found.append(Entry(name, status.st_size, status.st_mtime))
+        return found
+
+    def names(self, area: str) -> list[str]:
+        # Some file systems leave out of a listing a name that is replaced meanwhile.
+        with disk_errors(self.root), self._heads_locked() if area == HEADS else nullcontext():
+            names = os.listdir(self._areas[area])  # noqa: PTH208 (a Path for each is slow)
+        return list(filter(NAMES.get(area, NONCE).fullmatch, names))
+
+    def get(self, area: str, name: str, limit: int | None = None) -> bytes | None:
+        path = self._areas[area] / name
+        with disk_errors(self.root), suppress(FileNotFoundError), path.open("rb", 0) as file:
+            if limit is not None and os.fstat(file.fileno()).st_size > limit:
+                return file.read(limit)
+            return file.readall()
+        return None
+
+    def size(self, area: str, name: str) -> int | None:
+        with disk_errors(self.root), suppress(FileNotFoundError):
+            return (self._areas[area] / name).stat().st_size
+        return None
+
+    def put(self, area: str, objects: Mapping[str, Bytes], *, durable: bool = False) -> None:
+        durable = durable and self._sync
+        names = list(objects)
+        with disk_errors(self.root):
+            for start in range(0, len(names), FILES_AT_ONCE):
+                with ExitStack() as stack:
+                    files = []
+                    for name in names[start : start + FILES_AT_ONCE]:
+                        file = stack.enter_context((self._areas[area] / name).open("xb"))
+                        file.write(objects[name])
+                        file.flush()
+                        files.append(file)
+                    # Syncing after the last write lets the files share a journal commit.
+                    for file in files if durable else ():
+                        os.fsync(file.fileno())
+            if durable and area != STAGING:
+                sync_folder(self._areas[area])
+
+    def copy(self, area: str, name: str, to_area: str, to_name: str) -> bool:
+        try:
+            (self._areas[to_area] / to_name).hardlink_to(self._areas[area] / name)
+        except OSError:
+            return False
+        return True
+
+    def touch(self, area: str, name: str) -> None:
+        # The kernel's own clock for files is too coarse to order uses.
+        now = time.time_ns()
+        with suppress(OSError):
+            os.utime(self._areas[area] / name, ns=(now, now))
+
+    def remove(self, area: str, names: Collection[str]) -> None:
+        with disk_errors(self.root):
+            for name in names:
+                (self._areas[area] / name).unlink(missing_ok=True)
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return [function(item) for item in items]
+
+    def load(self, key: str) -> Slot:
+        data = self.get(HEADS, key)
+        if data is None:
+            return Slot(None, None)
+        # A store copied from a bucket brings its tombstones.
+        return Slot(None if data.startswith(TOMBSTONE) else data, checksum(data).hex())
+
+    def swap(self, key: str, data: bytes | None, tag: str | None) -> bool:
+        head, staged = self._areas[HEADS] / key, self._areas[STAGING] / secrets.token_hex(16)
+        with disk_errors(self.root):
+            try:
+                if data is not None:
+                    self.put(STAGING, {staged.name: data}, durable=True)
+                with self._heads_locked():
+                    if self.load(key).tag != tag:
+                        return False
+                    if data is None:
+                        head.unlink(missing_ok=True)
+                    else:
+                        staged.replace(head)
+            finally:
+                with suppress(OSError):
+                    staged.unlink()
+            if self._sync:
+                sync_folder(head.parent)
+        return True
+
+    def hold(self, area: str, name: str, data: bytes) -> None:
+        with disk_errors(self.root):
+            while name not in self._held:
+                with ExitStack() as stack:
+                    file = stack.enter_context((self._areas[area] / name).open("wb"))
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                    # Until it was locked, a collector could take it for abandoned.
+                    if os.fstat(file.fileno()).st_nlink:
+                        file.write(data)
+                        file.flush()
+                        self._held[name] = file
+                        stack.pop_all()
+
+    def release(self, area: str, name: str, *, remove: bool = True) -> None:
+        # No write of ours can land late, so there is never a reason to leave the file.
+        if file := self._held.pop(name, None):
+            with suppress(OSError), file:
+                (self._areas[area] / name).unlink()
+
+    def reap(self, area: str, entry: Entry, patience: float, fence: Callable[[], None]) -> None:
+        path = self._areas[area] / entry.name
+        with disk_errors(self.root), suppress(FileNotFoundError), path.open("r+b") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+            # If another collector was first, the name may be its holder's second try.
+            if os.fstat(file.fileno()).st_nlink:
+                path.unlink()
+
+    def tidy(self) -> None:
+        if self._sync:
+            with disk_errors(self.root):
+                sync_folder(self._areas[HEADS])
+        # Should a staged head's writer be alive after all, its swap fails cleanly.
+        cutoff = time.time() - STAGING_SECONDS
+        self.remove(STAGING, [e.name for e in self.entries(STAGING) if e.modified < cutoff])
+
+    @contextmanager
+    def _heads_locked(self) -> Iterator[None]:
+        with (self.root / "lock").open("ab", 0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                # Closing would not unlock it if a child process had inherited the descriptor.
+                fcntl.flock(file, fcntl.LOCK_UN)

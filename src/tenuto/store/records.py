@@ -1,0 +1,97 @@
+"""What the store holds: manifests, whose checkpoints name chunks of bytes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from blake3 import blake3
+
+from tenuto.errors import CorruptSnapshot
+
+FORMAT = 1
+
+Bytes = bytes | bytearray | memoryview
+Encode = Callable[[], Bytes]
+
+
+class NewerFormat(CorruptSnapshot):
+    """A later release wrote this."""
+
+    def __init__(self, what: str, version: int) -> None:
+        super().__init__(
+            f"{what} is in format {version}, newer than the format {FORMAT} that this release "
+            "reads; upgrade tenuto"
+        )
+
+
+class ChunkRef(NamedTuple):
+    """Which bytes a chunk has, and where they are."""
+
+    digest: bytes
+    size: int
+    name: str = ""  # its object in a store
+    data: bytes | None = None  # or, for a small chunk, the bytes themselves
+
+    @classmethod
+    def of(cls, data: Bytes) -> "ChunkRef":
+        return cls(checksum(data), memoryview(data).nbytes)
+
+
+class ObjectRecord(NamedTuple):
+    """One state object. `meta` is small JSON."""
+
+    kind: str
+    meta: Mapping[str, Any]
+    chunks: tuple[ChunkRef, ...]
+
+
+class CheckpointRecord(NamedTuple):
+    """A session's state objects after a turn."""
+
+    turn: int
+    objects: Mapping[str, ObjectRecord]
+
+    def refs(self) -> Iterator[ChunkRef]:
+        for record in self.objects.values():
+            yield from record.chunks
+
+
+class Manifest(NamedTuple):
+    """A whole session. Checkpoints run from the oldest to the current one."""
+
+    model: Mapping[str, str]
+    info: Mapping[str, Any]
+    checkpoints: tuple[CheckpointRecord, ...]
+
+    def refs(self) -> dict[bytes, ChunkRef]:
+        """Every chunk once, by digest."""
+        return {ref.digest: ref for checkpoint in self.checkpoints for ref in checkpoint.refs()}
+
+
+class Writer(Protocol):
+    """Takes the chunks of one manifest, then the manifest."""
+
+    def add(self, encode: Encode, known: ChunkRef | None = None) -> ChunkRef:
+        """Take a chunk. `known` is any ref that it had before, however long ago.
+
+        `encode` is called only if the bytes are needed, which may be as late as `commit`.
+        """
+
+    def commit(self, manifest: Manifest) -> object:
+        """Publish the manifest: all of it or nothing."""
+
+
+def checksum(data: Bytes) -> bytes:
+    return blake3(memoryview(data).cast("B")).digest()
+
+
+def verified(ref: ChunkRef, data: bytes | None, what: str) -> bytes:
+    """Return `data` if it is what `ref` describes, and otherwise say how it differs."""
+    if data is None:
+        cause = "is missing"
+    elif len(data) < ref.size:
+        cause = f"is truncated to {len(data)} of its {ref.size} bytes"
+    elif checksum(data) != ref.digest:
+        cause = "does not match its checksum"
+    else:
+        return data
+    raise CorruptSnapshot(f"{what} {cause}; restore it from a backup, or delete what holds it")

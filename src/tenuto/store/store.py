@@ -1,0 +1,155 @@
+"""Sessions in a folder or a bucket."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from tenuto.errors import CorruptSnapshot, InvalidInput, import_extra
+from tenuto.store.backend import HEADS, OWNERS, Backend
+from tenuto.store.collector import CLAIM_SECONDS, Collected, Collector
+from tenuto.store.folder import Folder
+from tenuto.store.head import Head, HeadFile, Listing, head_key, read_chunk, read_head, version_in
+from tenuto.store.prefixes import PrefixTier
+from tenuto.store.records import ChunkRef
+from tenuto.store.writer import SessionWriter, changed
+
+# A collection is due after this much has changed, or half of what the last one kept if that is
+# more, which makes its cost for each write constant.
+GC_BYTES = 64 * 2**20
+# What a session, or a write to one, weighs in that sum beside its bytes.
+SESSION_BYTES = 64 * 1024
+
+
+def open_backend(location: str | os.PathLike[str], *, sync: bool, create: bool) -> Backend:
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise InvalidInput(f"a store is a folder or s3://bucket/prefix, not {location!r}")
+    text = os.fspath(location)
+    if text.startswith("s3://"):
+        bucket: Backend = import_extra("tenuto.store.bucket", "s3").Bucket(text)
+        return bucket
+    # pathlib turns "s3://" into "s3:/".
+    if "://" in text or text.startswith("s3:/") or "\0" in text:
+        raise InvalidInput(f"a store is a folder or the string s3://bucket/prefix, not {text!r}")
+    return Folder(Path(text), sync=sync, create=create)
+
+
+class Store:
+    """Thread-safe, and safe beside other processes. No thread outlives a call.
+
+    Without `sync`, writes survive the process but not the machine.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        sync: bool = True,
+        create: bool = True,
+        prefix_bytes: int = 4 * 2**30,
+    ) -> None:
+        self.backend = open_backend(location, sync=sync, create=create)
+        self.bytes_written = 0
+        self._prefix_bytes = prefix_bytes
+        self._lock = threading.Lock()
+        self._owner = secrets.token_hex(16)
+        self._owner_renewed: float | None = None
+        self._churn = 0
+        self._churn_limit = GC_BYTES
+
+    @cached_property
+    def prefixes(self) -> PrefixTier:
+        """Its index is read on first use."""
+        tier = PrefixTier(self.backend, self._prefix_bytes)
+        tier.refresh()
+        return tier
+
+    def read(self, tenant: str, id: str) -> Head | None:
+        key = head_key(tenant, id)
+        return read_head(self.backend, key, self.backend.load(key))
+
+    def is_current(self, tenant: str, id: str, head: Head | None) -> bool:
+        key = head_key(tenant, id)
+        return version_in(key, self.backend.load(key)) == (head and head.version)
+
+    @contextmanager
+    def writing(
+        self, tenant: str, id: str, replaces: Head | None, *, temporary: bool = False
+    ) -> Iterator[SessionWriter]:
+        """Write a session, or raise Conflict if its head is not `replaces`.
+
+        A temporary session is never listed, and is collected once this Store is closed or dead.
+        """
+        self._renew_owner(start=temporary)
+        owner = self._owner if temporary else None
+        with closing(SessionWriter(self.backend, tenant, id, replaces, owner)) as writer:
+            try:
+                yield writer
+            finally:
+                with self._lock:
+                    self.bytes_written += writer.bytes_written
+                    self._churn += writer.bytes_written + SESSION_BYTES
+
+    def get(self, ref: ChunkRef) -> bytes:
+        """A chunk's bytes, verified."""
+        return read_chunk(self.backend, ref)
+
+    def delete(self, tenant: str, id: str, head: Head | None = None) -> None:
+        """Delete a session, even a damaged one; or, given `head`, only that version of it."""
+        key = head_key(tenant, id)
+        while (slot := self.backend.load(key)).data is not None:
+            if head is not None and version_in(key, slot) != head.version:
+                raise changed(id)
+            if self.backend.swap(key, None, slot.tag):
+                break
+        freed = sum(ref.size for ref in head.manifest.refs().values()) if head else 0
+        with self._lock:
+            self._churn += freed + SESSION_BYTES
+
+    def sessions(self, tenant: str | None = None) -> list[Listing]:
+        """The sessions that can be read, by tenant and id."""
+
+        def listing(key: str) -> Listing | None:
+            with suppress(CorruptSnapshot):
+                if data := self.backend.load(key).data:
+                    file = HeadFile.parse(key, data)
+                    return file.listing if file.owner is None else None
+            return None
+
+        found = filter(None, self.backend.map(listing, self.backend.names(HEADS)))
+        return sorted(each for each in found if tenant in (None, each.tenant))
+
+    def gc_due(self) -> bool:
+        return self._churn >= self._churn_limit
+
+    def gc(self, *, expire_after: float | None = None) -> Collected:
+        """Remove chunks that no session needs, and sessions unwritten for that many seconds."""
+        if expire_after is not None and not expire_after >= 0:
+            raise InvalidInput(f"expire_after is a number of seconds from 0 up, not {expire_after}")
+        with self._lock:
+            self._churn = 0
+        self._renew_owner(start=False)
+        report = Collector(self.backend, expire_after).run()
+        kept = report.bytes_kept + report.sessions_kept * SESSION_BYTES
+        self._churn_limit = max(GC_BYTES, kept // 2)
+        # Only a process that uses the tier knows the bound that it should have.
+        if "prefixes" in vars(self):
+            self.prefixes.refresh()
+        return report
+
+    def close(self) -> None:
+        with self._lock:
+            if self._owner_renewed is not None:
+                self.backend.release(OWNERS, self._owner)
+                self._owner_renewed = None
+
+    def _renew_owner(self, *, start: bool) -> None:
+        with self._lock:
+            renewed = self._owner_renewed
+            if start if renewed is None else time.time() - renewed > CLAIM_SECONDS:
+                self.backend.hold(OWNERS, self._owner, b"")
+                self._owner_renewed = time.time()
