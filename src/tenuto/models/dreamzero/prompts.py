@@ -1,0 +1,78 @@
+"""From an instruction to token ids, by way of the template that the model was trained with."""
+
+import html
+import json
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+
+import ftfy
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from tenuto.errors import InvalidInput, NotFound
+from tenuto.identity import digest
+from tenuto.models.dreamzero.checkpoint import reading
+
+PromptSource = str | PathLike[str] | Mapping[str, str]
+
+_PLACEHOLDER = "{instruction}"
+_HUB_TOKENIZER = "google/umt5-xxl"
+_FORMAT = '{"template": "... {instruction} ...", "negative": "..."}'
+
+
+class Prompts:
+    def __init__(self, folder: Path, source: PromptSource | None, max_tokens: int) -> None:
+        self.template, self.negative = _read_strings(folder, source)
+        with reading(_find_tokenizer(folder)) as path:
+            text = path.read_text("utf-8-sig")
+            self.tokenizer_digest = digest(json.loads(text))
+        try:
+            self._tokenizer = Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise InvalidInput(f"cannot use {path}: {error}; download it again") from error
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(max_tokens)
+        self.negative_ids = self._tokenise(self.negative)
+
+    def ids(self, instruction: str) -> list[int]:
+        """With the end token and no padding."""
+        return self._tokenise(self.template.replace(_PLACEHOLDER, instruction.lower()))
+
+    def _tokenise(self, text: str) -> list[int]:
+        text = html.unescape(html.unescape(ftfy.fix_text(text)))
+        return list(self._tokenizer.encode(" ".join(text.split())).ids)
+
+
+def _read_strings(folder: Path, source: PromptSource | None) -> tuple[str, str]:
+    strings: object = source
+    name = "prompts"
+    if source is None or isinstance(source, str | PathLike):
+        path = folder / "prompts.json" if source is None else Path(source).expanduser()
+        name = str(path)
+        try:
+            strings = json.loads(path.read_bytes())
+        except FileNotFoundError as error:
+            raise NotFound(
+                f"DreamZero needs its prompts, and {path} does not exist; write {_FORMAT} there, "
+                "or give another file with prompts= or --prompts (see docs/dreamzero.md)"
+            ) from error
+        except (OSError, ValueError) as error:
+            raise InvalidInput(f"cannot read {path}: {error}; it should hold {_FORMAT}") from error
+    match strings:
+        case {"template": str(template), "negative": str(negative)} if _PLACEHOLDER in template:
+            return template, negative
+    raise InvalidInput(f"{name} must hold two strings, one with the placeholder: {_FORMAT}")
+
+
+def _find_tokenizer(folder: Path) -> Path:
+    local = folder / "tokenizer" / "tokenizer.json"
+    if local.parent.exists():
+        return local
+    try:
+        return Path(hf_hub_download(_HUB_TOKENIZER, local.name))
+    except Exception as error:  # The hub's errors depend on its HTTP client.
+        raise NotFound(
+            f"{folder} has no tokenizer, and {_HUB_TOKENIZER}'s could not be fetched ({error}); "
+            f"save its {local.name} as {local}"
+        ) from error

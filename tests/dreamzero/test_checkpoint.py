@@ -1,0 +1,103 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tenuto.errors import InvalidInput, NotFound
+from tenuto.models.dreamzero.networks import Networks
+
+
+@pytest.fixture
+def folder(vectors, tmp_path):
+    return vectors.copy_checkpoint(tmp_path / "checkpoint")
+
+
+def load(folder, prompts=None, dtype=torch.float32):
+    return Networks(folder, prompts, dtype, torch.device("cpu"))
+
+
+def merge_shards(folder, edit):
+    tensors = {}
+    for shard in sorted(folder.glob("*.safetensors")):
+        tensors |= {name: tensor.clone() for name, tensor in load_file(shard).items()}
+        shard.unlink()
+    (folder / "model.safetensors.index.json").unlink()
+    save_file(edit(tensors), folder / "model.safetensors")
+
+
+def differences(one, other):
+    return {part for part, value in one.identity().items() if other.identity()[part] != value}
+
+
+def test_path_sharding_and_wrapped_names_leave_the_identity_alone(networks, folder):
+    def wrap(tensors):
+        return {k.replace("attn.q.", "attn.q.base_layer."): v for k, v in tensors.items()}
+
+    merge_shards(folder, wrap)
+    assert load(folder).identity() == networks.identity()
+
+
+def test_the_identity_names_what_differs(networks, folder):
+    assert differences(networks, load(folder, dtype=torch.bfloat16)) == {"dtype"}
+    prompts = {"template": "{instruction}", "negative": ""}
+    assert differences(networks, load(folder, prompts)) == {"config"}
+
+    def nudge(tensors):
+        tensors["action_head.model.head.head.bias"][0] += 1
+        return tensors
+
+    merge_shards(folder, nudge)
+    tokenizer = folder / "tokenizer" / "tokenizer.json"
+    tokenizer.write_bytes(tokenizer.read_bytes().replace(b"-5.637", b"-5.6"))
+    assert differences(networks, load(folder)) == {"weights", "tokenizer"}
+
+
+def test_files_saved_with_a_bom_and_crlf_load(networks, folder):
+    for path in [*folder.rglob("*.json"), *folder.rglob("*.yaml")]:
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert load(folder).identity() == networks.identity()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json",
+        "prompts.json",
+        "experiment_cfg/conf.yaml",
+        "experiment_cfg/metadata.json",
+        "tokenizer/tokenizer.json",
+        "model-00002-of-00002.safetensors",
+    ],
+)
+def test_a_truncated_or_missing_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:100])
+    with pytest.raises(InvalidInput, match=name):
+        load(folder)
+    (folder / name).unlink()
+    with pytest.raises(NotFound, match=name):
+        load(folder)
+
+
+def test_a_missing_tensor_is_named(folder):
+    merge_shards(folder, lambda tensors: {k: v for k, v in tensors.items() if "1.norm3" not in k})
+    with pytest.raises(InvalidInput, match=r"blocks\.1\.norm3\.weight should be \[64\]"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("tiled", True), ("decouple_inference_noise", True), ("train_architecture", "lora")],
+)
+def test_settings_that_would_give_other_actions_are_refused(vectors, tmp_path, key, value):
+    folder = vectors.copy_checkpoint(tmp_path / "copy", lambda head: head.update({key: value}))
+    with pytest.raises(InvalidInput, match=f"{key} is {value!r}"):
+        load(folder)
+
+
+def test_given_prompts_win_over_the_folders(folder, tmp_path):
+    path = tmp_path / "mine.json"
+    path.write_text(json.dumps({"template": "{a} {instruction}", "negative": "blur"}))
+    assert load(folder, path).prompts.negative == "blur"
+    with pytest.raises(InvalidInput, match="placeholder"):
+        load(folder, {"template": "Do it.", "negative": ""})

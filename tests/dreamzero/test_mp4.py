@@ -1,0 +1,28 @@
+import av
+import numpy as np
+import pytest
+
+from tenuto.errors import InvalidInput
+from tenuto.models.dreamzero.mp4 import write_mp4
+
+
+def read_mp4(path):
+    with path.open("rb") as file, av.open(file) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def test_the_file_plays_back_the_frames(vectors, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    frames = vectors.frames[:9, 0]
+    write_mp4("take:1", frames)
+    played = read_mp4(tmp_path / "take:1")
+    assert played.shape == frames.shape
+    assert np.abs(played.astype(int) - frames).mean() < 4
+
+
+@pytest.mark.parametrize("shape", [(0, 8, 8, 3), (1, 7, 8, 3), (8, 8, 3)])
+def test_frames_that_cannot_be_encoded_leave_the_old_file(tmp_path, shape):
+    (path := tmp_path / "out.mp4").write_text("old")
+    with pytest.raises(InvalidInput, match="even height"):
+        write_mp4(path, np.zeros(shape, np.uint8))
+    assert path.read_text() == "old"
