@@ -65,8 +65,8 @@ class SelfAttention(Attention):
         for one in batch.segments:
             keys, values = one.kv.update(layer, k[one.tokens], v[one.tokens])
             out[one.tokens] = _attend(q[one.tokens], keys[-one.visible :], values[-one.visible :])
-        out = self.o(out)
-        return out
+        mixed: Tensor = self.o(out)
+        return mixed
 
 
 class CrossAttention(Attention):
@@ -87,8 +87,8 @@ class CrossAttention(Attention):
         for one in batch.segments:
             mine = q[one.tokens]
             out[one.tokens] = _attend(mine, *texts[one.text]) + _attend(mine, *images[one.image])
-        out = self.o(out)
-        return out
+        mixed: Tensor = self.o(out)
+        return mixed
 
 
 class Block(nn.Module):
@@ -106,8 +106,8 @@ class Block(nn.Module):
         shift1, scale1, gate1, shift2, scale2, gate2 = per_token.unbind(1)
         h = h + gate1 * self.self_attn(self.norm(h) * (1 + scale1) + shift1, layer, batch)
         h = h + self.cross_attn(self.norm3(h), batch)
-        h = h + gate2 * self.ffn(self.norm(h) * (1 + scale2) + shift2)
-        return h
+        fed: Tensor = self.ffn(self.norm(h) * (1 + scale2) + shift2)
+        return h + gate2 * fed
 
 
 class Head(nn.Module):
@@ -119,8 +119,8 @@ class Head(nn.Module):
 
     def forward(self, h: Tensor, times: Tensor) -> Tensor:
         shift, scale = (self.modulation + times[:, None]).unbind(1)
-        h = self.head(self.norm(h) * (1 + scale) + shift)
-        return h
+        patches: Tensor = self.head(self.norm(h) * (1 + scale) + shift)
+        return patches
 
 
 def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:
