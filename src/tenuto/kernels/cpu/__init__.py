@@ -1,0 +1,1 @@
+"""The fused CPU decoder. docs/kernels.md explains how its parts fit."""

@@ -1,0 +1,80 @@
+"""The CPU that Numba compiles for, and the cache that makes compiling a one-time cost."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from importlib.resources import files
+from typing import Any, TypeVar, cast
+
+from numba import njit, typeof
+from numba.core import event
+from numba.core.registry import cpu_target
+
+from tenuto.memory.layout import PAGE_TOKENS
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Numba's target, not the host: NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can make them differ.
+_TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = frozenset(name[1:] for name in _FEATURES.split(",") if name.startswith("+"))
+IS_X86 = _TRIPLE.startswith("x86_64")
+IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
+HAS_FMA = IS_ARM or "fma" in FEATURES
+HAS_FLOAT16 = IS_ARM or "f16c" in FEATURES
+HAS_AVX512 = "avx512bw" in FEATURES
+
+# Kernels allocate nothing, so they do without reference counts, which threads would fight over.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def _digest_build() -> str:
+    digest = sha256(repr((_TRIPLE, _CPU, _FEATURES, PAGE_TOKENS)).encode())
+    for source in sorted(files(__package__).iterdir(), key=lambda source: source.name):
+        if source.name.endswith(".py"):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+BUILD = _digest_build()
+"""Names the kernels' source and target together."""
+
+
+def kernel(function: Function) -> Function:
+    """Make a function callable from compiled code, and only from there."""
+    return cast(Function, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def compile_entry(function: Function, *example: object) -> Function:
+    """Compile a function for Python to call without the GIL, or fetch it from the disk cache.
+
+    The result checks no types: its arguments must have those of `example`.
+    """
+    # Numba watches only the file that defines the function, but names the cache after it.
+    function.__qualname__ = f"{function.__name__}_{BUILD}"
+    dispatcher = njit(nogil=True, **_OPTIONS)(function)
+    with suppress(RuntimeError):  # Raised where neither the package nor the home is writable.
+        dispatcher.enable_caching()
+    with event.install_listener("numba:compile", _Progress()):
+        return cast(Function, dispatcher.compile(tuple(map(typeof, example))))
+
+
+class _Progress(event.Listener):  # type: ignore[misc]
+    """Prints a dot for each function compiled. A cache hit compiles none, and prints nothing."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._began = time.monotonic()
+
+    def on_start(self, _event: object) -> None:
+        if not self._depth:
+            self._print("Compiling tenuto's kernels for this CPU, once ")
+        self._depth += 1
+
+    def on_end(self, _event: object) -> None:
+        self._depth -= 1
+        self._print("." if self._depth else f" {time.monotonic() - self._began:.0f} s\n")
+
+    def _print(self, text: str) -> None:
+        print(text, end="", file=sys.stderr, flush=True)

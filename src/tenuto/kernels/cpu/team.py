@@ -1,0 +1,141 @@
+"""Threads that run one compiled function together, a phase at a time.
+
+A phase is a number of tasks. Each thread takes its own contiguous share and then what is left of
+the others'. A phase ends when its tasks are done, not when every thread has arrived, so a thread
+that has no core holds nobody up unless it is in the middle of a task.
+"""
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterator
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from tenuto.kernels.cpu import emit
+from tenuto.kernels.cpu.compiler import IS_ARM, IS_X86, kernel
+from tenuto.kernels.cpu.emit import I32, I64, Value, primitive
+from tenuto.kernels.cpu.vectors import address
+
+# A thread's row of the board. Others write the first two, so each has cache lines to itself.
+_TICKET, _ALL_DONE, _FIRST_TICKET, _STARTED, _COLUMNS = 0, 16, 32, 33, 48
+_SPINS = 4000
+_NAP_MICROSECONDS = 20
+
+
+class Member(NamedTuple):
+    """One thread's place in a team."""
+
+    board: NDArray[np.int64]
+    number: int
+
+
+def new_board(threads: int) -> NDArray[np.int64]:
+    return np.zeros((threads, _COLUMNS), np.int64)
+
+
+@primitive(types.int64(types.int64))
+def _peek(builder: ir.IRBuilder, counter: Value) -> Value:
+    return builder.load_atomic(emit.pointer(builder, counter, I64), "acquire", 8)
+
+
+@primitive(types.void(types.int64, types.int64))
+def _increase(builder: ir.IRBuilder, counter: Value, amount: Value) -> None:
+    builder.atomic_rmw("add", emit.pointer(builder, counter, I64), amount, "acq_rel")
+
+
+@primitive(types.boolean(types.int64, types.int64))
+def _advance_from(builder: ir.IRBuilder, counter: Value, seen: Value) -> Value:
+    target, following = emit.pointer(builder, counter, I64), builder.add(seen, I64(1))
+    return builder.extract_value(builder.cmpxchg(target, seen, following, "monotonic"), 1)
+
+
+@primitive(types.void())
+def _pause(builder: ir.IRBuilder) -> None:
+    if IS_X86:
+        emit.call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif IS_ARM:
+        emit.call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+
+@primitive(types.void())
+def _nap(builder: ir.IRBuilder) -> None:
+    emit.call(builder, "usleep", I32, I32(_NAP_MICROSECONDS))
+
+
+@kernel
+def join(member: Member) -> bool:
+    """Whether to take part. An interrupt can stop the caller after it has woken the helpers."""
+    started = address(member.board, 0, _STARTED)
+    if member.number == 0:
+        _increase(started, 1)
+    for _ in range(_SPINS):
+        if _peek(started):
+            return True
+        _pause()
+    return False
+
+
+@kernel
+def deal(member: Member, tasks: int) -> Iterator[int]:
+    """This thread's tasks in the next phase. The loop ends once every thread's are done."""
+    board, me = member
+    threads = len(board)
+    share = (tasks + threads - 1) // threads
+    # Tickets count on through the phases, so a thread that is behind can take none by mistake.
+    first, taken = board[me, _FIRST_TICKET], 0
+    board[me, _FIRST_TICKET] += share
+    for turn in range(threads):
+        owner = (me + turn) % threads
+        counter = address(board, owner, _TICKET)
+        ticket = _peek(counter)
+        while ticket < first + share:
+            if _advance_from(counter, ticket):
+                taken += 1
+                if owner * share + ticket - first < tasks:
+                    yield owner * share + ticket - first
+            ticket = _peek(counter)
+    done, spins = address(board, 0, _ALL_DONE), 0
+    _increase(done, taken)
+    while _peek(done) < (first + share) * threads:
+        spins += 1
+        if spins < _SPINS:
+            _pause()
+        else:
+            _nap()  # Whoever holds the last task has lost its core, and may have this one.
+
+
+class _Team:
+    """The process's helper threads, which sleep between calls."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inboxes: list[SimpleQueue[tuple[Any, ...]]] = []
+
+    def run(self, function: Callable[..., None], threads: int, *arguments: object) -> None:
+        """Call `function(member, *arguments)` here and on `threads - 1` helpers."""
+        board = new_board(threads)
+        with self._lock:
+            while len(self._inboxes) < threads - 1:
+                inbox: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+                threading.Thread(
+                    target=_help, args=[inbox], name="tenuto-kernels", daemon=True
+                ).start()
+                self._inboxes.append(inbox)
+            for number in range(1, threads):
+                self._inboxes[number - 1].put((function, Member(board, number), *arguments))
+            function(Member(board, 0), *arguments)
+
+
+def _help(inbox: SimpleQueue[tuple[Any, ...]]) -> None:
+    while True:
+        operator.call(*inbox.get())
+
+
+TEAM = _Team()
+os.register_at_fork(after_in_child=TEAM.__init__)  # type: ignore[misc]
