@@ -1,0 +1,1 @@
+"""Pages, block tables, the prefix index and the byte accounting over them."""

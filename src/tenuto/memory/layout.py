@@ -4,6 +4,7 @@ import heapq
 import mmap
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -33,7 +34,7 @@ class CacheGroup:
         if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise InvalidInput(f"dtype must be float32, float16 or bfloat16, not {self.dtype!r}")
 
-    @property
+    @cached_property
     def page_bytes(self) -> int:
         """Rounded up to the system's pages, so that each can be given back on its own."""
         size = 2 * self.layers * self.heads * self.head_dim * PAGE_TOKENS * self.dtype.itemsize
@@ -66,6 +67,15 @@ class Arena:
         heads = (group.layers, group.heads)
         self.keys = pages[:, :half].unflatten(1, (*heads, group.head_dim, PAGE_TOKENS))
         self.values = pages[:, half : 2 * half].unflatten(1, (*heads, PAGE_TOKENS, group.head_dim))
+        self._bytes = pages.view(torch.uint8).numpy()
+
+    @property
+    def in_use(self) -> int:
+        return self._untouched_from - len(self._given_back)
+
+    def copy_page(self, source: int, target: int) -> None:
+        # Through NumPy, since torch would wake its thread pool to compete with the kernels.
+        self._bytes[target] = self._bytes[source]
 
     def take(self) -> int:
         """The lowest page that holds no memory, which keeps huge pages densely used."""

@@ -1,0 +1,118 @@
+"""The prefix index: finds, to the token, pages that were computed from the same beginning."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from tenuto.identity import digest
+from tenuto.memory.layout import PAGE_TOKENS
+from tenuto.memory.pool import Page, PagePool, Span
+
+_TOKENS = attrgetter("tokens")
+
+
+def common_prefix(left: Sequence[int], right: Sequence[int]) -> int:
+    pairs = enumerate(zip(left, right, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(left), len(right)))
+
+
+def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    return digest((parent, array("q", tokens).tobytes()))
+
+
+class Lineage:
+    """The keys of a growing list of tokens. Each says how a page was computed."""
+
+    def __init__(self, namespace: bytes, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self._keys = [namespace]
+
+    def page_tokens(self, page: int, end: int) -> tuple[int, ...]:
+        return tuple(self.tokens[page * PAGE_TOKENS : min((page + 1) * PAGE_TOKENS, end)])
+
+    def key_before(self, page: int) -> bytes:
+        """The key of all the tokens in earlier pages."""
+        for done in range(len(self._keys) - 1, page):
+            self._keys.append(page_key(self._keys[-1], self.page_tokens(done, len(self.tokens))))
+        return self._keys[page]
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    parent: bytes
+    tokens: tuple[int, ...]
+    pages: list[Page]
+    """One for each cache group."""
+
+    def hold(self, rows: int) -> list[Span]:
+        return [Span(page, 0, rows) for page in self.pages]
+
+
+class PrefixIndex:
+    """A tree of pages. Siblings are sorted, so the best match is a neighbour in a bisection."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.on_evict: Callable[[bytes, list[Span]], None] | None = None
+        """Gets each full page, with its key, as it leaves memory."""
+        self._children: dict[bytes, list[Entry]] = {}
+        pool.evict = self.evict
+
+    def match(self, lineage: Lineage, first_page: int, end: int) -> list[list[Span]]:
+        """The known pages from `first_page` on, up to token `end`; the last may be partial."""
+        found: list[list[Span]] = []
+        with self.pool.lock:
+            while tokens := lineage.page_tokens(page := first_page + len(found), end):
+                rows, entry = self._closest(lineage.key_before(page), tokens)
+                if entry:
+                    found.append(entry.hold(rows))
+                if rows < PAGE_TOKENS:
+                    break
+        return found
+
+    def publish(self, parent: bytes, tokens: tuple[int, ...], spans: list[Span]) -> None:
+        """Record that `spans`, one for each group, hold `tokens` after the prefix `parent`."""
+        with self.pool.lock:
+            if self._closest(parent, tokens)[0] == len(tokens):
+                return
+            entry = Entry(parent, tokens, [span.page for span in spans])
+            for page in entry.pages:
+                if page.entry:
+                    self._remove(page.entry)
+                page.entry = entry
+            siblings = self._children.setdefault(parent, [])
+            siblings.insert(bisect_left(siblings, tokens, key=_TOKENS), entry)
+
+    def evict(self) -> bool:
+        """Forget the least recently used page that no session holds."""
+        with self.pool.lock:
+            oldest = next(iter(self.pool.cached), None)
+            if oldest is None or oldest.entry is None:
+                return False
+            entry = oldest.entry
+            spans = entry.hold(len(entry.tokens))
+            self._remove(entry)
+        if self.on_evict and len(entry.tokens) == PAGE_TOKENS:
+            self.on_evict(page_key(entry.parent, entry.tokens), spans)
+        return True
+
+    def _closest(self, parent: bytes, tokens: tuple[int, ...]) -> tuple[int, Entry | None]:
+        siblings = self._children.get(parent, [])
+        at = bisect_left(siblings, tokens, key=_TOKENS)
+        if at < len(siblings) and siblings[at].tokens[: len(tokens)] == tokens:
+            return len(tokens), siblings[at]
+        best: tuple[int, Entry | None] = 0, None
+        for entry in siblings[max(at - 1, 0) : at + 1]:
+            if (rows := common_prefix(entry.tokens, tokens)) > best[0]:
+                best = rows, entry
+        return best
+
+    def _remove(self, entry: Entry) -> None:
+        siblings = self._children[entry.parent]
+        del siblings[bisect_left(siblings, entry.tokens, key=_TOKENS)]
+        if not siblings:
+            del self._children[entry.parent]
+        for page in entry.pages:
+            self.pool.forget(page)

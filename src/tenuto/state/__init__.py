@@ -1,0 +1,9 @@
+"""State as a value: objects that stage, commit, fork, rewind and save. Usable without an engine."""
+
+from tenuto.memory.layout import CacheGroup
+from tenuto.memory.pool import PagePool
+from tenuto.state.buffers import FixedState, LatentBuffer
+from tenuto.state.kv import PagedKV
+from tenuto.state.state import State
+
+__all__ = ["CacheGroup", "FixedState", "LatentBuffer", "PagePool", "PagedKV", "State"]

@@ -1,0 +1,155 @@
+"""Attention keys and values in pool pages."""
+
+from collections.abc import Sequence
+from itertools import chain, islice
+from typing import Any
+
+import torch
+
+from tenuto.errors import CorruptSnapshot, InvalidInput
+from tenuto.memory.layout import PAGE_TOKENS
+from tenuto.memory.pool import PagePool, Span
+from tenuto.memory.sequence import SequenceDescriptor, pages_for
+from tenuto.state.base import StateObject, Value
+from tenuto.state.pages import DenseKV, decode_span, encode_span, layer_places, read, write
+from tenuto.store import ObjectRecord
+
+KeysValues = tuple[torch.Tensor, torch.Tensor]
+
+
+class PagedKV(StateObject):
+    """One sequence's attention cache. Dense keys and values are `[tokens, heads, head_dim]`.
+
+    Layers are numbered through the pool's cache groups in order.
+    """
+
+    kind = "paged_kv"
+
+    def __init__(self, pool: PagePool, max_context: int | None = None) -> None:
+        self.allocate(pool, max_context)
+
+    def allocate(self, pool: PagePool | None = None, max_context: int | None = None) -> None:
+        """Start empty, in `pool` or else the same pool as before."""
+        pool = getattr(self, "pool", None) if pool is None else pool
+        if not isinstance(pool, PagePool) or not pool.groups:
+            raise InvalidInput("PagedKV needs a PagePool with at least one CacheGroup")
+        if max_context is not None and (type(max_context) is not int or max_context < 1):
+            raise InvalidInput(f"max_context must be a positive integer, not {max_context!r}")
+        self.pool: PagePool = pool
+        self._replace(_value_of(SequenceDescriptor(pool, max_context), None))
+
+    @property
+    def sequence(self) -> SequenceDescriptor:
+        """The working copy's descriptor, whose changes are staged."""
+        if self._sequence is None:
+            raise self._was_reset()
+        return self._sequence
+
+    def stage(self, keys_values: tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]], /) -> None:
+        """Append tokens, given as `(keys, values)` with one dense tensor for each layer."""
+        sequence, places = self.sequence, layer_places(self.pool)
+        try:
+            layers = list(zip(*keys_values, strict=True))
+            tokens = len(layers[0][0]) if len(layers) == len(places) else None
+        except (TypeError, ValueError):
+            tokens = None
+        if tokens is None or len(layers[0]) != 2:
+            raise InvalidInput(f"give (keys, values), each with {len(places)} layers")
+        sequence.reserve(tokens)
+        try:
+            for place, (keys, values) in zip(places, layers, strict=True):
+                write(sequence, place, keys, values)
+        except BaseException:
+            sequence.truncate(sequence.seen)
+            raise
+        sequence.advance()
+
+    def update(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> KeysValues:
+        """Fill one layer's rows in flight; return all that the layer attends to, these last."""
+        place = layer_places(self.pool)[layer]
+        write(self.sequence, place, keys, values)
+        return read(self.sequence, place)
+
+    def view(self, include_staged: bool = True) -> DenseKV:
+        """`view()[layer]` is that layer's dense `(keys, values)`."""
+        return DenseKV(_descriptor_of(self._value(include_staged), self.pool))
+
+    def truncate(self, tokens: int) -> None:
+        """Stage keeping only the oldest `tokens`."""
+        if tokens < 0:
+            raise InvalidInput(f"cannot keep {tokens} tokens")
+        self.sequence.truncate(self.sequence.start + tokens)
+
+    def drop_front(self, tokens: int) -> None:
+        """Stage dropping the oldest `tokens`."""
+        self.sequence.drop_front(tokens)
+
+    def __len__(self) -> int:
+        meta = self._committed.meta if self._committed else None
+        return meta["seen"] - meta["start"] if meta else 0
+
+    def encode(self, chunk: Span) -> bytes:
+        return encode_span(chunk)
+
+    def decode(self, document: bytes | memoryview) -> Span:
+        return decode_span(document, self.pool)
+
+    def decoded_bytes(self, record: ObjectRecord) -> list[int]:
+        return [max(group.page_bytes for group in self.pool.groups)] * len(record.chunks)
+
+    def is_valid(self, value: Value) -> bool:
+        try:
+            sequence = _descriptor_of(value, self.pool)
+        except (LookupError, TypeError, ValueError, CorruptSnapshot):
+            return False
+        return all(_covers(sequence, group) for group in range(len(self.pool.groups)))
+
+    @property
+    def _working(self) -> Value | None:
+        return _value_of(self._sequence, self.origin) if self._sequence else None
+
+    @_working.setter
+    def _working(self, value: Value | None) -> None:
+        self._sequence = _descriptor_of(value, self.pool) if value else None
+        self.origin: str | None = value.meta["origin"] if value else None
+        """The namespace in which every row was computed; only that one may reuse them."""
+
+
+def _value_of(sequence: SequenceDescriptor, origin: str | None) -> Value:
+    meta: dict[str, Any] = {
+        "start": sequence.start,
+        "seen": sequence.end,
+        "max_context": sequence.max_context,
+        "pages": [len(table) for table in sequence.tables],
+        "origin": origin,
+    }
+    return Value(meta, tuple(chain.from_iterable(sequence.tables)))
+
+
+def _descriptor_of(value: Value, pool: PagePool) -> SequenceDescriptor:
+    meta, spans = value.meta, iter(value.chunks)
+    sequence = SequenceDescriptor(pool, meta["max_context"])
+    sequence.start, sequence.seen = meta["start"], meta["seen"]
+    sequence.tables = [list(islice(spans, count)) for count in meta["pages"]]
+    return sequence
+
+
+def _covers(sequence: SequenceDescriptor, group: int) -> bool:
+    """Whether a table holds just the rows that it should: the kernels trust it blindly."""
+    start, seen = sequence.start, sequence.seen
+    numbers = (start, seen, sequence.max_context or 0)
+    if any(type(n) is not int for n in numbers) or not 0 <= start <= seen:
+        return False
+    if len(sequence.tables) != len(sequence.pool.groups):
+        return False
+    table, needed = sequence.tables[group], sequence.first_visible(group, seen)
+    if not table:
+        return needed == seen
+    stops = [PAGE_TOKENS] * (len(table) - 1) + [(seen - 1) % PAGE_TOKENS + 1]
+    return (
+        len(table) <= pages_for(seen)
+        and sequence.first_page(group) * PAGE_TOKENS + table[0].start <= needed
+        and [span.stop for span in table] == stops
+        and all(span.page.group == group for span in table)
+        and not any(span.start for span in table[1:])
+    )
