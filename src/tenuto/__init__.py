@@ -1,0 +1,54 @@
+"""Model sessions that commit, fork, rewind, spill and resume."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tenuto.errors import (
+    Conflict,
+    ContextOverflow,
+    CorruptSnapshot,
+    InvalidInput,
+    NotFound,
+    OverBudget,
+    StoreError,
+    TenutoError,
+)
+
+if TYPE_CHECKING:
+    from tenuto.api import AsyncEngine, Engine
+    from tenuto.engine.aio import AsyncSession
+    from tenuto.engine.session import Session
+    from tenuto.ops.reply import Reply
+
+__all__ = [
+    "AsyncEngine",
+    "AsyncSession",
+    "Conflict",
+    "ContextOverflow",
+    "CorruptSnapshot",
+    "Engine",
+    "InvalidInput",
+    "NotFound",
+    "OverBudget",
+    "Reply",
+    "Session",
+    "StoreError",
+    "TenutoError",
+]
+
+# These need torch, which takes seconds to import.
+_LAZY = {
+    "AsyncEngine": "tenuto.api",
+    "AsyncSession": "tenuto.engine.aio",
+    "Engine": "tenuto.api",
+    "Reply": "tenuto.ops.reply",
+    "Session": "tenuto.engine.session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    if name in ("identity", "ops", "serve", "state"):
+        return import_module(f"tenuto.{name}")
+    raise AttributeError(f"module 'tenuto' has no attribute {name!r}")

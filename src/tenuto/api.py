@@ -1,0 +1,65 @@
+"""Picks the model for a name, and puts it in an engine."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tenuto.engine.aio import BaseAsyncEngine
+from tenuto.engine.engine import BaseEngine
+from tenuto.errors import InvalidInput, import_extra
+from tenuto.models.hub import find_folder
+from tenuto.ops.model import Model, refuse_unknown
+
+ModelSource = str | os.PathLike[str] | Model
+
+
+def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options: Any) -> Model:
+    """The model in a folder, or with this name on the Hugging Face hub."""
+    if str(device) not in ("auto", "cpu"):
+        raise InvalidInput(f'device must be "cpu" or "auto", not {device!r}')
+    folder = find_folder(name)
+    load: Callable[..., Model]
+    if "action_head_cfg" in _read_config(folder):
+        load = import_extra("tenuto.models.dreamzero", "robot").load
+    else:
+        from tenuto.models.chat import load
+    parameters = inspect.signature(load).parameters.values()
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+        known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+        refuse_unknown("engine option", options, known)
+    return load(folder, **options)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InvalidInput(f"cannot read {folder / 'config.json'}: {error}") from error
+
+
+class Engine(BaseEngine):
+    """Holds the sessions of one model: a hub name, a folder or a `tenuto.ops.Model`.
+
+    Keywords that the engine does not know, such as `kv_dtype` and `device`, go to the model.
+    """
+
+    def _load_model(self, model: ModelSource, options: dict[str, Any]) -> Model:
+        if isinstance(model, str | os.PathLike):
+            return load_model(model, **options)
+        if not isinstance(model, Model):
+            raise InvalidInput(
+                f"a model is a hub name, a folder or a tenuto.ops.Model, not {type(model).__name__}"
+            )
+        if options:
+            raise InvalidInput(f"{', '.join(options)} cannot apply to a model already loaded")
+        return model
+
+
+class AsyncEngine(BaseAsyncEngine):
+    """`Engine` for asyncio: the same arguments, and the same verbs awaited."""
+
+    def __init__(self, model: ModelSource, **options: Any) -> None:
+        super().__init__(Engine(model, **options))

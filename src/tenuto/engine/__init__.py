@@ -1,0 +1,1 @@
+"""Sessions, turns, scheduling and residency, for any model."""

@@ -1,0 +1,185 @@
+"""The engine over a model object."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, Self
+
+from tenuto.engine import snapshots
+from tenuto.engine.driver import interrupts_deferred
+from tenuto.engine.limits import default_budget
+from tenuto.engine.runtime import Runtime, as_json
+from tenuto.engine.session import Session
+from tenuto.engine.stats import SessionInfo, Stats
+from tenuto.engine.task import drop_locals
+from tenuto.engine.transaction import Transaction
+from tenuto.errors import Conflict, InvalidInput, NotFound
+from tenuto.memory.budget import parse_size
+from tenuto.ops.model import Model
+from tenuto.state.state import KEEP_TURNS, check_keep_turns
+
+
+class BaseEngine:
+    """Thread-safe, with no thread of its own: concurrent calls share batches."""
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        memory: int | str | None = None,
+        keep_turns: int = KEEP_TURNS,
+        prefix_cache: bool = True,
+        store: str | os.PathLike[str] | None = None,
+        durability: Literal["turn", "suspend"] | None = None,
+        expire_after: float | None = None,
+        **model_options: Any,
+    ) -> None:
+        # Checked first, since loading a model takes a while.
+        check_keep_turns(keep_turns)
+        limit = None if memory is None else parse_size(memory)
+        if not isinstance(prefix_cache, bool):
+            raise InvalidInput(f"prefix_cache must be True or False, not {prefix_cache!r}")
+        if durability not in (None, "turn", "suspend"):
+            raise InvalidInput(f'durability must be "turn" or "suspend", not {durability!r}')
+        if durability and store is None:
+            raise InvalidInput("durability needs a store: give store= a folder or an s3:// URL")
+        if expire_after is not None and not (
+            isinstance(expire_after, int | float) and expire_after > 0
+        ):
+            raise InvalidInput(f"expire_after must be seconds above 0, not {expire_after!r}")
+        self.model = self._load_model(model, model_options)
+        self._runtime = Runtime(
+            self.model,
+            memory=limit or default_budget(),
+            keep_turns=keep_turns,
+            prefix_cache=prefix_cache,
+            store=store,
+            every_turn=store is not None and durability != "suspend",
+            expire_after=expire_after,
+        )
+
+    def _load_model(self, model: Any, options: dict[str, Any]) -> Model:
+        raise NotImplementedError
+
+    def session(
+        self, id: str | None = None, *, create: bool = True, tenant: str = "", **settings: Any
+    ) -> Session:
+        """The session with this id, new or resumed; with no id, a temporary one.
+
+        Each `tenant` has its own ids and shares no cached prefix with another.
+        """
+        runtime, settings = self._runtime, as_json(settings)
+        runtime.require_open()
+        history = None if id is None else runtime.registry.find(tenant, id)
+        if history is None:
+            if not create:
+                raise NotFound(f"there is no session {id!r}")
+            first = runtime.first_checkpoint(settings)
+            # On a conflict another caller has just created it, and this one resumes that.
+            with (
+                suppress(Conflict),
+                interrupts_deferred(),
+                runtime.registry.creating(tenant, id, {"settings": settings}) as history,
+            ):
+                runtime.residency.replace(history, (first,))
+                return Session(runtime, history)
+            return self.session(id, create=False, tenant=tenant, **settings)
+        for name, value in settings.items():
+            if history.info["settings"].get(name) != value:
+                raise Conflict(
+                    f"session {id!r} was created with another {name}; leave {name} out to "
+                    "resume it, or choose another id"
+                )
+        return Session(runtime, history)
+
+    def sessions(self, *, tenant: str = "") -> list[SessionInfo]:
+        """The sessions that have an id, in memory or in the store, in the order of their ids."""
+        self._runtime.require_open()
+        return self._runtime.registry.describe_all(tenant)
+
+    def load(
+        self, path: str | os.PathLike[str], id: str | None = None, *, tenant: str = ""
+    ) -> Session:
+        """A new session from a file that `Session.save` wrote."""
+        runtime = self._runtime
+        runtime.require_open()
+        try:
+            with runtime.registry.creating(tenant, id, {}) as history:
+                snapshots.load(runtime.residency, history, path, runtime.keep_turns)
+                return Session(runtime, history)
+        except Exception as error:
+            drop_locals(error)
+            raise
+
+    def send_all(
+        self, turns: Iterable[Sequence[Any]], *, return_exceptions: bool = False, **options: Any
+    ) -> list[Any]:
+        """Run `(session, content)` or `(session, content, options)` turns together.
+
+        Replies come in input order. Each turn commits on its own: if one fails the others still
+        finish, and then the first error is raised, or with `return_exceptions` returned.
+        """
+        requests = [unpack_turn(turn, Session, options) for turn in turns]
+        results: list[Any] = [None] * len(requests)
+        running: dict[int, Transaction] = {}
+        finished: deque[int] = deque()
+        try:
+            for index, (session, content, merged) in enumerate(requests):
+                try:
+                    if session._runtime is not self._runtime:
+                        raise InvalidInput(f"session {session.id!r} belongs to another engine")
+                    running[index] = session._turn(content, merged, streaming=False)
+                    running[index].task.notify = partial(finished.append, index)
+                    running[index].begin()
+                except Exception as error:
+                    running.pop(index, None)
+                    results[index] = error
+            while running:
+                self._runtime.driver.drive(lambda: finished)
+                if transaction := running.get(index := finished.popleft()):
+                    try:
+                        results[index] = transaction.commit()
+                    except Exception as error:
+                        results[index] = error
+                    del running[index]
+        finally:
+            for transaction in running.values():
+                transaction.cancel()
+            for transaction in running.values():
+                transaction.roll_back()
+        return results if return_exceptions else raise_first(results)
+
+    def stats(self) -> Stats:
+        return self._runtime.stats()
+
+    def close(self) -> None:
+        """Roll back running turns, write what the store lacks, and free all state."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def unpack_turn(
+    turn: object, kind: type, shared: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    match turn:
+        case (session, content) if isinstance(session, kind):
+            return session, content, shared
+        case (session, content, dict(own)) if isinstance(session, kind):
+            return session, content, shared | own
+    raise InvalidInput(
+        f"send_all takes (session, content) or (session, content, options), not {turn!r:.80}"
+    )
+
+
+def raise_first(results: list[Any]) -> list[Any]:
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

@@ -1,0 +1,117 @@
+"""A session's checkpoints, each in memory, in the store or both."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tenuto.engine.stats import SessionInfo
+from tenuto.engine.task import Task
+from tenuto.errors import Conflict, NotFound
+from tenuto.state.base import Values, count_bytes
+from tenuto.state.state import rewind_target
+from tenuto.store import CheckpointRecord, Head
+
+
+class Checkpoint(NamedTuple):
+    turn: int
+    values: Values | None
+    record: CheckpointRecord | None = None
+
+    def spilled(self) -> Checkpoint:
+        return self._replace(values=None)
+
+
+Checkpoints = tuple[Checkpoint, ...]
+
+
+class History:
+    """The one live copy of a session in an engine. `lock` guards changes to it.
+
+    Nothing is charged to the budget while `lock` is held, since that may spill another session.
+    """
+
+    def __init__(
+        self, tenant: str, id: str, info: Mapping[str, Any], *, temporary: bool = False
+    ) -> None:
+        self.tenant, self.id, self.info, self.temporary = tenant, id, info, temporary
+        self.checkpoints: Checkpoints = ()
+        """Oldest first; the last is the present. Empty once the session is gone."""
+        self.head: Head | None = None
+        """What the store held when it was last read or written."""
+        self.dirty = False
+        """Whether the store is behind."""
+        self.updated = time.time()
+        self.task: Task | None = None
+        self.lock = threading.RLock()
+
+    @property
+    def live(self) -> Checkpoints:
+        return self.require_live()
+
+    @property
+    def busy(self) -> bool:
+        return (task := self.task) is not None and not (task.cancelled or task.closed)
+
+    @property
+    def pinned(self) -> bool:
+        return (task := self.task) is not None and task.pins_session
+
+    @property
+    def resident(self) -> bool:
+        return any(checkpoint.values is not None for checkpoint in self.checkpoints[-1:])
+
+    @property
+    def nbytes(self) -> int:
+        """Memory that its checkpoints hold, whether or not others share it."""
+        return _nbytes(self.checkpoints)
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of the present state, wherever it is."""
+        present = self.live[-1]
+        if present.values is None and present.record:
+            return sum(ref.size for each in present.record.objects.values() for ref in each.chunks)
+        return _nbytes((present,))
+
+    def require_live(self) -> Checkpoints:
+        if not (checkpoints := self.checkpoints):
+            raise NotFound(f"session {self.id!r} was deleted, expired or closed with its engine")
+        return checkpoints
+
+    def require_idle(self) -> None:
+        if self.busy:
+            raise Conflict(
+                f"session {self.id!r} is in the middle of a turn; finish or close that one "
+                "first, or fork the session"
+            )
+
+    def up_to(self, turns: int | None, to: int | None) -> Checkpoints:
+        """The checkpoints that a rewind would keep."""
+        live = self.live
+        target = rewind_target(live[-1].turn, live[0].turn, turns, to)
+        return live[: target - live[0].turn + 1]
+
+    def follow(self, head: Head | None) -> None:
+        """Become what the store holds, with nothing in memory."""
+        self.head, self.dirty = head, False
+        records = head.manifest.checkpoints if head else ()
+        self.checkpoints = tuple(Checkpoint(record.turn, None, record) for record in records)
+        if head:
+            self.info, self.updated = head.manifest.info, head.updated
+
+    def describe(self) -> SessionInfo:
+        return describe(self.id, self.live[-1].turn, self.resident, self.info, self.updated)
+
+
+def describe(
+    id: str, turns: int, resident: bool, info: Mapping[str, Any], updated: float
+) -> SessionInfo:
+    return SessionInfo(id, turns, resident, info.get("parent"), info.get("forked_at"), updated)
+
+
+def _nbytes(checkpoints: Checkpoints) -> int:
+    values = [value for each in checkpoints for value in (each.values or {}).values()]
+    return sum(count_bytes(values).values())

@@ -1,0 +1,38 @@
+"""How much memory this process can really have."""
+
+from pathlib import Path
+
+import psutil
+
+# For cgroup v2 and v1: the folder under the mount, the limit, the use, and its droppable part.
+_CONTROLLERS = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def default_budget() -> int:
+    """Half of what is free now, which leaves the rest for activations and other programs."""
+    return min([psutil.virtual_memory().available, *container_headroom(Path("/"))]) // 2
+
+
+def container_headroom(root: Path) -> list[int]:
+    """The room under each limit of this process's control groups and their ancestors."""
+    membership = root / "proc/self/cgroup"
+    found = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CONTROLLERS:
+            continue
+        limit, usage, droppable = _CONTROLLERS[controller]
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controller / g for g in (group, *group.parents)):
+            try:
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stat = dict(
+                    row.split() for row in (folder / "memory.stat").read_text().splitlines()
+                )
+            except (OSError, ValueError):  # No such group inside the container, or "max".
+                continue
+            found.append(room + int(stat.get(droppable, 0)))
+    return found

@@ -1,0 +1,133 @@
+"""Which sessions exist: opens, creates, lists, expires and deletes them."""
+
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+from weakref import WeakValueDictionary
+
+from tenuto.engine.history import History, describe
+from tenuto.engine.residency import Residency
+from tenuto.engine.stats import SessionInfo
+from tenuto.errors import Conflict, InvalidInput, StoreError, TenutoError
+
+MAX_NAME = 512
+
+
+class Registry:
+    """Holds sessions weakly: one that is wholly spilled and has no handle costs no memory."""
+
+    def __init__(self, residency: Residency, expire_after: float | None) -> None:
+        self._residency = residency
+        self._expire_after = expire_after
+        self._next_expiry = 0.0
+        self._open: WeakValueDictionary[tuple[str, str], History] = WeakValueDictionary()
+        self._lock = threading.RLock()
+        self.abandoned: deque[History] = deque()
+        """Temporary sessions whose handles were garbage collected."""
+
+    def find(self, tenant: str, id: str) -> History | None:
+        _check_names(tenant, id)
+        history = self._entry(tenant, id)
+        with history.lock:
+            if history.checkpoints:
+                self._residency.catch_up(history)
+            else:
+                history.follow(self._residency.read(tenant, id))
+            if history.checkpoints and self._has_expired(history.updated) and not history.busy:
+                self._residency.delete(history)
+        return history if history.checkpoints else None
+
+    @contextmanager
+    def creating(self, tenant: str, id: str | None, info: Mapping[str, Any]) -> Iterator[History]:
+        """A new session for the block to fill, under its lock. With no id, a temporary one."""
+        info = {**info, "created": time.time()}
+        if id is None:
+            id = f"temporary-{secrets.token_hex(12)}"
+            _check_names(tenant, id)
+            yield History(tenant, id, info, temporary=True)
+            return
+        _check_names(tenant, id)
+        history = self._entry(tenant, id)
+        with history.lock:
+            if self.find(tenant, id):
+                raise Conflict(f"session {id!r} already exists; delete it or choose another id")
+            history.info = info
+            yield history
+
+    def delete(self, history: History) -> None:
+        with history.lock:
+            history.require_idle()
+            self._residency.delete(history)
+
+    def describe_all(self, tenant: str) -> list[SessionInfo]:
+        storage, found = self._residency.storage, {}
+        for each in storage.open().sessions(tenant) if storage.is_open else ():
+            found[each.id] = describe(each.id, each.turns, False, each.info, each.updated)
+        for history in self._residency.sessions():
+            with history.lock:
+                if history.tenant != tenant or history.temporary or not history.checkpoints:
+                    continue
+                if history.dirty or history.busy:
+                    found[history.id] = history.describe()
+                elif stored := found.get(history.id):
+                    found[history.id] = describe(
+                        stored.id, stored.turns, history.resident, history.info, stored.updated
+                    )
+        return [found[id] for id in sorted(found) if not self._has_expired(found[id].updated)]
+
+    def sweep(self) -> bool:
+        """Delete abandoned sessions, and say whether there were any."""
+        swept = False
+        with suppress(IndexError):
+            while history := self.abandoned.popleft():
+                swept = True
+                with history.lock:
+                    try:
+                        self._residency.delete(history)
+                    except StoreError:  # Its head goes when the store is next collected.
+                        self._residency.forget(history)
+        return swept
+
+    def upkeep(self) -> Callable[[], None] | None:
+        """Slow housekeeping that is due, for the caller to run where it holds nothing up."""
+        if self._expire_after is not None and time.monotonic() >= self._next_expiry:
+            self._next_expiry = time.monotonic() + self._expire_after / 2
+            return self._expire
+        storage = self._residency.storage
+        return self._collect if storage.is_open and storage.open().gc_due() else None
+
+    def _expire(self) -> None:
+        storage = self._residency.storage
+        with suppress(StoreError):
+            stored = storage.open().sessions() if storage.is_open else []
+            ages = {(each.tenant, each.id): each.updated for each in stored}
+            held = [each for each in self._residency.sessions() if not each.temporary]
+            ages |= {(each.tenant, each.id): each.updated for each in held}
+            for (tenant, id), updated in ages.items():
+                if self._has_expired(updated):
+                    with suppress(TenutoError):  # Another model's session is not ours to expire.
+                        self.find(tenant, id)
+
+    def _collect(self) -> None:
+        store = self._residency.store
+        with suppress(StoreError):  # Garbage can wait for the next attempt.
+            if store.gc_due():
+                store.gc()
+
+    def _has_expired(self, updated: float) -> bool:
+        return self._expire_after is not None and time.time() - updated > self._expire_after
+
+    def _entry(self, tenant: str, id: str) -> History:
+        with self._lock:
+            return self._open.setdefault((tenant, id), History(tenant, id, {}))
+
+
+def _check_names(tenant: object, id: object) -> None:
+    if not isinstance(id, str) or not 0 < len(id) <= MAX_NAME:
+        raise InvalidInput(f"a session id is text of 1 to {MAX_NAME} characters, not {id!r:.80}")
+    if not isinstance(tenant, str) or len(tenant) > MAX_NAME:
+        raise InvalidInput(f"a tenant is text of up to {MAX_NAME} characters, not {tenant!r:.80}")

@@ -1,0 +1,199 @@
+"""Where checkpoints are: publishes them to the store, spills them and wakes them."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from tenuto.engine.history import Checkpoint, Checkpoints, History
+from tenuto.engine.stats import Counters
+from tenuto.engine.storage import Storage
+from tenuto.errors import Conflict, CorruptSnapshot, StoreError
+from tenuto.state.base import Value, Values
+from tenuto.state.snapshot import Loader, record
+from tenuto.store import Head, Manifest, Store
+
+
+class Residency:
+    """Writes first and swaps memory after, so a failure leaves a session as it was.
+
+    Whenever one of a session's checkpoints is not in memory, the session has a head in the
+    store, which keeps that checkpoint's chunks from being collected.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        loader: Loader,
+        identity: Mapping[str, str],
+        counters: Counters,
+        *,
+        every_turn: bool,
+    ) -> None:
+        self.storage = storage
+        self.loader = loader
+        self.identity = dict(identity)
+        self._counters = counters
+        self._every_turn = every_turn
+        self._resident: OrderedDict[History, None] = OrderedDict()
+        """Sessions with anything in memory, least recently used first."""
+        self._order = threading.RLock()
+
+    @property
+    def store(self) -> Store:
+        return self.storage.open()
+
+    def __len__(self) -> int:
+        return len(self._resident)
+
+    def sessions(self) -> list[History]:
+        with self._order:
+            return list(self._resident)
+
+    def is_durable(self, history: History) -> bool:
+        return self._every_turn and not history.temporary
+
+    def replace(self, history: History, checkpoints: Checkpoints) -> None:
+        """Make these the session's checkpoints. The caller holds its lock."""
+        unprotected = history.head is None and any(each.values is None for each in checkpoints)
+        if self.is_durable(history) or unprotected:
+            self._write(history, checkpoints)
+        else:
+            history.checkpoints, history.dirty = checkpoints, True
+        history.updated = time.time()
+        self.touch(history)
+
+    def touch(self, history: History) -> None:
+        with self._order:
+            self._resident.pop(history, None)
+            if any(each.values is not None for each in history.checkpoints):
+                self._resident[history] = None
+
+    def publish(self, history: History) -> None:
+        with history.lock:
+            if history.dirty and history.checkpoints:
+                self._write(history, history.checkpoints)
+
+    def suspend(self, history: History) -> None:
+        with history.lock:
+            self.publish(history)
+            self._counters.spills += history.resident
+            history.checkpoints = tuple(each.spilled() for each in history.checkpoints)
+            self.touch(history)
+
+    def spill_one(self) -> bool:
+        """Spill the least recently used session that has anything to give: its history first."""
+        for history in self.sessions():
+            # A session that lost to another writer has nowhere to go, and stays.
+            with history.lock, suppress(Conflict):
+                if any(each.values is not None for each in history.checkpoints[:-1]):
+                    self.publish(history)
+                    *earlier, present = history.checkpoints
+                    history.checkpoints = (*(each.spilled() for each in earlier), present)
+                    if not history.resident:
+                        self.touch(history)
+                    return True
+                if history.resident and not history.pinned:
+                    self.suspend(history)
+                    return True
+        return False
+
+    def write_ahead(self, nbytes: int) -> None:
+        """Publish the sessions that freeing `nbytes` would spill, so that no step waits on it."""
+        for history in self.sessions():
+            if nbytes <= 0:
+                return
+            if not history.pinned:
+                nbytes -= history.nbytes
+                # If the spill is really needed, it meets the same error and reports it.
+                with suppress(Conflict, StoreError):
+                    self.publish(history)
+
+    def missing_bytes(self, checkpoint: Checkpoint) -> int:
+        if checkpoint.values is not None or checkpoint.record is None:
+            return 0
+        return self.loader.missing_bytes(checkpoint.record)
+
+    def load(self, checkpoint: Checkpoint) -> Values:
+        if checkpoint.values is not None:
+            return checkpoint.values
+        assert checkpoint.record
+        return self.loader.load(checkpoint.record, self.store.get)
+
+    def load_object(self, checkpoint: Checkpoint, name: str) -> Value | None:
+        if checkpoint.values is not None:
+            return checkpoint.values.get(name)
+        assert checkpoint.record
+        return self.loader.load_object(name, checkpoint.record.objects[name], self.store.get)
+
+    def wake(self, history: History) -> Values:
+        """The present state of a session that a turn has claimed, in memory."""
+        present = history.live[-1]
+        values = self.load(present)
+        with history.lock:
+            if history.checkpoints and history.checkpoints[-1] is present and not history.resident:
+                history.checkpoints = (*history.checkpoints[:-1], present._replace(values=values))
+                self._counters.wakes += 1
+            self.touch(history)
+        return values
+
+    def read(self, tenant: str, id: str) -> Head | None:
+        head = self.store.read(tenant, id) if self.storage.is_open else None
+        if head:
+            self.check(head.manifest, f"session {id!r}")
+        return head
+
+    def check(self, manifest: Manifest, what: str) -> None:
+        names = sorted({*manifest.model, *self.identity})
+        if differing := [n for n in names if manifest.model.get(n) != self.identity.get(n)]:
+            raise CorruptSnapshot(
+                f"{what} was stored by a model with different {' and '.join(differing)}; "
+                "open it with the model and options that made it"
+            )
+        for checkpoint in manifest.checkpoints:
+            self.loader.check_names(checkpoint)
+
+    def catch_up(self, history: History) -> None:
+        """Follow what another writer has published, unless that would lose turns of our own."""
+        with history.lock:
+            if history.head is None or history.dirty or history.busy:
+                return
+            if not self.store.is_current(history.tenant, history.id, history.head):
+                history.follow(self.read(history.tenant, history.id))
+                self.touch(history)
+
+    def delete(self, history: History) -> None:
+        with history.lock:
+            if history.head:
+                self.store.delete(history.tenant, history.id, history.head)
+            self.forget(history)
+
+    def forget(self, history: History) -> None:
+        history.follow(None)
+        self.touch(history)
+
+    def manifest(self, info: Mapping[str, Any], checkpoints: Checkpoints) -> Manifest:
+        records = tuple(each.record for each in checkpoints if each.record)
+        return Manifest(self.identity, info, records)
+
+    def _write(self, history: History, checkpoints: Checkpoints) -> None:
+        objects, new = self.loader.objects, [c for c in checkpoints if c.record is None]
+        key = history.tenant, history.id
+        with self.store.writing(*key, history.head, temporary=history.temporary) as writer:
+            checkpoints = tuple(
+                each._replace(record=record(objects, each.turn, each.values or {}, writer))
+                if self._needs_adding(each, history)
+                else each
+                for each in checkpoints
+            )
+            history.head = writer.commit(self.manifest(history.info, checkpoints))
+        history.checkpoints, history.dirty = checkpoints, False
+        for each in new:
+            self.loader.remember(each.values or {})
+
+    @staticmethod
+    def _needs_adding(checkpoint: Checkpoint, history: History) -> bool:
+        """A record inherited from a parent counts for nothing: the parent may be long gone."""
+        return checkpoint.values is not None and (checkpoint.record is None or not history.head)

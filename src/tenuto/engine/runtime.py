@@ -1,0 +1,151 @@
+"""The parts of an engine, wired together."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+from weakref import WeakValueDictionary
+
+from tenuto.engine.driver import Driver
+from tenuto.engine.history import Checkpoint, History
+from tenuto.engine.prefix_tier import StoredPrefixes
+from tenuto.engine.registry import Registry
+from tenuto.engine.residency import Residency
+from tenuto.engine.scheduler import Scheduler
+from tenuto.engine.stats import Counters, Stats
+from tenuto.engine.storage import Storage
+from tenuto.errors import Conflict, InvalidInput, TenutoError
+from tenuto.identity import digest
+from tenuto.memory.pool import PagePool
+from tenuto.memory.prefix import PrefixIndex
+from tenuto.ops.model import Model
+from tenuto.ops.work import Scope
+from tenuto.state.base import Values
+from tenuto.state.blob import Blob
+from tenuto.state.snapshot import Loader
+from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
+
+
+class Runtime:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        memory: int | str,
+        keep_turns: int,
+        prefix_cache: bool,
+        store: str | os.PathLike[str] | None,
+        every_turn: bool,
+        expire_after: float | None,
+    ) -> None:
+        self.model = model
+        self.keep_turns = keep_turns
+        self.closed = False
+        self.callers_drive = True
+        """False under `AsyncEngine`, whose own threads run the scheduler."""
+        self.counters = Counters()
+        self.pool = PagePool(*model.cache_groups, memory=memory)
+        self.template = model.new_state(self.pool)
+        for item in objects_of(self.template).values():
+            item.budget = self.pool.budget
+
+        self.storage = Storage(store)
+        loader = Loader(objects_of(self.template))
+        self.residency = Residency(
+            self.storage, loader, model.identity, self.counters, every_turn=every_turn
+        )
+        self.registry = Registry(self.residency, expire_after)
+        self.scheduler = Scheduler(self.pool.budget, model.step_tokens, self.counters)
+        self.driver = Driver(self.scheduler)
+        self.pool.budget.relieve = lambda: (
+            self.registry.sweep() or self.residency.spill_one() or self.scheduler.preempt()
+        )
+
+        self._prefixes = PrefixIndex(self.pool) if prefix_cache and model.cache_groups else None
+        self._stored_prefixes = None
+        if self._prefixes and store is not None:
+            self._stored_prefixes = StoredPrefixes(self._prefixes, self.storage.open())
+        self._results: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
+        self._namespace = digest((self.residency.identity, model.arithmetic))
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise Conflict("this engine is closed; create another")
+        self.registry.sweep()
+
+    def scope(self, tenant: str) -> Scope:
+        recall = self._stored_prefixes.recall if self._stored_prefixes else lambda *_: None
+        namespace = digest((self._namespace, tenant))
+        return Scope(namespace, self.pool, self._prefixes, self._results, recall)
+
+    def working_copy(self, values: Values) -> State:
+        state = self.template.fork()
+        thaw(state, values)
+        return state
+
+    def first_checkpoint(self, settings: Mapping[str, Any]) -> Checkpoint:
+        state = self.template.fork()
+        self.model.start(state, **settings)
+        commit_all(state)
+        return Checkpoint(0, freeze(state))
+
+    def needs_writing_ahead(self, nbytes: int) -> bool:
+        unstored = self.pool.cached_bytes if self._stored_prefixes else 0
+        return nbytes > self.pool.budget.available - unstored
+
+    def wake(self, history: History, growth: int) -> Values:
+        """Load a session, and do the writing that `growth` more bytes would otherwise wait on."""
+        values = self.residency.wake(history)
+        self.residency.write_ahead(growth - self.pool.budget.available)
+        if self._stored_prefixes:
+            self._stored_prefixes.evict_ahead(growth)
+        return values
+
+    def stats(self) -> Stats:
+        self.registry.sweep()
+        return Stats(
+            **asdict(self.counters),
+            budget_bytes=self.pool.budget.limit,
+            resident_bytes=self.pool.budget.resident,
+            cached_bytes=self.pool.cached_bytes,
+            stored_prefix_bytes=self.storage.open().prefixes.nbytes if self._stored_prefixes else 0,
+            resident_sessions=len(self.residency),
+            running=sum(not (task.closed or task.cancelled) for task in self.scheduler.active),
+            queued=sum(not task.cancelled for task in self.scheduler.queue.copy()),
+        )
+
+    def close(self) -> None:
+        """Roll back running turns and store what should last. If that fails, stay open."""
+        if self.closed:
+            return
+        self.closed = True
+        tasks = [*self.scheduler.queue.copy(), *self.scheduler.active]
+        for task in tasks:
+            task.cancelled = True
+        self.driver.poke()
+        self.driver.drive(lambda: all(task.closed for task in tasks))
+        failures = []
+        for history in () if self.storage.is_private else self.residency.sessions():
+            try:
+                if not history.temporary:
+                    self.residency.publish(history)
+            except TenutoError as error:
+                failures.append(error)
+        if failures:
+            self.closed = False
+            raise failures[0]
+        for history in self.residency.sessions():
+            with history.lock:
+                self.residency.forget(history)
+        self.pool.trim()
+        self.storage.close()
+
+
+def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as they will read back from the store."""
+    try:
+        given = {name: value for name, value in settings.items() if value is not None}
+        return dict(json.loads(json.dumps(given, allow_nan=False)))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"a session's settings must be JSON data: {error}") from error

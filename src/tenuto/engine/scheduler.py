@@ -1,0 +1,264 @@
+"""One scheduler for all work: each step fills a budget with decodes, then slices of the rest."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from tenuto.engine.stats import Counters
+from tenuto.engine.task import Task, Wake, drop_locals
+from tenuto.errors import OverBudget
+from tenuto.memory.budget import Budget, format_size
+from tenuto.ops.model import Heard
+from tenuto.ops.work import Chore, Work
+
+
+class Slice(NamedTuple):
+    task: Task
+    work: Work
+    item: Any
+
+
+class Scheduler:
+    """`step` runs on one thread at a time. Other threads add to `queue` and run `chores`."""
+
+    def __init__(self, budget: Budget, step_tokens: int, counters: Counters) -> None:
+        self.budget = budget
+        self.step_tokens = step_tokens
+        self.counters = counters
+        self.queue: deque[Task] = deque()
+        self.active: list[Task] = []
+        """Admitted turns, oldest first."""
+        self.chores: deque[Chore] = deque()
+        self._finished_chores: deque[tuple[Task, Any, BaseException | None]] = deque()
+        self._blocked: list[Task] = []
+        self._local = threading.local()
+
+    def step(self) -> bool:
+        """Move the turns on. False means that nothing will happen until a caller acts."""
+        if self._retire():
+            return True  # Whoever cancelled need not wait for a batch.
+        progressed = self._resume_waiting()
+        progressed |= self._admit()
+        progressed |= self._look_up()
+        plan = self._plan(self._find_room())
+        self._run(plan)
+        return progressed or bool(plan) or self._break_deadlock()
+
+    def preempt(self) -> bool:
+        """Free memory for the turn that this thread is serving, at another turn's expense."""
+        victims: Callable[[], list[Task]] = getattr(self._local, "victims", list)
+        for task in reversed(victims()):
+            if task.last_work and not task.in_chore and task.last_work.preempt():
+                self.counters.preemptions += 1
+                return True
+        return False
+
+    @contextmanager
+    def _preempting(self, victims: Callable[[], list[Task]]) -> Iterator[None]:
+        self._local.victims = victims
+        try:
+            yield
+        finally:
+            del self._local.victims
+
+    def _retire(self) -> bool:
+        waiting = (*self.active, *self.queue.copy())
+        cancelled = [t for t in waiting if t.cancelled and not (t.in_chore or t.closed)]
+        for task in cancelled:
+            if not task.admitted:
+                self.queue.remove(task)
+            task.end()
+            task.result, task.closed = None, True
+            task.notify()
+        self.active = [task for task in self.active if not task.closed]
+        return bool(cancelled)
+
+    def _resume_waiting(self) -> bool:
+        progressed = False
+        while self._finished_chores:
+            task, result, error = self._finished_chores.popleft()
+            task.in_chore, progressed = False, True
+            if isinstance(error, OverBudget) and any(
+                other is not task and isinstance(other.awaiting, Work) and not other.paused
+                for other in self.active
+            ):
+                continue  # A running turn took the room meanwhile, so this one asks again.
+            if error:
+                task.end(error)
+            elif isinstance(task.awaiting, Wake):
+                self._resume(task, result)
+        for task in self.active:
+            if isinstance(task.awaiting, Heard) and not task.paused:
+                self._resume(task, task.said - len(task.outputs))
+                progressed = True
+        return progressed
+
+    def _admit(self) -> bool:
+        """First come, first served, while the turns' expected peaks fit together."""
+        if not self.queue or self._blocked:
+            return False
+        moving = [task for task in self.active if not task.paused]
+        state, growth = sum(t.state_bytes for t in moving), sum(t.growth for t in moving)
+        before = len(moving)
+        while self.queue:
+            task = self.queue[0]
+            state, growth = state + task.state_bytes, growth + task.growth
+            # `state` counts shared pages again for each holder, hence the second test.
+            fits = state + growth <= self.budget.limit
+            if moving and not (fits or task.state_bytes + growth <= self.budget.available):
+                break
+            task.admitted = True
+            moving.append(task)
+            self.active.append(self.queue.popleft())
+            self._resume(task)
+        return len(moving) > before
+
+    def _runnable(self) -> Iterator[tuple[Task, Work | Wake]]:
+        for task in self.active:
+            if isinstance(task.awaiting, Work | Wake) and not (task.in_chore or task.paused):
+                yield task, task.awaiting
+
+    def _look_up(self) -> bool:
+        progressed = False
+        for task, work in self._runnable():
+            if isinstance(work, Work):
+                try:
+                    chore = work.look_up(task.scope)
+                except Exception as error:
+                    task.end(error)
+                else:
+                    if chore:
+                        self._start_chore(task, chore)
+                    elif not work.pending:
+                        self._resume(task, work.result)
+                progressed |= task.awaiting is not work
+        return progressed
+
+    def _find_room(self) -> list[tuple[Task, Work]]:
+        """The work that fits. Older turns ask first, and may preempt younger or paused ones."""
+        ready: list[tuple[Task, Work]] = []
+        self._blocked = []
+        loading = [task.awaiting for task in self.active if task.in_chore]
+        promised = sum(each.nbytes for each in loading if isinstance(each, Wake))
+        for task, work in self._runnable():
+            needed = work.nbytes if isinstance(work, Wake) else work.bytes_needed()
+            try:
+                if needed and not self._make_room(task, work, needed, promised):
+                    self._blocked.append(task)
+                    continue
+            except Exception as error:
+                task.end(error)
+                continue
+            promised += needed
+            if isinstance(work, Wake):
+                self._start_chore(task, work.load)
+            else:
+                ready.append((task, work))
+        return ready
+
+    def _make_room(self, task: Task, work: Work | Wake, needed: int, promised: int) -> bool:
+        peak = needed if isinstance(work, Wake) else work.peak_bytes()
+        if peak > self.budget.limit:
+            raise OverBudget(
+                f"this turn needs {format_size(peak)} of state, but the whole budget is "
+                f"{format_size(self.budget.limit)}; raise `memory` or send less"
+            )
+        # Behind a blocked turn, only work that cannot be preempted goes on, to get out of its way.
+        if self._blocked and (isinstance(work, Wake) or work.divisible):
+            return False
+
+        def victims() -> list[Task]:
+            rank = self.active.index(task)
+            return [t for i, t in enumerate(self.active) if i > rank or t.paused]
+
+        with self._preempting(victims):
+            return self.budget.make_room(promised + needed)
+
+    def _plan(self, ready: list[tuple[Task, Work]]) -> list[Slice]:
+        plan: list[Slice] = []
+        left = self.step_tokens
+        # A decode costs 1, so this order keeps long prompts from stalling it.
+        for task, work in sorted(ready, key=lambda pair: pair[1].pending > 1):
+            cost = min(work.pending, left) if work.divisible else work.pending
+            if left <= 0 or (cost > left and plan):
+                break
+            if task.awaiting is not work or _would_repeat(work, plan):
+                continue
+            try:
+                plan.append(Slice(task, work, work.reserve(cost)))
+                left -= cost
+            except OverBudget:
+                work.abort()
+                self._blocked.append(task)
+            except Exception as error:
+                task.end(error)
+        self.counters.computed += self.step_tokens - left
+        return plan
+
+    def _run(self, plan: list[Slice]) -> None:
+        batches: dict[Hashable, list[Slice]] = {}
+        for piece in plan:
+            batches.setdefault(piece.work.batch, []).append(piece)
+        try:
+            outcomes = [pair for batch in batches.values() for pair in self._compute(batch)]
+        except BaseException:
+            for piece in plan:
+                piece.work.abort()
+            raise
+        for (task, work, _), result in outcomes:
+            try:
+                work.finish(result)
+            except Exception as error:
+                task.end(error)
+        # Resuming may preempt, which is safe only once nothing is in flight.
+        for task, work in [(t, w) for t, w, _ in plan if not t.done and not w.pending]:
+            self._resume(task, work.result)
+        self.counters.steps += bool(plan)
+
+    def _compute(self, batch: list[Slice]) -> list[tuple[Slice, Any]]:
+        try:
+            results = batch[0].work.run([piece.item for piece in batch])
+            return list(zip(batch, results, strict=True))
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].task.end(error)
+                return []
+        # Alone, only the turn that caused the failure fails.
+        return [pair for piece in batch for pair in self._compute([piece])]
+
+    def _resume(self, task: Task, value: Any = None) -> None:
+        with self._preempting(lambda: [other for other in self.active if other is not task]):
+            task.resume(value)
+
+    def _start_chore(self, task: Task, chore: Chore) -> None:
+        task.in_chore = True
+        self.chores.append(partial(self._do_chore, task, chore))
+
+    def _do_chore(self, task: Task, chore: Chore) -> None:
+        try:
+            self._finished_chores.append((task, chore(), None))
+        except BaseException as error:
+            drop_locals(error)
+            self._finished_chores.append((task, None, error))
+
+    def _break_deadlock(self) -> bool:
+        """Nothing ran. Unless a chore or a commit may yet free memory, waiting cannot help."""
+        if not self._blocked or any(
+            task.in_chore or (task.done and not task.paused) for task in self.active
+        ):
+            return False
+        task = self._blocked.pop(0)
+        work = task.awaiting
+        assert isinstance(work, Work | Wake)
+        needed = work.nbytes if isinstance(work, Wake) else work.bytes_needed()
+        task.end(self.budget.refusal(needed))
+        return True
+
+
+def _would_repeat(work: Work, plan: list[Slice]) -> bool:
+    return any(work.follows(piece.work) for piece in plan)

@@ -1,0 +1,167 @@
+"""The handle on one session."""
+
+from __future__ import annotations
+
+import copy
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+from tenuto.engine import snapshots
+from tenuto.engine.driver import interrupts_deferred
+from tenuto.engine.history import Checkpoints, History
+from tenuto.engine.runtime import Runtime
+from tenuto.engine.stream import Stream
+from tenuto.engine.transaction import Body, Transaction
+from tenuto.errors import Conflict, InvalidInput
+from tenuto.state.state import objects_of
+
+
+class Session:
+    """Get one from `Engine.session`. Every call happens whole or leaves the session as it was."""
+
+    def __init__(self, runtime: Runtime, history: History) -> None:
+        self._runtime = runtime
+        self._history = history
+        if history.temporary:
+            weakref.finalize(self, runtime.registry.abandoned.append, history)
+
+    @property
+    def id(self) -> str:
+        return self._history.id
+
+    @property
+    def turns(self) -> int:
+        return self._history.live[-1].turn
+
+    @property
+    def resident(self) -> bool:
+        """Whether its present state is in memory."""
+        return self._history.resident
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it and its history would take if they shared none."""
+        return self._history.nbytes
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """A chat's committed messages, in OpenAI's shape."""
+        return list(self.view("messages"))
+
+    def view(self, name: str) -> Any:
+        """The committed contents of one of the model's state objects. Loads no other."""
+        self._runtime.require_open()
+        objects = objects_of(self._runtime.template)
+        if name not in objects:
+            raise InvalidInput(f"this model's state has {', '.join(objects)}, but no {name!r}")
+        item = copy.copy(objects[name])
+        item.thaw(self._runtime.residency.load_object(self._history.live[-1], name))
+        return item.view()
+
+    def send(self, content: Any = None, **options: Any) -> Any:
+        """Take a turn and return its reply."""
+        return _run(self._turn(content, options, streaming=False))
+
+    def stream(self, content: Any = None, **options: Any) -> Stream:
+        """Begin a turn that advances as its output is read."""
+        return Stream(self._turn(content, options, streaming=True), self)
+
+    def fork(self, id: str | None = None, *, at: int | None = None) -> Session:
+        """A new session that shares this one's state now, or after turn `at`."""
+        runtime, history = self._runtime, self._history
+        runtime.require_open()
+        checkpoints = history.live if at is None else history.up_to(None, at)
+        parent = None if history.temporary else history.id
+        info = {**history.info, "parent": parent, "forked_at": checkpoints[-1].turn}
+        with interrupts_deferred(), runtime.registry.creating(history.tenant, id, info) as twin:
+            runtime.residency.replace(twin, checkpoints)
+            return Session(runtime, twin)
+
+    def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
+        """Undo the last `turns` turns (one by default), or all after turn `to`."""
+        self._runtime.require_open()
+        self._history.require_idle()
+        updated = self._history.updated
+        target = self._history.up_to(turns, to)[-1]
+        # Loading first proves that the checkpoint is whole before later ones are given up.
+        target = target._replace(values=self._runtime.residency.load(target))
+        with self._history.lock:
+            if self._history.updated != updated:
+                raise Conflict(f"session {self.id!r} changed during the rewind; try again")
+            self._replace((*self._history.up_to(None, target.turn)[:-1], target))
+
+    def reset(self) -> None:
+        """Start again as a new session with the same id and settings, and no history."""
+        self._runtime.require_open()
+        self._replace((self._runtime.first_checkpoint(self._history.info["settings"]),))
+
+    def suspend(self) -> None:
+        """Move to the store and free the memory. The next turn wakes the session."""
+        self._runtime.require_open()
+        with interrupts_deferred(), self._history.lock:
+            self._history.require_idle()
+            self._runtime.residency.suspend(self._history)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the committed state and its history to one file, for `Engine.load`."""
+        self._runtime.require_open()
+        snapshots.save(self._runtime.residency, self._history, path)
+
+    def delete(self) -> None:
+        """Remove the session from memory and from the store."""
+        self._runtime.require_open()
+        with interrupts_deferred():
+            self._runtime.registry.delete(self._history)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._history.temporary and not self._runtime.closed:
+            if task := self._history.task:
+                task.cancelled = True
+                self._runtime.driver.poke()
+            self.delete()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        make_turn = self._verb(name)
+        return lambda *arguments, **options: _run(make_turn(*arguments, **options))
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id!r}>"
+
+    def _verb(self, name: str) -> Callable[..., Transaction]:
+        method = None if name.startswith("_") else getattr(self._runtime.model, name, None)
+        if method is None or not getattr(method, "is_verb", False):
+            raise AttributeError(f"a session of this model has no {name!r}")
+        return lambda *arguments, **options: self._transaction(
+            lambda state: method(state, *arguments, **options), 0, streaming=False
+        )
+
+    def _turn(self, content: Any, options: dict[str, Any], *, streaming: bool) -> Transaction:
+        model = self._runtime.model
+        request = model.prepare(content, **options)
+        growth = model.turn_bytes(request)
+        return self._transaction(lambda state: model.turn(state, request), growth, streaming)
+
+    def _transaction(self, body: Body, growth: int, streaming: bool) -> Transaction:
+        self._runtime.require_open()
+        return Transaction(self._runtime, self._history, body, growth, streaming=streaming)
+
+    def _replace(self, checkpoints: Checkpoints) -> None:
+        history, residency = self._history, self._runtime.residency
+        with interrupts_deferred(), history.lock:
+            history.require_idle()
+            history.require_live()
+            residency.replace(history, checkpoints)
+
+
+def _run(transaction: Transaction) -> Any:
+    try:
+        transaction.begin()
+        transaction.wait(lambda: transaction.task.done)
+        return transaction.commit()
+    finally:
+        transaction.roll_back()

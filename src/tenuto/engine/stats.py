@@ -1,0 +1,42 @@
+"""What an engine reports about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Counters:
+    """Totals since the engine started."""
+
+    turns: int = 0
+    rollbacks: int = 0
+    steps: int = 0
+    computed: int = 0
+    """The cost of all the work that ran: for a chat, tokens."""
+    preemptions: int = 0
+    spills: int = 0
+    wakes: int = 0
+
+
+@dataclass(kw_only=True)
+class Stats(Counters):
+    budget_bytes: int
+    resident_bytes: int
+    """Held by sessions, their history and running turns. Shared bytes count once."""
+    cached_bytes: int
+    """Prefixes in memory that no session holds."""
+    stored_prefix_bytes: int
+    resident_sessions: int
+    running: int
+    queued: int
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    id: str
+    turns: int
+    resident: bool
+    parent: str | None
+    """The session that this one was forked from, at its turn `forked_at`."""
+    forked_at: int | None
+    updated: float
+    """Unix time of its last change."""

@@ -1,0 +1,77 @@
+"""A turn whose output is read as it comes."""
+
+from typing import Any, Self
+
+from tenuto.engine.transaction import Transaction
+from tenuto.errors import Conflict
+
+
+class StreamBase:
+    _transaction: Transaction | None = None
+    _ended = False
+    _reply: tuple[Any] | None = None
+
+    @property
+    def reply(self) -> Any:
+        """The whole reply, once the stream was read to its end or stopped."""
+        if self._reply is None:
+            why = "was rolled back" if self._ended else "has not ended; read on, or call stop()"
+            raise Conflict(f"there is no reply: the turn {why}")
+        return self._reply[0]
+
+    def __del__(self) -> None:
+        if self._transaction:
+            self._transaction.cancel()
+
+
+class Stream(StreamBase):
+    """Iterate to advance the turn. It commits when the iteration ends."""
+
+    _transaction: Transaction
+
+    def __init__(self, transaction: Transaction, session: object) -> None:
+        self._transaction = transaction
+        self._session = session  # A temporary session lasts only as long as its handle.
+        transaction.begin()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        task = self._transaction.task
+        try:
+            self._transaction.wait(lambda: task.outputs or task.done)
+            if task.outputs and not task.cancelled:
+                return self._transaction.read()
+        except BaseException:
+            self.close()
+            raise
+        self._finish()
+        raise StopIteration
+
+    def stop(self) -> Any:
+        """End the turn here, keep what was read so far, and return the reply."""
+        if not self._ended:
+            self._transaction.stop()
+            self._finish()
+        return self.reply
+
+    def close(self) -> None:
+        """Roll the turn back, unless it has committed."""
+        self._ended = True
+        self._transaction.roll_back()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _finish(self) -> None:
+        try:
+            self._transaction.wait(lambda: self._transaction.task.done)
+            self._reply = (self._transaction.commit(),)
+        finally:
+            self.close()

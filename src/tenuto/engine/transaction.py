@@ -1,0 +1,130 @@
+"""A turn wakes, runs on a working copy, and is then committed or rolled back by its caller."""
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+from tenuto.engine.driver import interrupts_deferred
+from tenuto.engine.history import Checkpoint, History
+from tenuto.engine.runtime import Runtime
+from tenuto.engine.task import Task, Wake, drop_locals
+from tenuto.errors import Conflict
+from tenuto.ops.model import Turn
+from tenuto.state.base import Values
+from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
+
+Body = Callable[[State], Any]
+"""A model's turn or verb, with all its arguments but the state."""
+
+
+class Transaction:
+    def __init__(
+        self, runtime: Runtime, history: History, body: Body, growth: int, *, streaming: bool
+    ) -> None:
+        self._runtime, self._history = runtime, history
+        self.task = Task(_run(runtime, history, body), runtime.scope(history.tenant), streaming)
+        self.task.growth = growth
+        self._begun = False
+
+    def begin(self) -> None:
+        """Claim the session and join the queue."""
+        runtime, history = self._runtime, self._history
+        with interrupts_deferred(), history.lock:
+            history.require_idle()
+            self.task.state_bytes = history.state_bytes
+            history.task, self._begun = self.task, True
+            runtime.residency.touch(history)
+            runtime.scheduler.queue.append(self.task)
+        runtime.driver.poke()
+
+    @property
+    def writes_on_commit(self) -> bool:
+        return self._runtime.residency.is_durable(self._history)
+
+    def wait(self, until: Callable[[], object]) -> None:
+        drives = self._runtime.callers_drive
+        self._runtime.driver.drive(until, steps=drives, chores=drives)
+
+    def read(self) -> Any:
+        """Take the oldest output."""
+        output = self.task.outputs.popleft()
+        if self.task.may_await_reader:
+            self._runtime.driver.poke()
+        return output
+
+    def stop(self) -> None:
+        self.task.stopped = True
+        self._runtime.driver.poke()
+
+    def commit(self) -> Any:
+        """Publish a finished turn and return its reply, or raise what it raised."""
+        runtime, task = self._runtime, self.task
+        with interrupts_deferred():
+            try:
+                return self._publish()
+            except BaseException as error:
+                runtime.counters.rollbacks += 1
+                drop_locals(error)
+                raise
+            finally:
+                task.result, task.error, task.closed = None, None, True
+                if chore := runtime.registry.upkeep():
+                    runtime.scheduler.chores.append(chore)
+                runtime.driver.poke()
+
+    def cancel(self) -> None:
+        """Free the session at once; the scheduler's next step frees the memory."""
+        if self._begun and not (self.task.closed or self.task.cancelled):
+            self.task.cancelled = True
+            self._runtime.counters.rollbacks += 1
+            self._runtime.driver.poke()
+
+    def roll_back(self) -> None:
+        self.cancel()
+        if self._begun:
+            self.wait(lambda: self.task.closed)
+
+    def _publish(self) -> Any:
+        runtime, history, task = self._runtime, self._history, self.task
+        if task.error:
+            raise task.error
+        with history.lock:
+            outcome = task.result
+            if task.cancelled:
+                raise Conflict("the turn was rolled back, because its stream or engine was closed")
+            values, reply = outcome
+            if values is not None:
+                present = Checkpoint(history.live[-1].turn + 1, values)
+                try:
+                    kept = (*history.live, present)[-runtime.keep_turns - 1 :]
+                    runtime.residency.replace(history, kept)
+                except Conflict:
+                    task.closed = True
+                    runtime.residency.catch_up(history)
+                    raise
+                runtime.counters.turns += 1
+        return reply
+
+
+def _run(runtime: Runtime, history: History, body: Body) -> Turn[tuple[Values | None, Any]]:
+    """Gives the new state, or None if nothing changed, and the reply."""
+    state = runtime.working_copy((yield from _wake(runtime, history)))
+    try:
+        reply = body(state)
+        if isinstance(reply, Generator):
+            reply = yield from reply
+        commit_all(state)
+        changed = any(item.changed for item in objects_of(state).values())
+        return freeze(state) if changed else None, reply
+    finally:
+        thaw(state, {})  # Whatever still refers to the working copy now holds no memory.
+
+
+def _wake(runtime: Runtime, history: History) -> Turn[Values]:
+    growth = sum(task.growth for task in runtime.scheduler.active if not task.done)
+    present = history.live[-1]
+    if present.values is not None and not runtime.needs_writing_ahead(growth):
+        return present.values
+    missing = runtime.residency.missing_bytes(present)
+    del present
+    values: Values = yield Wake(lambda: runtime.wake(history, growth), missing)
+    return values

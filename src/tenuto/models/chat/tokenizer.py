@@ -1,0 +1,55 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import json
+from pathlib import Path
+
+from tenuto.errors import InvalidInput
+from tenuto.identity import digest
+from tenuto.models.chat.messages import Message
+
+
+class ChatTokenizer:
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(folder)
+            self._backend = self._tokenizer.backend_tokenizer
+        except Exception as error:
+            raise InvalidInput(f"cannot load the tokenizer in {folder}: {error}") from error
+        if not self._tokenizer.chat_template:
+            raise InvalidInput(
+                f"the tokenizer in {folder} has no chat template; use an instruction-tuned "
+                "model, or add a chat_template.jinja to the folder"
+            )
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        vocabulary = self._backend.get_vocab()
+        self.longest_token = max(map(len, vocabulary))
+        self.end_tokens = _end_tokens(folder) | {self._tokenizer.eos_token_id} - {None}
+        # From the file where there is one, since a library's own form may change with its version.
+        file = folder / "tokenizer.json"
+        content = json.loads(file.read_bytes()) if file.exists() else vocabulary
+        self.identity = digest(json.dumps(content, sort_keys=True)).hex()
+
+    def render(self, messages: list[Message]) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:
+            raise InvalidInput(f"the chat template refuses these messages: {error}") from error
+        return str(text)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=True))
+
+
+def _end_tokens(folder: Path) -> set[int]:
+    files = [folder / "generation_config.json", folder / "config.json"]
+    config = json.loads(next(file for file in files if file.exists()).read_bytes())
+    tokens = config.get("eos_token_id")
+    return set(tokens) if isinstance(tokens, list) else set() if tokens is None else {tokens}

@@ -1,0 +1,47 @@
+"""Finds a model's files."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from tenuto.errors import NotFound
+
+_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.yaml"]
+
+
+def find_folder(name: str | os.PathLike[str]) -> Path:
+    """A folder as it is; for a hub name, the cached copy, downloaded if there is none."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if not isinstance(name, str) or name.startswith((".", "/", "~")) or folder.exists():
+            raise NotFound(f"there is no model folder {os.fspath(name)!r}")
+        folder = _from_hub(name)
+    if not (folder / "config.json").is_file():
+        raise NotFound(f"{os.fspath(name)!r} is not a model: it has no config.json")
+    return folder
+
+
+def _from_hub(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    # The cache comes first: new weights upstream would lock users out of their stored sessions.
+    with suppress(Exception):
+        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+        if _is_whole(folder):
+            return folder
+    try:
+        return Path(snapshot_download(name, allow_patterns=_FILES))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise NotFound(
+            f"{name!r} is neither a folder nor a model that the Hugging Face hub would give "
+            f"({cause}); check the name, your connection and `hf auth login`"
+        ) from error
+
+
+def _is_whole(folder: Path) -> bool:
+    """Another program, or an interrupted download, may have fetched only some of the files."""
+    shards = sorted(folder.glob("*.safetensors"))
+    count = shards[-1].stem.rpartition("-of-")[2] if shards else ""
+    has_weights = len(shards) == int(count) if count.isdigit() else bool(shards)
+    return has_weights and (folder / "config.json").exists() and any(folder.glob("tokenizer*"))

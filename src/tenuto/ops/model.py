@@ -1,0 +1,77 @@
+"""What a model tells the engine: its state, and its turn as a generator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tenuto.errors import InvalidInput
+from tenuto.state import CacheGroup, PagePool, State
+
+Result = TypeVar("Result")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+Turn = Generator[Any, Any, Result]
+"""Yields work and gets its result; yields anything else as output; returns the reply.
+
+An output's `yield` gives False once the reader has asked the turn to stop. `yield None` asks
+that without saying anything.
+"""
+
+
+@dataclass(frozen=True)
+class Heard:
+    """Yielded to wait for the reader. Gives how many outputs were read before the end or a stop."""
+
+
+class Model(ABC):
+    """Weights and behaviour. All that belongs to a session lives in its `State`."""
+
+    cache_groups: tuple[CacheGroup, ...] = ()
+    """The attention layers that the engine's page pool must serve."""
+    step_tokens: int = 256
+    """How much work one step may batch, in the units of each work's `cost`."""
+    arithmetic: str = ""
+    """The kernels and device. Results are reused only where this agrees; snapshots ignore it."""
+
+    @property
+    def identity(self) -> Mapping[str, str]:
+        """What stored state depends on, by name. State stored under another is refused."""
+        return {"model": type(self).__qualname__}
+
+    @abstractmethod
+    def new_state(self, pool: PagePool) -> State:
+        """Declare the objects that every session has."""
+
+    def start(self, state: Any, /, **settings: Any) -> None:
+        """Write the JSON settings of a new session into its state."""
+        refuse_unknown("session setting", settings, ())
+
+    def prepare(self, content: Any, /, **options: Any) -> Any:
+        """Check the arguments of `send`, on the caller's thread. `turn` gets the result."""
+        refuse_unknown("option", options, ())
+        return content
+
+    def turn_bytes(self, request: Any, /) -> int:
+        """About how much the turn adds to the state at its peak. Turns wait until that fits."""
+        return 0
+
+    @abstractmethod
+    def turn(self, state: Any, request: Any, /) -> Turn[Any]:
+        """Act on a working copy of the state, which returning publishes and raising discards."""
+
+
+def verb(method: Method) -> Method:
+    """Make `method(self, state, ...)` a method of every session, run as a turn.
+
+    It may be a generator like `turn`. If it changes nothing, it is not counted as a turn.
+    """
+    method.is_verb = True  # type: ignore[attr-defined]
+    return method
+
+
+def refuse_unknown(what: str, given: Iterable[str], known: Iterable[str]) -> None:
+    known = sorted(known)
+    if unknown := sorted(set(given).difference(known)):
+        takes = ", ".join(known) or "none"
+        raise InvalidInput(f"unknown {what} {unknown[0]!r}; this model takes {takes}")

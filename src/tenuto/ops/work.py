@@ -1,0 +1,148 @@
+"""The work that a turn yields, as the scheduler sees it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from tenuto.identity import digest
+from tenuto.memory.pool import PagePool
+from tenuto.memory.prefix import Lineage, PrefixIndex
+from tenuto.state import PagedKV
+from tenuto.state.blob import Blob
+
+Chore = Callable[[], Any]
+"""Something that may wait on the store, and so runs outside the batch."""
+
+
+class Scope(NamedTuple):
+    """What a turn may share with others."""
+
+    namespace: bytes
+    pool: PagePool
+    prefixes: PrefixIndex | None
+    results: WeakValueDictionary[bytes, Blob]
+    recall: Callable[[Lineage, int], Chore | None]
+    """A chore that loads a lineage's stored pages, from the given one on, if there are any."""
+
+
+class Work(ABC):
+    """Each step the scheduler calls `look_up`, then `reserve`, `run` and `finish` or `abort`."""
+
+    batch: Hashable
+    """Work with an equal `batch` runs in one call."""
+    divisible = False
+    result: Any = None
+
+    @property
+    @abstractmethod
+    def pending(self) -> int:
+        """The cost of what is left; at 0, `result` is ready."""
+
+    @abstractmethod
+    def look_up(self, scope: Scope) -> Chore | None:
+        """Take whatever others have computed; a returned chore may find more."""
+
+    @abstractmethod
+    def follows(self, other: Work) -> bool:
+        """Whether `other`, which is reserved, is about to compute what this needs next."""
+
+    @abstractmethod
+    def bytes_needed(self) -> int:
+        """What reserving all that is pending would allocate."""
+
+    @abstractmethod
+    def reserve(self, cost: int) -> Any:
+        """Allocate for `cost` of what is pending, and return this work's item of the batch."""
+
+    @abstractmethod
+    def run(self, items: list[Any]) -> Sequence[Any]:
+        """Compute a whole batch. If it raises, running the items again does no harm."""
+
+    @abstractmethod
+    def finish(self, result: Any) -> None: ...
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Undo `reserve`."""
+
+    def peak_bytes(self) -> int:
+        """The least memory in which this could run with the budget to itself."""
+        return self.bytes_needed()
+
+    def preempt(self) -> bool:
+        """Drop something that can be computed again, and say whether there was any."""
+        return False
+
+    @property
+    def holds_committed(self) -> bool:
+        """False once preemption has let go of the session's committed pages too."""
+        return True
+
+
+class Call(Work):
+    """Yield this to get `function([item, ...])[i]`, batched with other turns' calls of it.
+
+    `cost` counts against the model's `step_tokens`. Each `(kv, tokens)` in `rows` gets that many
+    rows for the function to fill with `kv.update`; afterwards they are staged.
+
+    With a `key`, which must cover all that the result depends on, the result is computed once
+    for all sessions that hold it. It then comes as an immutable handle: read it with `.view()`,
+    or commit it to a state object, which shares it.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[list[Any]], Sequence[Any]],
+        item: Any,
+        *,
+        cost: int = 1,
+        rows: Iterable[tuple[PagedKV, int]] = (),
+        key: object = None,
+    ) -> None:
+        self.batch = self._function = function
+        self._item = item
+        self._pending = max(cost, 1)
+        self._rows = [(kv.sequence, tokens) for kv, tokens in rows]
+        self._inputs = None if key is None else digest(key)
+        self._key: bytes | None = None
+
+    @property
+    def pending(self) -> int:
+        return self._pending
+
+    def look_up(self, scope: Scope) -> None:
+        self._scope = scope
+        if self._inputs and not self._rows:
+            self._key = digest((scope.namespace, self._function.__qualname__, self._inputs))
+            if (known := scope.results.get(self._key)) is not None:
+                self.result, self._pending = known, 0
+
+    def follows(self, other: Work) -> bool:
+        return self._key is not None and isinstance(other, Call) and other._key == self._key
+
+    def bytes_needed(self) -> int:
+        return sum(sequence.bytes_needed(tokens) for sequence, tokens in self._rows)
+
+    def reserve(self, cost: int) -> Any:
+        for sequence, tokens in self._rows:
+            sequence.reserve(tokens)
+        return self._item
+
+    def run(self, items: list[Any]) -> Sequence[Any]:
+        return self._function(items)
+
+    def finish(self, result: Any) -> None:
+        for sequence, _ in self._rows:
+            sequence.advance()
+        if self._inputs:
+            result = Blob.of(result, self._scope.pool.budget)
+        if self._key:
+            self._scope.results[self._key] = result
+        self.result, self._pending = result, 0
+
+    def abort(self) -> None:
+        for sequence, _ in self._rows:
+            sequence.truncate(sequence.seen)
