@@ -1,0 +1,31 @@
+"""The `tenuto` command. Nothing here imports torch until a command needs a model."""
+
+import io
+import sys
+
+import typer
+
+from tenuto.cli.chat import chat
+from tenuto.cli.demo import demo
+from tenuto.cli.terminal import report
+from tenuto.errors import TenutoError
+
+app = typer.Typer(
+    help="Model sessions that commit, fork, rewind, spill and resume.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo)
+app.command()(chat)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A reply may hold what the locale cannot spell.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="tenuto")
+    except TenutoError as error:
+        report(error)
+        sys.exit(1)

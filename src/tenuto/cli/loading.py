@@ -1,0 +1,22 @@
+"""Starts an engine for a command that chats."""
+
+from typing import TYPE_CHECKING, Any
+
+from tenuto.cli.terminal import note
+from tenuto.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from tenuto.api import Engine
+
+
+def open_chat_engine(model: str, **options: Any) -> "Engine":
+    """Options that are None keep the engine's defaults."""
+    note(f"Loading {model}")
+    from tenuto.api import Engine
+    from tenuto.models.chat import ChatModel
+
+    engine = Engine(model, **{name: value for name, value in options.items() if value is not None})
+    if not isinstance(engine.model, ChatModel):
+        engine.close()
+        raise InvalidInput(f"{model} is not a chat model; run it with `tenuto serve`")
+    return engine
