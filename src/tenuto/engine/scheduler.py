@@ -125,8 +125,10 @@ class Scheduler:
 
     def _look_up(self) -> bool:
         progressed = False
-        for task, work in self._runnable():
-            if isinstance(work, Work):
+        for task, _ in self._runnable():
+            work = None
+            # Work that is found whole lets its turn yield the next, which needs looking up too.
+            while task.awaiting is not work and isinstance(work := task.awaiting, Work):
                 try:
                     chore = work.look_up(task.scope)
                 except Exception as error:
