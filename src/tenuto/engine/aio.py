@@ -22,7 +22,7 @@ CHORE_THREADS = 4
 class BaseAsyncEngine:
     def __init__(self, engine: BaseEngine) -> None:
         self._engine = engine
-        self.model = engine.model
+        self.model, self.store = engine.model, engine.store
         runtime = engine._runtime
         runtime.callers_drive = False
         self._stopping = threading.Event()

@@ -50,6 +50,7 @@ class BaseEngine:
         ):
             raise InvalidInput(f"expire_after must be seconds above 0, not {expire_after!r}")
         self.model = self._load_model(model, model_options)
+        self.store = store
         self._runtime = Runtime(
             self.model,
             memory=limit or default_budget(),
