@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import tenuto
+from tenuto.models import dreamzero
 from tenuto.models.dreamzero.networks import Networks
 from tests.dreamzero.vectors import Vectors
 
@@ -12,4 +14,15 @@ def vectors(shared):
 
 @pytest.fixture(scope="session")
 def networks(vectors):
-    return Networks(vectors.checkpoint, vectors.prompts, torch.float32, torch.device("cpu"))
+    return Networks(vectors.checkpoint, vectors.prompts, torch.float32)
+
+
+@pytest.fixture(scope="session")
+def model(vectors):
+    return dreamzero.load(vectors.checkpoint, prompts=vectors.prompts)
+
+
+@pytest.fixture
+def engine(model):
+    with tenuto.Engine(model, memory="256MiB") as engine:
+        yield engine

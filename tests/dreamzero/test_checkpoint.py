@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tenuto.errors import InvalidInput, NotFound
-from tenuto.models.dreamzero.networks import Networks
+from tenuto.models import dreamzero
 
 
 @pytest.fixture
@@ -13,8 +13,8 @@ def folder(vectors, tmp_path):
     return vectors.copy_checkpoint(tmp_path / "checkpoint")
 
 
-def load(folder, prompts=None, dtype=torch.float32):
-    return Networks(folder, prompts, dtype, torch.device("cpu"))
+def load(folder, prompts=None, **options):
+    return dreamzero.load(folder, prompts=prompts, **options)
 
 
 def merge_shards(folder, edit):
@@ -27,21 +27,23 @@ def merge_shards(folder, edit):
 
 
 def differences(one, other):
-    return {part for part, value in one.identity().items() if other.identity()[part] != value}
+    return {part for part, value in one.identity.items() if other.identity[part] != value}
 
 
-def test_path_sharding_and_wrapped_names_leave_the_identity_alone(networks, folder):
+def test_path_sharding_and_wrapped_names_leave_the_identity_alone(model, folder):
     def wrap(tensors):
         return {k.replace("attn.q.", "attn.q.base_layer."): v for k, v in tensors.items()}
 
     merge_shards(folder, wrap)
-    assert load(folder).identity() == networks.identity()
+    assert load(folder).identity == model.identity
 
 
-def test_the_identity_names_what_differs(networks, folder):
-    assert differences(networks, load(folder, dtype=torch.bfloat16)) == {"dtype"}
+def test_the_identity_names_what_differs(model, folder):
+    assert differences(model, load(folder, dtype=torch.bfloat16)) == {"dtype"}
+    assert differences(model, load(folder, kv_dtype="float16")) == {"dtype"}
+    assert differences(model, load(folder, streaming_vae=True)) == {"config"}
     prompts = {"template": "{instruction}", "negative": ""}
-    assert differences(networks, load(folder, prompts)) == {"config"}
+    assert differences(model, load(folder, prompts)) == {"config"}
 
     def nudge(tensors):
         tensors["action_head.model.head.head.bias"][0] += 1
@@ -50,13 +52,13 @@ def test_the_identity_names_what_differs(networks, folder):
     merge_shards(folder, nudge)
     tokenizer = folder / "tokenizer" / "tokenizer.json"
     tokenizer.write_bytes(tokenizer.read_bytes().replace(b"-5.637", b"-5.6"))
-    assert differences(networks, load(folder)) == {"weights", "tokenizer"}
+    assert differences(model, load(folder)) == {"weights", "tokenizer"}
 
 
-def test_files_saved_with_a_bom_and_crlf_load(networks, folder):
+def test_files_saved_with_a_bom_and_crlf_load(model, folder):
     for path in [*folder.rglob("*.json"), *folder.rglob("*.yaml")]:
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    assert load(folder).identity() == networks.identity()
+    assert load(folder).identity == model.identity
 
 
 @pytest.mark.parametrize(
@@ -98,6 +100,7 @@ def test_settings_that_would_give_other_actions_are_refused(vectors, tmp_path, k
 def test_given_prompts_win_over_the_folders(folder, tmp_path):
     path = tmp_path / "mine.json"
     path.write_text(json.dumps({"template": "{a} {instruction}", "negative": "blur"}))
-    assert load(folder, path).prompts.negative == "blur"
+    assert load(folder, path).identity == load(folder, json.loads(path.read_text())).identity
+    assert load(folder, path).identity != load(folder).identity
     with pytest.raises(InvalidInput, match="placeholder"):
         load(folder, {"template": "Do it.", "negative": ""})

@@ -75,29 +75,30 @@ def test_the_text_encoder_matches_upstream(vectors, networks, ids, context):
     assert_within(networks.text_encoder(tokens.tolist()), vectors.encoders[context][0], 1e-4)
 
 
-def test_the_image_encoder_matches_upstream(vectors, networks):
-    pixels = observation.to_pixels(vectors.transform["0.stitched"])[:, 0]
-    assert_within(networks.image_encoder(pixels), vectors.encoders["clip"][0], 1e-4)
+def test_a_windows_first_frame_is_encoded_as_upstream_does(vectors, networks):
+    ((image, guide, _),) = networks.anchors(list(vectors.transform["0.stitched"]))
+    assert_within(image, vectors.encoders["clip"][0], 1e-4)
+    assert_within(guide, vectors.encoders["ys"][0], 1e-4)
 
 
 @pytest.fixture
 def nine_frames(vectors):
-    return observation.to_pixels(vectors.transform["2.stitched"][[0, 0, 0, 1, 1, 2, 2, 3, 3]])
+    return observation.to_pixels(vectors.transform["2.stitched"][[0, 0, 0, 1, 1, 2, 2, 3, 3]])[None]
 
 
 def test_the_vae_matches_upstream(vectors, networks, nine_frames):
-    latents = vectors.encoders["latents"][0]
+    latents = vectors.encoders["latents"]
     assert_within(networks.vae.encode(nine_frames), latents, 1e-4)
-    decoded = networks.vae.decode(latents[:, :2, :4, :4])
-    assert_within(decoded, vectors.encoders["decoded"][0], 1e-4)
+    decoded = networks.vae.decode(latents[:, :, :2, :4, :4])
+    assert_within(decoded, vectors.encoders["decoded"], 1e-4)
 
 
 def test_encoding_chunk_by_chunk_equals_encoding_the_clip(vectors, networks, nine_frames):
     caches = []
-    for index, chunk in enumerate(nine_frames.split([1, 4, 4], dim=1)):
+    for index, chunk in enumerate(nine_frames.split([1, 4, 4], dim=2)):
         before = [cache.clone() for cache in caches]
         latent, after = networks.vae.encode_next(chunk, caches)
-        assert_within(latent[:, 0], vectors.encoders["latents"][0, :, index], 1e-4)
+        assert_within(latent[:, :, 0], vectors.encoders["latents"][:, :, index], 1e-4)
         assert all(torch.equal(*pair) for pair in zip(caches, before, strict=True))
         caches = after
 

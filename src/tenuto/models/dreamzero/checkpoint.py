@@ -19,6 +19,7 @@ from tenuto.identity import digest
 Module = TypeVar("Module", bound=nn.Module)
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
 
+LATENT_CHANNELS = 16
 STATE_PARTS = {"joint_position": 7, "gripper_position": 1}
 _CAMERAS = ("exterior_image_1_left", "exterior_image_2_left", "wrist_image_left")
 _SUPPORTED = {"tiled": False, "decouple_inference_noise": False, "train_architecture": "full"}
@@ -47,9 +48,15 @@ class Config:
     """For each column of an action, whether it is an offset from the arm's state."""
 
     @property
+    def block_shape(self) -> tuple[int, int, int, int]:
+        """Of one call's latents: two views each way, shrunk 8 times by the VAE."""
+        height, width = (2 * side // 8 for side in self.view_size)
+        return LATENT_CHANNELS, self.block_frames, height, width
+
+    @property
     def frame_tokens(self) -> int:
-        """Two views each way, shrunk 8 times by the VAE and twice by the patches."""
-        return (self.view_size[0] // 8) * (self.view_size[1] // 8)
+        """Patches of 2 x 2 in a latent frame."""
+        return self.block_shape[2] * self.block_shape[3] // 4
 
 
 def read_config(folder: Path) -> Config:
@@ -121,8 +128,8 @@ def reading(path: Path) -> Iterator[Path]:
 class Weights:
     """The checkpoint's tensors, read one at a time so that memory holds a single copy."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
+    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
+        self.dtype = dtype
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, list[int]] = {}
@@ -158,7 +165,7 @@ class Weights:
             with reading(path), safe_open(path, "pt") as file:
                 tensor = file.get_tensor(stored)
                 self._digests[name] = digest(tensor)
-                tensor = tensor.to(self.device, self.dtype, copy=True)
+                tensor = tensor.to(self.dtype, copy=True)
             renamed = name.removeprefix(prefix)
             for pattern, replacement in renames:
                 renamed = re.sub(pattern, replacement, renamed)

@@ -50,9 +50,14 @@ def _once_each(
     embed: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]
 ) -> tuple[list[Tensor], list[int]]:
     """Embed the distinct tensors, and say which each one was: branches and robots share them."""
-    distinct = {id(tensor): tensor for tensor in tensors}
-    places = {key: place for place, key in enumerate(distinct)}
-    return [embed(x) for x in distinct.values()], [places[id(tensor)] for tensor in tensors]
+    distinct: list[Tensor] = []
+    places = []
+    for tensor in tensors:
+        matches = (place for place, other in enumerate(distinct) if torch.equal(tensor, other))
+        places.append(next(matches, len(distinct)))
+        if places[-1] == len(distinct):
+            distinct.append(tensor)
+    return [embed(tensor) for tensor in distinct], places
 
 
 _NAMES = [
@@ -68,8 +73,8 @@ class DiT(nn.Module):
         super().__init__()
         width, channels, *_ = weights.shape("model.patch_embedding.weight")
         hidden = weights.shape("model.blocks.0.ffn.0.weight")[0]
-        text_width = weights.shape("model.text_embedding.0.weight")[1]
-        image_width = weights.shape("model.img_emb.proj.0.weight")[0]
+        self.text_width = weights.shape("model.text_embedding.0.weight")[1]
+        self.image_width = weights.shape("model.img_emb.proj.0.weight")[0]
         _, self.state_width, register_hidden = weights.shape("model.state_encoder.layer1.W")
         self.action_width = weights.shape("model.action_encoder.W1.W")[1]
         self.time_width = weights.shape("model.time_embedding.0.weight")[1]
@@ -81,10 +86,10 @@ class DiT(nn.Module):
         self.state_encoder = mlp(self.state_width, register_hidden, width, nn.ReLU())
         self.time_embedding = mlp(self.time_width, width, width, nn.SiLU())
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
-        self.text_embedding = mlp(text_width, width, width, nn.GELU("tanh"))
+        self.text_embedding = mlp(self.text_width, width, width, nn.GELU("tanh"))
         self.img_emb = nn.Sequential(
-            nn.LayerNorm(image_width),
-            *mlp(image_width, image_width, width, nn.GELU()),
+            nn.LayerNorm(self.image_width),
+            *mlp(self.image_width, self.image_width, width, nn.GELU()),
             nn.LayerNorm(width),
         )
         layers = weights.count("model.blocks.")
@@ -122,8 +127,8 @@ class DiT(nn.Module):
         angles = _angles(distinct, self.time_width)
         times = self.time_embedding(torch.cat([angles.cos(), angles.sin()], 1).to(like))
         projected = self.time_projection(times).unflatten(1, (6, -1))
-        rotations = torch.cat([self._rotations(one) for one in passes]).to(like.device)
-        batch = Batch(segments, time_rows.to(like.device), rotations[:, None], texts, images)
+        rotations = torch.cat([self._rotations(one) for one in passes])
+        batch = Batch(segments, time_rows, rotations[:, None], texts, images)
 
         h = self._embed(passes, segments)
         for layer, block in enumerate(self.blocks):

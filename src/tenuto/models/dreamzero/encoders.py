@@ -61,7 +61,7 @@ class TextEncoder:
 
     def __call__(self, ids: Sequence[int]) -> Tensor:
         """[length, width]. Padding would be masked and then zeroed, so it is never computed."""
-        rows = self.model(torch.tensor([ids], device=self.model.device)).last_hidden_state[0]
+        rows = self.model(torch.tensor([ids])).last_hidden_state[0]
         return F.pad(rows, (0, 0, 0, self.length - len(ids)))
 
 
@@ -83,7 +83,7 @@ class ImageEncoder:
         with torch.device("meta"):
             whole = CLIPVisionModel(CLIPVisionConfig.from_dict(settings))
         model = getattr(whole, "vision_model", whole)  # Older transformers nest it.
-        model.embeddings.position_ids = torch.arange(positions, device=weights.device)[None]
+        model.embeddings.position_ids = torch.arange(positions)[None]
 
         tensors = weights.read(prefix, _IMAGE_NAMES)
         tensors["embeddings.class_embedding"].squeeze_((0, 1))
@@ -92,13 +92,13 @@ class ImageEncoder:
             for part, third in zip("qkv", tensors.pop(name).chunk(3), strict=True):
                 tensors[name.replace("attn.to_qkv", f"self_attn.{part}_proj")] = third
         self.model = weights.fill(model, tensors)
-        self._mean = torch.tensor(_CLIP_MEAN, device=weights.device)[:, None, None]
-        self._std = torch.tensor(_CLIP_STD, device=weights.device)[:, None, None]
+        self._mean = torch.tensor(_CLIP_MEAN)[:, None, None]
+        self._std = torch.tensor(_CLIP_STD)[:, None, None]
         self._dtype = weights.dtype
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """[3, H, W] in [-1, 1] to [257, width]."""
-        square = F.interpolate(pixels[None].to(self._mean), (_CLIP_PIXELS,) * 2, mode="bicubic")
+        square = F.interpolate(pixels[None], (_CLIP_PIXELS,) * 2, mode="bicubic")
         square = (square * 0.5 + 0.5 - self._mean) / self._std
         features: Tensor = self.model(square.to(self._dtype)).last_hidden_state[0]
         return features

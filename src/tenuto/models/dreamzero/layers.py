@@ -104,10 +104,9 @@ class Block(nn.Module):
     def forward(self, h: Tensor, times: Tensor, layer: int, batch: Batch) -> Tensor:
         per_token = (self.modulation + times).index_select(0, batch.time_rows)
         shift1, scale1, gate1, shift2, scale2, gate2 = per_token.unbind(1)
-        h = h + gate1 * self.self_attn(self.norm(h) * (1 + scale1) + shift1, layer, batch)
-        h = h + self.cross_attn(self.norm3(h), batch)
-        fed: Tensor = self.ffn(self.norm(h) * (1 + scale2) + shift2)
-        return h + gate2 * fed
+        h = h.addcmul(gate1, self.self_attn(self.norm(h) * (1 + scale1) + shift1, layer, batch))
+        h = h.add(self.cross_attn(self.norm3(h), batch))
+        return h.addcmul(gate2, self.ffn(self.norm(h) * (1 + scale2) + shift2))
 
 
 class Head(nn.Module):

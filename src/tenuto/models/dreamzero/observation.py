@@ -103,7 +103,7 @@ def to_pixels(frames: Tensor) -> Tensor:
 
 
 def to_frames(pixels: Tensor) -> NDArray[np.uint8]:
-    return ((pixels.float() + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu().numpy()
+    return ((pixels.float() + 1) * 127.5).round().byte().permute(1, 2, 3, 0).numpy()
 
 
 def normalise_state(state: NDArray[np.float64], config: Config, width: int) -> Tensor:

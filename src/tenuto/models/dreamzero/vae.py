@@ -1,4 +1,7 @@
-"""Wan's video autoencoder, as diffusers has it. Tensors are [channel, frame, row, column]."""
+"""Wan's video autoencoder, as diffusers has it. Tensors are [clip, channel, frame, row, column].
+
+The module's own `encode` and `decode` keep their caches on the module, so they are not used.
+"""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ import torch
 from diffusers.models.autoencoders.autoencoder_kl_wan import AutoencoderKLWan, WanCausalConv3d
 from torch import Tensor
 
-from tenuto.models.dreamzero.checkpoint import Renames, Weights
+from tenuto.models.dreamzero.checkpoint import LATENT_CHANNELS, Renames, Weights
 
 CHUNK_FRAMES = 4
 """Pixel frames to a latent frame, after a clip's first, which is encoded alone."""
@@ -44,28 +47,34 @@ class VideoVAE:
             model = AutoencoderKLWan(base_dim=weights.shape("vae.model.encoder.conv1.weight")[0])
         self.model: Any = weights.fill(model, weights.read("vae.model.", _NAMES))
         self._mean, self._std = (
-            torch.tensor(values).to(weights.device, weights.dtype)[:, None, None, None]
+            torch.tensor(values, dtype=weights.dtype)[:, None, None, None]
             for values in (self.model.config.latents_mean, self.model.config.latents_std)
         )
-        self._caches = sum(isinstance(m, WanCausalConv3d) for m in self.model.encoder.modules())
+        self._slots = sum(isinstance(each, WanCausalConv3d) for each in self.model.modules())
 
     def encode_next(self, pixels: Tensor, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """One latent frame, from a clip's first frame and no caches, or its next four and theirs.
 
         Returns the convolutions' new caches too, and leaves the given ones as they were.
         """
-        slots: list[Tensor | None] = [*caches, *[None] * (self._caches - len(caches))]
-        features = self.model.encoder(pixels[None].to(self._mean), feat_cache=slots, feat_idx=[0])
-        mean = self.model.quant_conv(features)[0, : len(self._mean)]
+        slots: list[Tensor | None] = [*caches, *[None] * self._slots]
+        features = self.model.encoder(pixels.to(self._mean), feat_cache=slots, feat_idx=[0])
+        mean = self.model.quant_conv(features)[:, :LATENT_CHANNELS]
         return (mean - self._mean) / self._std, [slot for slot in slots if slot is not None]
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """A whole clip of 1 + 4k frames in [-1, 1] to its 1 + k latent frames."""
-        mean = self.model.encode(pixels[None].to(self._mean)).latent_dist.mode()[0]
-        latents: Tensor = (mean - self._mean) / self._std
-        return latents
+        """Whole clips of 1 + 4k frames in [-1, 1] to their 1 + k latent frames."""
+        latents, caches = [], list[Tensor]()
+        for chunk in pixels.tensor_split(list(range(1, pixels.shape[2], CHUNK_FRAMES)), dim=2):
+            latent, caches = self.encode_next(chunk, caches)
+            latents.append(latent)
+        return torch.cat(latents, 2)
 
     def decode(self, latents: Tensor) -> Tensor:
-        unscaled = latents.to(self._mean) * self._std + self._mean
-        pixels: Tensor = self.model.decode(unscaled[None]).sample[0]
-        return pixels
+        frames = self.model.post_quant_conv(latents.to(self._mean) * self._std + self._mean)
+        slots = [None] * self._slots
+        chunks = [
+            self.model.decoder(frame, feat_cache=slots, feat_idx=[0], first_chunk=index == 0)
+            for index, frame in enumerate(frames.split(1, dim=2))
+        ]
+        return torch.cat(chunks, 2).clamp(-1, 1)

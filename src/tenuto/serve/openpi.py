@@ -1,0 +1,198 @@
+"""The OpenPI protocol over a WebSocket: a robot sends observations and gets actions."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.status import WS_1008_POLICY_VIOLATION
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from tenuto.api import AsyncEngine
+from tenuto.engine.aio import AsyncSession
+from tenuto.engine.registry import MAX_NAME
+from tenuto.errors import Conflict, InvalidInput, NotFound, TenutoError
+from tenuto.serve.openpi_codec import pack, unpack
+
+GRACE_SECONDS = 300.0
+HANDOVER_SECONDS = 1.0
+"""How long a robot that reconnects waits for the server to notice its old socket closing."""
+REMEMBERED_IDS = 10_000
+
+_log = logging.getLogger(__name__)
+_Key = tuple[str, str]
+"""A tenant and a session id."""
+
+
+@dataclass(eq=False)
+class _Robot:
+    """One connection, and the session that it used last."""
+
+    tenant: str
+    id: str | None = None
+    session: AsyncSession | None = None
+    connected: bool = True
+    inbox: asyncio.Queue[bytes | str] = field(default_factory=lambda: asyncio.Queue(maxsize=2))
+
+
+class OpenPIEndpoint:
+    """Serves an engine's robots. A session id belongs to one connection at a time.
+
+    A named session waits `grace` seconds for its robot to come back. Then it is suspended, if
+    the engine has a store, and otherwise deleted.
+    """
+
+    def __init__(self, engine: AsyncEngine, *, grace: float = GRACE_SECONDS) -> None:
+        self._engine = engine
+        self._grace = grace
+        self._holders: dict[_Key, _Robot] = {}
+        self._waiting: dict[_Key, asyncio.Task[None]] = {}
+        self._created: set[_Key] = set()
+        """Sessions that someone else made are not this endpoint's to delete."""
+        self._dropped: dict[_Key, None] = {}
+
+    async def serve(self, websocket: WebSocket, *, tenant: str = "") -> None:
+        """Accept the connection and answer it until it closes."""
+        await websocket.accept()
+        greeting = getattr(self._engine.model, "openpi_metadata", None)
+        with suppress(WebSocketDisconnect):
+            if greeting is None:
+                await websocket.close(WS_1008_POLICY_VIOLATION, "this model is not a robot policy")
+                return
+            await websocket.send_bytes(pack(greeting))
+            await self._converse(websocket, _Robot(tenant))
+
+    async def _converse(self, websocket: WebSocket, robot: _Robot) -> None:
+        # Reading goes on during a call, so that a robot that leaves cancels it.
+        tasks = [
+            asyncio.create_task(job(websocket, robot)) for job in (_read, self._answer_in_order)
+        ]
+        try:
+            finished, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            robot.connected = False
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._release(robot)
+        finished.pop().result()
+
+    async def _answer_in_order(self, websocket: WebSocket, robot: _Robot) -> None:
+        while True:
+            frame = await robot.inbox.get()
+            try:
+                await self._answer(websocket, robot, unpack(frame))
+            except WebSocketDisconnect:
+                raise
+            except TenutoError as error:
+                if isinstance(error, NotFound):
+                    robot.session = None  # It has been told, so its next call may start anew.
+                await websocket.send_text(f"{error.code}: {error}")
+            except Exception:
+                _log.exception("a robot's call failed")
+                await websocket.send_text(
+                    "internal_error: the call failed and changed nothing; see the server's log"
+                )
+
+    async def _answer(self, websocket: WebSocket, robot: _Robot, request: dict[str, Any]) -> None:
+        endpoint, id = request.pop("endpoint", "infer"), request.pop("session_id", None)
+        if not isinstance(endpoint, str) or endpoint not in ("infer", "reset"):
+            raise InvalidInput(f'endpoint must be "infer" or "reset", not {endpoint!r:.80}')
+        if id is not None and not (isinstance(id, str) and 0 < len(id) <= MAX_NAME):
+            raise InvalidInput(
+                f"session_id must be text of 1 to {MAX_NAME} characters, not {id!r:.80}"
+            )
+        if id is not None and id != robot.id:
+            await self._claim(robot, id)
+        if endpoint == "reset":
+            if robot.id is not None:
+                self._dropped.pop((robot.tenant, robot.id), None)
+            await (await self._session(robot)).reset()
+            await websocket.send_text("reset successful")
+            return
+        session = await self._session(robot)
+        turns = session.turns
+        try:
+            await websocket.send_bytes(pack((await session.send(request)).actions))
+        except (asyncio.CancelledError, WebSocketDisconnect):
+            # The call may have committed just as the robot left, and it will send it again.
+            with suppress(TenutoError):
+                if session.turns == turns + 1:
+                    await session.rewind(to=turns)
+            raise
+
+    async def _session(self, robot: _Robot) -> AsyncSession:
+        if robot.session is None and robot.id is not None:
+            key = (robot.tenant, robot.id)
+            try:
+                robot.session = await self._find(key)
+            except NotFound:
+                if key in self._dropped:
+                    del self._dropped[key]
+                    raise NotFound(
+                        f"session_id {robot.id!r} was dropped after {self._grace:g} s without a "
+                        "connection; send again to start anew, or serve with a store to keep it"
+                    ) from None
+                self._created.add(key)
+        if robot.session is None:
+            robot.session = await self._engine.session(robot.id, tenant=robot.tenant)
+        return robot.session
+
+    async def _find(self, key: _Key) -> AsyncSession:
+        return await self._engine.session(key[1], tenant=key[0], create=False)
+
+    async def _claim(self, robot: _Robot, id: str) -> None:
+        key, deadline = (robot.tenant, id), time.monotonic() + HANDOVER_SECONDS
+        while holder := self._holders.get(key):
+            if holder.connected and time.monotonic() > deadline:
+                raise Conflict(
+                    f"session_id {id!r} is in use by another connection; close that one, or "
+                    "give each robot its own id"
+                )
+            await asyncio.sleep(0.01)
+        self._holders[key] = robot
+        if waiting := self._waiting.pop(key, None):
+            waiting.cancel()
+        await self._release(robot, next_id=id)
+
+    async def _release(self, robot: _Robot, next_id: str | None = None) -> None:
+        id, session = robot.id, robot.session
+        robot.id, robot.session = next_id, None
+        if id is not None:
+            key = (robot.tenant, id)
+            del self._holders[key]
+            self._waiting[key] = asyncio.create_task(self._end_after_grace(key))
+        elif session:
+            with suppress(Conflict):  # The engine has closed, and taken the session with it.
+                await session.delete()
+
+    async def _end_after_grace(self, key: _Key) -> None:
+        await asyncio.sleep(self._grace)
+        # From here a returning robot waits for the outcome instead of cancelling it.
+        self._holders[key] = _Robot(key[0], connected=False)
+        try:
+            session = await self._find(key)
+            turns = session.turns
+            if key not in self._created or (turns and self._engine.store is not None):
+                await session.suspend()
+                return
+            await session.delete()
+            if turns:
+                self._dropped[key] = None
+                if len(self._dropped) > REMEMBERED_IDS:
+                    del self._dropped[next(iter(self._dropped))]
+        except (NotFound, Conflict):
+            pass  # Deleted or in use by other means, or the engine has closed.
+        except TenutoError:
+            _log.exception("could not put away an idle robot's session")
+        finally:
+            del self._holders[key], self._waiting[key]
+            self._created.discard(key)
+
+
+async def _read(websocket: WebSocket, robot: _Robot) -> None:
+    while (message := await websocket.receive())["type"] == "websocket.receive":
+        frame = message.get("bytes")
+        await robot.inbox.put(message["text"] if frame is None else frame)
