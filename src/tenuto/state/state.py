@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tenuto.errors import Conflict, InvalidInput
 from tenuto.state.base import StateObject, Values, count_bytes
-from tenuto.state.snapshot import Loader, record
+from tenuto.state.snapshot import Loader, Recorder
 from tenuto.store import Manifest, open_snapshot, writing_snapshot
 
 KEEP_TURNS = 16
@@ -28,7 +28,8 @@ def rewind_target(now: int, oldest: int, turns: int | None, to: int | None) -> i
         raise InvalidInput(f"a turn is counted by an integer from 0 up, not {given!r}")
     target = now - given if to is None else given
     if not 0 <= target <= now:
-        raise InvalidInput(f"there is no turn {target}: {now} turns have been taken")
+        wish = f"cannot rewind by {given}" if to is None else f"there is no turn {to}"
+        raise InvalidInput(f"{wish}: the present is turn {now}")
     if target < oldest:
         raise InvalidInput(
             f"turn {target} is no longer kept, only {oldest} to {now}; use a larger keep_turns"
@@ -120,7 +121,8 @@ class State:
         self._require_between_turns("save")
         numbered = enumerate((*self._earlier, freeze(self)), self._turns - len(self._earlier))
         with writing_snapshot(path) as writer:
-            records = tuple(record(self._objects, turn, v, writer) for turn, v in numbered)
+            recorder = Recorder(self._objects, writer)
+            records = tuple(recorder.record(turn, values) for turn, values in numbered)
             writer.commit(Manifest({}, {}, records))
 
     def load(self, path: str | os.PathLike[str]) -> Self:
