@@ -288,13 +288,26 @@ def test_an_interrupted_collection_is_finished_by_the_next(location):
     assert store.backend.names(CONDEMNED) == []
 
 
-def test_collecting_when_due_levels_the_store_off_at_a_falling_rate(folder, monkeypatch):
-    monkeypatch.setattr("tenuto.store.store.GC_BYTES", 2**19)
-    store, head, collections = Store(folder, sync=False), None, []
-    for turn in range(400):
-        write(store, f"kept {turn}", None, b"small")
-        head = write(store, "a", head, page(turn))
+def test_collections_fall_due_with_garbage_and_ever_more_rarely(folder, monkeypatch):
+    monkeypatch.setattr("tenuto.store.store.GC_BYTES", 2**18)
+    store, head, due = Store(folder, sync=False), None, []
+    for turn in range(200):
+        write(store, f"kept {turn}", None, page(-turn, 2**16))
+        assert not store.gc_due()
+        head = write(store, "a", head, page(turn, 2**16), keep=2)
         if store.gc_due():
-            collections.append(store.gc())
-    assert sum(report.chunks_removed for report in collections) > 300
-    assert sum(report.sessions_kept for report in collections) < 6 * 400
+            assert store.gc().chunks_removed >= 4
+            due.append(turn)
+    assert len(due) >= 4
+    assert due[-1] - due[-2] > 4 * (due[1] - due[0])
+
+
+def test_the_garbage_of_brief_processes_adds_up(location, monkeypatch):
+    monkeypatch.setattr("tenuto.store.store.GC_BYTES", 2**18)
+    for run in range(12):
+        store = Store(location)
+        write(store, "a", store.read("t", "a"), page(run, 2**16))
+        if store.gc_due():
+            store.gc()
+        store.close()
+        assert len(chunk_names(store)) <= 4

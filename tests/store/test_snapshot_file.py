@@ -55,8 +55,8 @@ def test_a_newer_format_is_named(tmp_path):
 
 def handmade(table, *chunk_lists, chunk_bytes=1):
     added = [
-        {"turn": 0, "objects": {"kv": {"kind": "k", "meta": {}, "chunks": chunks}}}
-        for chunks in chunk_lists
+        {"turn": turn, "objects": {"kv": {"kind": "k", "meta": {}, "chunks": chunks}}}
+        for turn, chunks in enumerate(chunk_lists)
     ]
     text = json.dumps({"chunks": table, "manifest": {"keep": [0, 0], "add": added}}).encode()
     return _header(chunk_bytes, ChunkRef.of(text)) + b"x" + text
@@ -74,6 +74,7 @@ ABSURD = {
     "ref outside the file": handmade([[X, 1]], [REF | {"name": "../../x"}]),
     "run": handmade([[X, 1]], [REF], [[0, 2**50]]),
     "doubling runs": handmade([[X, 1]], [REF], *([[0, 2**n]] * 2 for n in range(50))),
+    "no checkpoint": handmade([[X, 1]]),
     "nesting": _header(0, ChunkRef.of(b"[" * 50_000)) + b"[" * 50_000,
 }
 

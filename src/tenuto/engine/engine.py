@@ -108,7 +108,8 @@ class BaseEngine:
         runtime.require_open()
         try:
             with runtime.registry.creating(tenant, id, {}) as history:
-                snapshots.load(runtime.residency, history, path, runtime.keep_turns)
+                limit = runtime.pool.budget.limit
+                snapshots.load(runtime.residency, history, path, runtime.keep_turns, limit)
                 return Session(runtime, history)
         except Exception as error:
             drop_locals(error)

@@ -41,6 +41,8 @@ class History:
         """Oldest first; the last is the present. Empty once the session is gone."""
         self.head: Head | None = None
         """What the store held when it was last read or written."""
+        self.unsettled: set[str] = set()
+        """Versions that were written since, and may have landed though the writes failed."""
         self.dirty = False
         """Whether the store is behind."""
         self.updated = time.time()
@@ -96,7 +98,7 @@ class History:
 
     def follow(self, head: Head | None) -> None:
         """Become what the store holds, with nothing in memory."""
-        self.head, self.dirty = head, False
+        self.head, self.dirty, self.unsettled = head, False, set()
         records = head.manifest.checkpoints if head else ()
         self.checkpoints = tuple(Checkpoint(record.turn, None, record) for record in records)
         if head:

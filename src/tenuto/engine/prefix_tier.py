@@ -46,8 +46,7 @@ class StoredPrefixes:
     def _save(self, key: bytes, spans: list[Span]) -> None:
         with suppress(StoreError):
             for group_key, span in zip(self._keys(key), spans, strict=True):
-                if group_key not in self._tier:
-                    self._tier.put(group_key, partial(encode_span, span), span.ref)
+                self._tier.put(group_key, partial(encode_span, span), span.ref)
 
     def _load(self, lineage: Lineage, pages: range) -> None:
         held: list[list[Span]] = []  # Or a later page could evict an earlier one.

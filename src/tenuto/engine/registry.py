@@ -12,9 +12,11 @@ from weakref import WeakValueDictionary
 from tenuto.engine.history import History, describe
 from tenuto.engine.residency import Residency
 from tenuto.engine.stats import SessionInfo
-from tenuto.errors import Conflict, InvalidInput, StoreError, TenutoError
+from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, StoreError, TenutoError
 
 MAX_NAME = 512
+EXPIRY_SECONDS = 3600
+"""The longest wait between two searches for expired sessions."""
 
 
 class Registry:
@@ -88,14 +90,14 @@ class Registry:
                 with history.lock:
                     try:
                         self._residency.delete(history)
-                    except StoreError:  # Its head goes when the store is next collected.
+                    except TenutoError:  # Its head is collected once the store is closed.
                         self._residency.forget(history)
         return swept
 
     def upkeep(self) -> Callable[[], None] | None:
         """Slow housekeeping that is due, for the caller to run where it holds nothing up."""
         if self._expire_after is not None and time.monotonic() >= self._next_expiry:
-            self._next_expiry = time.monotonic() + self._expire_after / 2
+            self._next_expiry = time.monotonic() + min(self._expire_after / 2, EXPIRY_SECONDS)
             return self._expire
         storage = self._residency.storage
         return self._collect if storage.is_open and storage.open().gc_due() else None
@@ -114,7 +116,8 @@ class Registry:
 
     def _collect(self) -> None:
         store = self._residency.store
-        with suppress(StoreError):  # Garbage can wait for the next attempt.
+        # Garbage can wait for the next attempt, and a newer release's store is its to collect.
+        with suppress(StoreError, CorruptSnapshot):
             if store.gc_due():
                 store.gc()
 

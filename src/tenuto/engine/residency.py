@@ -3,8 +3,8 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tenuto.engine.history import Checkpoint, Checkpoints, History
@@ -12,8 +12,8 @@ from tenuto.engine.stats import Counters
 from tenuto.engine.storage import Storage
 from tenuto.errors import Conflict, CorruptSnapshot, StoreError
 from tenuto.state.base import Value, Values
-from tenuto.state.snapshot import Loader, record
-from tenuto.store import Head, Manifest, Store
+from tenuto.state.snapshot import Loader, Recorder
+from tenuto.store import CheckpointRecord, Head, Manifest, Store, Unsettled
 
 
 class Residency:
@@ -73,11 +73,20 @@ class Residency:
 
     def publish(self, history: History) -> None:
         with history.lock:
-            if history.dirty and history.checkpoints:
+            if not (history.dirty and history.checkpoints):
+                return
+            try:
                 self._write(history, history.checkpoints)
+            except Conflict as error:
+                raise Conflict(
+                    f"another writer changed session {history.id!r} while this copy had turns "
+                    "of its own; fork or save the copy to keep them, then delete it to follow "
+                    "the store"
+                ) from error
 
     def suspend(self, history: History) -> None:
         with history.lock:
+            history.require_live()
             self.publish(history)
             self._counters.spills += history.resident
             history.checkpoints = tuple(each.spilled() for each in history.checkpoints)
@@ -116,22 +125,42 @@ class Residency:
             return 0
         return self.loader.missing_bytes(checkpoint.record)
 
-    def load(self, checkpoint: Checkpoint) -> Values:
+    @contextmanager
+    def reading(self, history: History) -> Iterator[None]:
+        """Chunks that went because another writer moved the session on are not damage."""
+        try:
+            yield
+        except CorruptSnapshot as error:
+            head = history.head
+            if head is None or self.store.is_current(history.tenant, history.id, head):
+                raise
+            with history.lock:
+                if not history.dirty:
+                    self._follow_store(history)
+            raise Conflict(
+                f"session {history.id!r} was changed or deleted by another writer; try again to "
+                "continue from what is stored"
+            ) from error
+
+    def load(self, history: History, checkpoint: Checkpoint) -> Values:
         if checkpoint.values is not None:
             return checkpoint.values
         assert checkpoint.record
-        return self.loader.load(checkpoint.record, self.store.get)
+        with self.reading(history):
+            return self.loader.load(checkpoint.record, self.store.get)
 
-    def load_object(self, checkpoint: Checkpoint, name: str) -> Value | None:
-        if checkpoint.values is not None:
-            return checkpoint.values.get(name)
-        assert checkpoint.record
-        return self.loader.load_object(name, checkpoint.record.objects[name], self.store.get)
+    def load_object(self, history: History, name: str) -> Value | None:
+        _, values, record = history.live[-1]
+        if values is not None:
+            return values.get(name)
+        assert record
+        with self.reading(history):
+            return self.loader.load_object(name, record.objects[name], self.store.get)
 
     def wake(self, history: History) -> Values:
         """The present state of a session that a turn has claimed, in memory."""
         present = history.live[-1]
-        values = self.load(present)
+        values = self.load(history, present)
         with history.lock:
             if history.checkpoints and history.checkpoints[-1] is present and not history.resident:
                 history.checkpoints = (*history.checkpoints[:-1], present._replace(values=values))
@@ -152,6 +181,8 @@ class Residency:
                 f"{what} was stored by a model with different {' and '.join(differing)}; "
                 "open it with the model and options that made it"
             )
+        if not isinstance(manifest.info.get("settings", {}), Mapping):
+            raise CorruptSnapshot(f"the settings in {what} are malformed; save it again")
         for checkpoint in manifest.checkpoints:
             self.loader.check_names(checkpoint)
 
@@ -161,39 +192,60 @@ class Residency:
             if history.head is None or history.dirty or history.busy:
                 return
             if not self.store.is_current(history.tenant, history.id, history.head):
-                history.follow(self.read(history.tenant, history.id))
-                self.touch(history)
+                self._follow_store(history)
 
     def delete(self, history: History) -> None:
+        """If another writer has changed the session, drop only this copy, and say so."""
         with history.lock:
-            if history.head:
-                self.store.delete(history.tenant, history.id, history.head)
+            self._settle(history)
+            try:
+                if history.head:
+                    self.store.delete(history.tenant, history.id, history.head)
+            except Conflict:
+                self._follow_store(history)
+                raise
             self.forget(history)
 
     def forget(self, history: History) -> None:
         history.follow(None)
         self.touch(history)
 
-    def manifest(self, info: Mapping[str, Any], checkpoints: Checkpoints) -> Manifest:
-        records = tuple(each.record for each in checkpoints if each.record)
-        return Manifest(self.identity, info, records)
+    def manifest(self, info: Mapping[str, Any], records: Iterable[CheckpointRecord]) -> Manifest:
+        return Manifest(self.identity, info, tuple(records))
+
+    def _follow_store(self, history: History) -> None:
+        history.follow(self.read(history.tenant, history.id))
+        self.touch(history)
+
+    def _settle(self, history: History) -> None:
+        """A write of ours that landed unseen is ours to replace, not another writer's."""
+        if history.unsettled:
+            head = self.store.read(history.tenant, history.id)
+            if head and head.version in history.unsettled:
+                history.head = head
 
     def _write(self, history: History, checkpoints: Checkpoints) -> None:
-        objects, new = self.loader.objects, [c for c in checkpoints if c.record is None]
+        # Records from a parent, or from before a write in doubt, may name chunks that are gone.
+        trusted = history.head is not None and not history.unsettled
+        self._settle(history)
         key = history.tenant, history.id
         with self.store.writing(*key, history.head, temporary=history.temporary) as writer:
-            checkpoints = tuple(
-                each._replace(record=record(objects, each.turn, each.values or {}, writer))
-                if self._needs_adding(each, history)
-                else each
-                for each in checkpoints
-            )
-            history.head = writer.commit(self.manifest(history.info, checkpoints))
-        history.checkpoints, history.dirty = checkpoints, False
-        for each in new:
-            self.loader.remember(each.values or {})
-
-    @staticmethod
-    def _needs_adding(checkpoint: Checkpoint, history: History) -> bool:
-        """A record inherited from a parent counts for nothing: the parent may be long gone."""
-        return checkpoint.values is not None and (checkpoint.record is None or not history.head)
+            recorder = Recorder(self.loader.objects, writer)
+            records = [
+                record
+                if record and (trusted or values is None)
+                else recorder.record(turn, values or {})
+                for turn, values, record in checkpoints
+            ]
+            try:
+                head = writer.commit(self.manifest(history.info, records))
+            except Unsettled as error:
+                history.unsettled.add(error.version)
+                raise
+        # The head's records are the true ones: the writer may have moved a chunk.
+        pairs = list(zip(checkpoints, head.manifest.checkpoints, strict=True))
+        for each, record in pairs:
+            if each.values and record is not each.record:
+                self.loader.remember(each.values, record)
+        history.head, history.dirty, history.unsettled = head, False, set()
+        history.checkpoints = tuple(each._replace(record=record) for each, record in pairs)

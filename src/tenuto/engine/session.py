@@ -57,7 +57,7 @@ class Session:
         if name not in objects:
             raise InvalidInput(f"this model's state has {', '.join(objects)}, but no {name!r}")
         item = copy.copy(objects[name])
-        item.thaw(self._runtime.residency.load_object(self._history.live[-1], name))
+        item.thaw(self._runtime.residency.load_object(self._history, name))
         return item.view()
 
     def send(self, content: Any = None, **options: Any) -> Any:
@@ -86,7 +86,7 @@ class Session:
         updated = self._history.updated
         target = self._history.up_to(turns, to)[-1]
         # Loading first proves that the checkpoint is whole before later ones are given up.
-        target = target._replace(values=self._runtime.residency.load(target))
+        target = target._replace(values=self._runtime.residency.load(self._history, target))
         with self._history.lock:
             if self._history.updated != updated:
                 raise Conflict(f"session {self.id!r} changed during the rewind; try again")

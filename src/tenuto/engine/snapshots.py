@@ -6,47 +6,56 @@ from functools import partial
 
 from tenuto.engine.history import Checkpoint, History
 from tenuto.engine.residency import Residency
-from tenuto.state.snapshot import Read, record
+from tenuto.errors import OverBudget
+from tenuto.memory.budget import format_size
+from tenuto.state.snapshot import Read, Recorder
 from tenuto.store import CheckpointRecord, ChunkRef, Writer, open_snapshot, writing_snapshot
 
 
 def save(residency: Residency, history: History, path: str | os.PathLike[str]) -> None:
     # The lock keeps the session's head, and so its spilled chunks, in the store meanwhile.
-    with history.lock, writing_snapshot(path) as writer:
+    with history.lock, residency.reading(history), writing_snapshot(path) as writer:
         copy = _copier(lambda ref: residency.store.get(ref), writer)
-        checkpoints = tuple(
-            each._replace(
-                record=copy(each.record)
-                if each.values is None and each.record
-                else record(residency.loader.objects, each.turn, each.values or {}, writer)
-            )
+        recorder = Recorder(residency.loader.objects, writer)
+        records = [
+            copy(each.record)
+            if each.values is None and each.record
+            else recorder.record(each.turn, each.values or {})
             for each in history.live
-        )
-        writer.commit(residency.manifest(history.info, checkpoints))
+        ]
+        writer.commit(residency.manifest(history.info, records))
 
 
 def load(
-    residency: Residency, history: History, path: str | os.PathLike[str], keep_turns: int
+    residency: Residency,
+    history: History,
+    path: str | os.PathLike[str],
+    keep_turns: int,
+    budget_bytes: int,
 ) -> None:
     """Fill a new session. The file goes through the store, so only its present takes memory."""
-    key = history.tenant, history.id
+    key, what = (history.tenant, history.id), f"the snapshot {os.fspath(path)!r}"
     with open_snapshot(path) as snapshot:
         manifest = snapshot.manifest
-        residency.check(manifest, f"the snapshot {os.fspath(path)!r}")
-        history.info = {**history.info, "settings": manifest.info.get("settings", {})}
+        residency.check(manifest, what)
         present = manifest.checkpoints[-1]
-        in_file = {ref.digest: ref for each in present.objects.values() for ref in each.chunks}
+        # Each mention counts, since a view copies a chunk as often as it is named. Stored chunks
+        # have headers, so the budget itself judges what is anywhere near it.
+        if (size := sum(ref.size for ref in present.refs())) > 2 * budget_bytes:
+            raise OverBudget(
+                f"{what} holds {format_size(size)} of state, but the whole budget is "
+                f"{format_size(budget_bytes)}; raise `memory`"
+            )
+        values = residency.loader.load(present, snapshot.get)
+        history.info = {**history.info, "settings": manifest.info.get("settings", {})}
         with residency.store.writing(*key, None, temporary=history.temporary) as writer:
             # Copying checks every chunk, so a file cannot name one that it does not hold.
-            copy = _copier(snapshot.get, writer)
-            *earlier, last = map(copy, manifest.checkpoints[-keep_turns - 1 :])
-            values = residency.loader.load(last, lambda ref: snapshot.get(in_file[ref.digest]))
-            checkpoints = (
-                *(Checkpoint(each.turn, None, each) for each in earlier),
-                Checkpoint(last.turn, values, last),
-            )
-            history.head = writer.commit(residency.manifest(history.info, checkpoints))
-    history.checkpoints = checkpoints
+            records = map(_copier(snapshot.get, writer), manifest.checkpoints[-keep_turns - 1 :])
+            history.follow(writer.commit(residency.manifest(history.info, records)))
+    *earlier, (turn, _, record) = history.checkpoints
+    assert record
+    residency.loader.remember(values, record)
+    history.checkpoints = (*earlier, Checkpoint(turn, values, record))
     residency.touch(history)
 
 

@@ -67,18 +67,25 @@ def pack(meta: Any, tensors: Mapping[str, torch.Tensor]) -> bytes:
 def unpack(document: bytes | memoryview) -> tuple[Any, dict[str, RawTensor]]:
     """Every size is checked against the bytes that are really there."""
     try:
-        offset = 8 + int.from_bytes(document[:8], "little")
+        offset = min(8 + int.from_bytes(document[:8], "little"), len(document))
         header = json.loads(bytes(document[8:offset]))
         meta, tensors = json.loads(header.pop("__metadata__")["tenuto"]), {}
         for name, entry in header.items():
             dtype, shape = DTYPES[entry["dtype"]], tuple(entry["shape"])
-            if not all(type(size) is int and 0 <= size < 2**32 for size in shape):
-                raise ValueError(f"the shape {shape} is impossible")
+            if not _is_shape(shape):
+                raise ValueError(f"the shape {shape!r:.80} is impossible")
             nbytes = math.prod(shape) * dtype.itemsize
             tensors[name] = RawTensor(
                 dtype, shape, np.frombuffer(document, np.uint8, nbytes, offset)
             )
             offset += nbytes
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise CorruptSnapshot(f"a chunk is not a valid tensor document: {error}") from error
     return meta, tensors
+
+
+def _is_shape(shape: tuple[Any, ...]) -> bool:
+    """An empty tensor takes no bytes whatever its other sizes, so those need their own bound."""
+    if len(shape) > 64 or not all(type(size) is int and size >= 0 for size in shape):
+        return False
+    return bool(math.prod(size or 1 for size in shape) < 2**48)

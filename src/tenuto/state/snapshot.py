@@ -1,6 +1,9 @@
 """Turns values into the store's records and back, for every kind of state object."""
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -9,22 +12,30 @@ from tenuto.state.base import Chunk, StateObject, Value, Values
 from tenuto.store import CheckpointRecord, ChunkRef, ObjectRecord, Writer
 
 Objects = Mapping[str, StateObject]
-Read = Callable[[ChunkRef], bytes | memoryview]
+Read = Callable[[ChunkRef], bytes]
+
+READERS = 8
+READ_AHEAD_BYTES = 6 * 2**20
 
 _RESET = {"reset": True}
 
 
-def record(objects: Objects, turn: int, values: Values, writer: Writer) -> CheckpointRecord:
-    """Add a checkpoint's chunks to `writer`, which skips those that it already has."""
-    records = {}
-    for name, item in objects.items():
-        meta, chunks = values.get(name) or Value(_RESET, ())
-        refs = []
-        for chunk in chunks:
-            chunk.ref = ref = writer.add(partial(item.encode, chunk), chunk.ref)
-            refs.append(ref)
-        records[name] = ObjectRecord(item.kind, meta, tuple(refs))
-    return CheckpointRecord(turn, records)
+class Recorder:
+    """Adds checkpoints' chunks to a writer, encoding each at most once."""
+
+    def __init__(self, objects: Objects, writer: Writer) -> None:
+        self._objects, self._writer = objects, writer
+        self._added: dict[Chunk, ChunkRef] = {}
+
+    def record(self, turn: int, values: Values) -> CheckpointRecord:
+        records = {}
+        for name, item in self._objects.items():
+            meta, chunks = values.get(name) or Value(_RESET, ())
+            for chunk in chunks:
+                if chunk not in self._added:
+                    self._added[chunk] = self._writer.add(partial(item.encode, chunk), chunk.ref)
+            records[name] = ObjectRecord(item.kind, meta, tuple(self._added[c] for c in chunks))
+        return CheckpointRecord(turn, records)
 
 
 class Loader:
@@ -34,29 +45,37 @@ class Loader:
         self.objects = objects
         self._live: WeakValueDictionary[tuple[str, bytes], Chunk] = WeakValueDictionary()
 
-    def remember(self, values: Values) -> None:
-        """Offer chunks that were just stored to later loads."""
+    def remember(self, values: Values, committed: CheckpointRecord) -> None:
+        """Tell chunks where they were stored, and offer them to later loads.
+
+        Not before the commit: another session would build on a file that is not yet synced.
+        """
         for name, value in values.items():
-            kind = self.objects[name].kind
-            for chunk in value.chunks:
-                self._live[kind, chunk.ref.digest] = chunk
+            stored = committed.objects[name]
+            for chunk, ref in zip(value.chunks, stored.chunks, strict=True):
+                if chunk.ref is not ref or (stored.kind, ref.digest) not in self._live:
+                    chunk.ref = ref
+                    self._live[stored.kind, ref.digest] = chunk
 
     def missing_bytes(self, checkpoint: CheckpointRecord) -> int:
         self.check_names(checkpoint)
-        return sum(
-            nbytes
+        missing = {
+            (stored.kind, ref.digest): nbytes
             for name, stored in checkpoint.objects.items()
             for ref, nbytes in zip(
                 stored.chunks, self.objects[name].decoded_bytes(stored), strict=True
             )
-            if (stored.kind, ref.digest) not in self._live
-        )
+        }
+        return sum(nbytes for key, nbytes in missing.items() if key not in self._live)
 
     def check_names(self, checkpoint: CheckpointRecord) -> None:
         declared = {name: item.kind for name, item in self.objects.items()}
         stored = {name: item.kind for name, item in checkpoint.objects.items()}
         if declared != stored:
-            raise CorruptSnapshot(f"the stored state holds {stored}, but this one is {declared}")
+            raise CorruptSnapshot(
+                f"the stored state holds {stored}, but this one is {declared}; "
+                "load it into a state with the same objects"
+            )
 
     def load(self, checkpoint: CheckpointRecord, read: Read) -> Values:
         self.check_names(checkpoint)
@@ -69,15 +88,31 @@ class Loader:
         if stored.meta == _RESET:
             return None
         item = self.objects[name]
-        value = Value(stored.meta, tuple(self._chunk(item, ref, read) for ref in stored.chunks))
+        chunks = {ref.digest: self._live.get((item.kind, ref.digest)) for ref in stored.chunks}
+        missing = {ref.digest: ref for ref in stored.chunks if chunks[ref.digest] is None}
+        with closing(_read_ahead(read, list(missing.values()))) as documents:
+            for ref, document in zip(missing.values(), documents, strict=True):
+                chunk = item.decode(document)
+                chunk.ref = ref
+                chunks[ref.digest] = self._live.setdefault((item.kind, ref.digest), chunk)
+        value = Value(stored.meta, tuple(chunks[ref.digest] for ref in stored.chunks))
         if not item.is_valid(value):
             raise CorruptSnapshot(f"the stored {name!r} does not agree with its own description")
         return value
 
-    def _chunk(self, item: StateObject, ref: ChunkRef, read: Read) -> Chunk:
-        chunk = self._live.get((item.kind, ref.digest))
-        if chunk is None:
-            chunk = item.decode(read(ref))
-            chunk.ref = ref
-            self._live[item.kind, ref.digest] = chunk
-        return chunk
+
+def _read_ahead(read: Read, refs: Iterable[ChunkRef]) -> Generator[bytes, None, None]:
+    """Other threads read and verify a few chunks while the caller decodes the one before."""
+    refs = list(refs)
+    if sum(ref.data is None for ref in refs) < 3:
+        yield from map(read, refs)
+        return
+    window = min(max(READ_AHEAD_BYTES // (max(ref.size for ref in refs) + 1), 1), READERS)
+    pending: deque[Future[bytes]] = deque()
+    with ThreadPoolExecutor(window, "tenuto-read") as readers:
+        for ref in refs:
+            pending.append(readers.submit(read, ref))
+            if len(pending) > window:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

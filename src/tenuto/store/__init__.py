@@ -17,6 +17,7 @@ from tenuto.store.records import (
 )
 from tenuto.store.snapshot import Snapshot, open_snapshot, writing_snapshot
 from tenuto.store.store import Store
+from tenuto.store.writer import Unsettled
 
 __all__ = [
     "Bytes",
@@ -31,6 +32,7 @@ __all__ = [
     "PrefixTier",
     "Snapshot",
     "Store",
+    "Unsettled",
     "Writer",
     "open_snapshot",
     "writing_snapshot",

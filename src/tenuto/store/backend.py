@@ -12,11 +12,15 @@ CLAIMS = "claims"
 OWNERS = "owners"
 CONDEMNED = "condemned"
 PREFIXES = "prefixes"
+TALLIES = "tallies"
+
+# The least that an object takes on a disk.
+BLOCK_BYTES = 4096
 
 # What is not named like this is not ours, and is left alone.
 NONCE = re.compile(r"[0-9a-f]{32}")
 HEAD_NAME = re.compile(r"[0-9a-f]{64}")
-CHUNK_NAME = re.compile(r"[0-9a-f]{32}-[0-9]{1,12}")
+CHUNK_NAME = TALLY_NAME = re.compile(r"[0-9a-f]{32}-[0-9]{1,20}")
 PREFIX_NAME = re.compile(r"[0-9a-f]{64}-[0-9a-f]{64}")
 NAMES = {
     HEADS: HEAD_NAME,
@@ -25,6 +29,7 @@ NAMES = {
     OWNERS: NONCE,
     CONDEMNED: NONCE,
     PREFIXES: PREFIX_NAME,
+    TALLIES: TALLY_NAME,
 }
 
 # A bucket cannot delete on a condition, so it overwrites a head with this and a nonce.

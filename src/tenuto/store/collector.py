@@ -9,9 +9,19 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from tenuto.errors import CorruptSnapshot, StoreError
-from tenuto.store.backend import CHUNKS, CLAIMS, CONDEMNED, HEADS, OWNERS, Backend, Slot
-from tenuto.store.deltas import to_json
-from tenuto.store.head import HeadFile, read_head, rewrite
+from tenuto.store.backend import (
+    BLOCK_BYTES,
+    CHUNKS,
+    CLAIMS,
+    CONDEMNED,
+    HEADS,
+    OWNERS,
+    TALLIES,
+    Backend,
+    Slot,
+)
+from tenuto.store.deltas import kept_range, to_json
+from tenuto.store.head import Head, HeadFile, read_head, rewrite
 from tenuto.store.records import NewerFormat
 
 # A chunk's name begins with this many digits of the key of the session that wrote it.
@@ -63,6 +73,21 @@ def condemned(backend: Backend) -> dict[str, set[str] | None]:
     }
 
 
+def freed_bytes(old: Head | None, new: Head | None) -> int:
+    """About how much `old` holds that `new` does not, without going through all of either."""
+    if old is None:
+        return 0
+    before, freed = old.manifest.checkpoints, {old.file.base}
+    kept = kept_range(old.manifest, new.manifest) if new else range(0)
+    for dropped in (*before[: kept.start], *before[kept.stop :]):
+        freed.update(dropped.refs())
+    if new:
+        freed.discard(new.file.base)
+        for end in (new.manifest.checkpoints[0], new.manifest.checkpoints[-1]):
+            freed.difference_update(end.refs())
+    return sum(max(ref.size, BLOCK_BYTES) for ref in freed if ref and ref.name)
+
+
 class Collector:
     """One collection. Any number may run at once, in any process, and stop at any point."""
 
@@ -77,6 +102,7 @@ class Collector:
     def run(self) -> Collected:
         backend = self._backend
         earlier = condemned(backend)
+        backend.remove(TALLIES, backend.names(TALLIES))
         # Listed first: the writer of each has a claim by now, or has finished.
         sizes = {entry.name: entry.size for entry in backend.entries(CHUNKS)}
         self._unmarked = garbage = set(sizes)

@@ -2,8 +2,9 @@
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any, TypeVar
 
 from tenuto.errors import CorruptSnapshot, InvalidInput
@@ -105,6 +106,15 @@ def patch(old: Manifest, delta: Any) -> Manifest:
         typed(delta["info"], dict) if "info" in delta else old.info,
         tuple(checkpoints),
     )
+
+
+def rebuild(deltas: Iterable[Any]) -> Manifest:
+    """The manifest that parsed deltas lead to from the empty one. Call it under `parsing`."""
+    manifest = reduce(patch, deltas, EMPTY)
+    turns = [checkpoint.turn for checkpoint in manifest.checkpoints]
+    if not turns or turns != list(range(turns[0], turns[0] + len(turns))):
+        raise ValueError("its checkpoints are missing or out of order")
+    return manifest
 
 
 def ref_to_json(ref: ChunkRef) -> dict[str, Any]:

@@ -19,7 +19,7 @@ FILES_AT_ONCE = 32
 
 
 @contextmanager
-def disk_errors(path: Path) -> Iterator[None]:
+def disk_errors(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -55,7 +55,7 @@ class HeadFile(NamedTuple):
         if not first or checksum(body := data[first.end() :]).hex().encode() != first[2]:
             raise CorruptSnapshot(
                 f"{what} does not match its checksum; restore it from a backup, "
-                "or delete the session"
+                "or delete the session with `tenuto sessions rm`"
             )
         with parsing(what):
             _, line, rest = body.split(b"\n", 2)
@@ -77,11 +77,8 @@ class HeadFile(NamedTuple):
         lines = self.deltas.splitlines()
         if self.base:
             lines.insert(0, read_chunk(backend, self.base))
-        manifest = deltas.EMPTY
         with parsing(f"the manifest of session {self.listing.id!r}"):
-            for line in lines:
-                manifest = deltas.patch(manifest, json.loads(line))
-        return manifest
+            return deltas.rebuild(map(json.loads, lines))
 
 
 @dataclass(frozen=True, eq=False)

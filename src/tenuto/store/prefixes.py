@@ -6,11 +6,8 @@ from contextlib import suppress
 from operator import attrgetter
 
 from tenuto.errors import StoreError
-from tenuto.store.backend import CHUNKS, PREFIXES, Backend
+from tenuto.store.backend import BLOCK_BYTES, CHUNKS, PREFIXES, Backend
 from tenuto.store.records import ChunkRef, Encode, checksum
-
-# The least that an entry takes on a disk, which also bounds their number.
-BLOCK_BYTES = 4096
 
 
 class PrefixTier:

@@ -71,7 +71,7 @@ class Writer(Protocol):
     """Takes the chunks of one manifest, then the manifest."""
 
     def add(self, encode: Encode, known: ChunkRef | None = None) -> ChunkRef:
-        """Take a chunk. `known` is any ref that it had before, however long ago.
+        """Take a chunk. `known` is a ref to it from any committed manifest, however old.
 
         `encode` is called only if the bytes are needed, which may be as late as `commit`.
         """

@@ -113,7 +113,7 @@ class Snapshot:
                 offset += size
             if offset != chunk_bytes:
                 raise ValueError(f"it claims {offset} bytes of chunks and holds {chunk_bytes}")
-            self.manifest = deltas.patch(deltas.EMPTY, fields["manifest"])
+            self.manifest = deltas.rebuild([fields["manifest"]])
             for ref in {ref for point in self.manifest.checkpoints for ref in point.refs()}:
                 # A ref that named a place could be taken for one of a store's own.
                 if ref != ChunkRef(ref.digest, self._places.get(ref.digest, (0, -1))[1]):

@@ -9,19 +9,19 @@ from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from tenuto.errors import CorruptSnapshot, InvalidInput, import_extra
-from tenuto.store.backend import HEADS, OWNERS, Backend
-from tenuto.store.collector import CLAIM_SECONDS, Collected, Collector
+from tenuto.errors import CorruptSnapshot, InvalidInput, StoreError, import_extra
+from tenuto.store.backend import HEADS, OWNERS, TALLIES, Backend
+from tenuto.store.collector import CLAIM_SECONDS, Collected, Collector, freed_bytes
 from tenuto.store.folder import Folder
 from tenuto.store.head import Head, HeadFile, Listing, head_key, read_chunk, read_head, version_in
 from tenuto.store.prefixes import PrefixTier
 from tenuto.store.records import ChunkRef
 from tenuto.store.writer import SessionWriter, changed
 
-# A collection is due after this much has changed, or half of what the last one kept if that is
-# more, which makes its cost for each write constant.
+# A collection is due after this much garbage, or half of what the last one kept if that is more,
+# which makes its cost for each write constant.
 GC_BYTES = 64 * 2**20
-# What a session, or a write to one, weighs in that sum beside its bytes.
+# Reading a session's head costs a collection about as much as this many bytes of chunks.
 SESSION_BYTES = 64 * 1024
 
 
@@ -53,13 +53,13 @@ class Store:
         prefix_bytes: int = 4 * 2**30,
     ) -> None:
         self.backend = open_backend(location, sync=sync, create=create)
-        self.bytes_written = 0
         self._prefix_bytes = prefix_bytes
         self._lock = threading.Lock()
         self._owner = secrets.token_hex(16)
         self._owner_renewed: float | None = None
-        self._churn = 0
-        self._churn_limit = GC_BYTES
+        self._garbage = 0
+        self._inherited_garbage: int | None = None
+        self._garbage_limit = GC_BYTES
 
     @cached_property
     def prefixes(self) -> PrefixTier:
@@ -84,6 +84,9 @@ class Store:
 
         A temporary session is never listed, and is collected once this Store is closed or dead.
         """
+        if self._inherited_garbage is None:
+            tallies = self.backend.names(TALLIES)
+            self._inherited_garbage = sum(max(int(name[33:]), SESSION_BYTES) for name in tallies)
         self._renew_owner(start=temporary)
         owner = self._owner if temporary else None
         with closing(SessionWriter(self.backend, tenant, id, replaces, owner)) as writer:
@@ -91,8 +94,7 @@ class Store:
                 yield writer
             finally:
                 with self._lock:
-                    self.bytes_written += writer.bytes_written
-                    self._churn += writer.bytes_written + SESSION_BYTES
+                    self._garbage += writer.garbage
 
     def get(self, ref: ChunkRef) -> bytes:
         """A chunk's bytes, verified."""
@@ -106,9 +108,8 @@ class Store:
                 raise changed(id)
             if self.backend.swap(key, None, slot.tag):
                 break
-        freed = sum(ref.size for ref in head.manifest.refs().values()) if head else 0
         with self._lock:
-            self._churn += freed + SESSION_BYTES
+            self._garbage += freed_bytes(head, None) if head else SESSION_BYTES
 
     def sessions(self, tenant: str | None = None) -> list[Listing]:
         """The sessions that can be read, by tenant and id."""
@@ -124,18 +125,19 @@ class Store:
         return sorted(each for each in found if tenant in (None, each.tenant))
 
     def gc_due(self) -> bool:
-        return self._churn >= self._churn_limit
+        """Does no I/O."""
+        return self._garbage + (self._inherited_garbage or 0) >= self._garbage_limit
 
     def gc(self, *, expire_after: float | None = None) -> Collected:
         """Remove chunks that no session needs, and sessions unwritten for that many seconds."""
         if expire_after is not None and not expire_after >= 0:
             raise InvalidInput(f"expire_after is a number of seconds from 0 up, not {expire_after}")
         with self._lock:
-            self._churn = 0
+            self._garbage = self._inherited_garbage = 0
         self._renew_owner(start=False)
         report = Collector(self.backend, expire_after).run()
         kept = report.bytes_kept + report.sessions_kept * SESSION_BYTES
-        self._churn_limit = max(GC_BYTES, kept // 2)
+        self._garbage_limit = max(GC_BYTES, kept // 2)
         # Only a process that uses the tier knows the bound that it should have.
         if "prefixes" in vars(self):
             self.prefixes.refresh()
@@ -146,6 +148,11 @@ class Store:
             if self._owner_renewed is not None:
                 self.backend.release(OWNERS, self._owner)
                 self._owner_renewed = None
+            # Or a store that only brief processes use would never fall due.
+            if garbage := self._garbage:
+                self._garbage = 0
+                with suppress(StoreError):
+                    self.backend.put(TALLIES, {f"{secrets.token_hex(16)}-{garbage}": b""})
 
     def _renew_owner(self, *, start: bool) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from tenuto.errors import Conflict, CorruptSnapshot, StoreError
 from tenuto.store import deltas
 from tenuto.store.backend import CHUNKS, CLAIMS, Backend
-from tenuto.store.collector import WRITER_DIGITS, Claim, condemned
+from tenuto.store.collector import WRITER_DIGITS, Claim, condemned, freed_bytes
 from tenuto.store.head import Head, HeadFile, Listing, head_key, read_chunk, rewrite, version_in
 from tenuto.store.records import Bytes, CheckpointRecord, ChunkRef, Encode, Manifest
 
@@ -19,6 +19,12 @@ INLINE_BYTES = 2048
 DELTA_BYTES = 32 * 1024
 BUFFER_BYTES = 4 * 2**20
 VERSIONS_KEPT = 8
+
+
+class Unsettled(StoreError):
+    """A write failed, yet it may have landed or may still land, as the head `version`."""
+
+    version: str
 
 
 def changed(id: str) -> Conflict:
@@ -34,7 +40,8 @@ class SessionWriter:
     def __init__(
         self, backend: Backend, tenant: str, id: str, replaces: Head | None, owner: str | None
     ) -> None:
-        self.bytes_written = 0
+        self.garbage = 0
+        """About how many bytes this write leaves for collection."""
         self._backend, self._tenant, self._id, self._owner = backend, tenant, id, owner
         self._key = head_key(tenant, id)
         self._replaces = replaces
@@ -78,7 +85,10 @@ class SessionWriter:
         file = self._head_file(manifest)
         self._flush()
         self._swap(file)
-        return Head(manifest, file)
+        head = Head(manifest, file)
+        if self._owner is None:  # All of a temporary session is garbage in the end.
+            self.garbage = freed_bytes(self._replaces, head)
+        return head
 
     def close(self) -> None:
         for name in self._claims:
@@ -132,15 +142,13 @@ class SessionWriter:
         if len(lines) > DELTA_BYTES:
             whole = deltas.to_json(deltas.diff(deltas.EMPTY, manifest))
             base, lines = self._write(ChunkRef.of(whole), whole), b""
-        turns = manifest.checkpoints[-1].turn if manifest.checkpoints else 0
         info = {name: value for name, value in manifest.info.items() if name != "settings"}
-        listing = Listing(self._tenant, self._id, turns, time.time(), info)
+        listing = Listing(self._tenant, self._id, manifest.checkpoints[-1].turn, time.time(), info)
         versions = (self._nonce, *(old.versions if old else ()))[:VERSIONS_KEPT]
         return HeadFile(listing, versions, self._owner, base, lines)
 
     def _swap(self, file: HeadFile) -> None:
         data = file.to_bytes()
-        self.bytes_written += len(data)
         self._may_land = True
         failure: Exception = changed(self._id)
         try:
@@ -152,10 +160,12 @@ class SessionWriter:
         try:
             landed = self._settle()
         except StoreError as error:
-            raise StoreError(
+            unsettled = Unsettled(
                 f"session {self._id!r} may or may not have been written, which opening it again "
                 f"will show: {error}"
-            ) from error
+            )
+            unsettled.version = self._nonce
+            raise unsettled from error
         self._may_land = False
         if not landed:
             raise failure
@@ -195,6 +205,6 @@ class SessionWriter:
             return
         if self._nonce not in self._claims:
             self._claim(self._nonce, [])
-        self.bytes_written += self._buffered
+        self.garbage += self._buffered
         self._backend.put(CHUNKS, self._buffer, durable=True)
         self._buffer, self._buffered = {}, 0
