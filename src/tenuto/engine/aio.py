@@ -54,6 +54,12 @@ class BaseAsyncEngine:
     async def stats(self) -> Stats:
         return await asyncio.to_thread(self._engine.stats)
 
+    def is_healthy(self, stall_after: float) -> bool:
+        """Whether it is open, its threads live, and no step has run for `stall_after` seconds."""
+        runtime = self._engine._runtime
+        alive = not runtime.closed and all(thread.is_alive() for thread in self._threads)
+        return alive and runtime.driver.step_seconds < stall_after
+
     async def close(self) -> None:
         await asyncio.to_thread(self._close)
 
@@ -92,6 +98,10 @@ class AsyncSession:
     @property
     def nbytes(self) -> int:
         return self._session.nbytes
+
+    @property
+    def info(self) -> SessionInfo:
+        return self._session.info
 
     @property
     def messages(self) -> list[dict[str, Any]]:

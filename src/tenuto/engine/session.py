@@ -12,6 +12,7 @@ from tenuto.engine import snapshots
 from tenuto.engine.driver import interrupts_deferred
 from tenuto.engine.history import Checkpoints, History
 from tenuto.engine.runtime import Runtime
+from tenuto.engine.stats import SessionInfo
 from tenuto.engine.stream import Stream
 from tenuto.engine.transaction import Body, Transaction
 from tenuto.errors import Conflict, InvalidInput
@@ -44,6 +45,11 @@ class Session:
     def nbytes(self) -> int:
         """The memory that it and its history would take if they shared none."""
         return self._history.nbytes
+
+    @property
+    def info(self) -> SessionInfo:
+        """Its entry in `Engine.sessions()`."""
+        return self._history.describe()
 
     @property
     def messages(self) -> list[dict[str, Any]]:
