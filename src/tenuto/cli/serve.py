@@ -1,0 +1,89 @@
+"""`tenuto serve`."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tenuto.errors import import_extra
+
+
+def serve(
+    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    store: Annotated[str | None, Option(help="A folder or s3:// URL that keeps sessions.")] = None,
+    memory: Annotated[str | None, Option(help="The budget for state, such as 2GiB.")] = None,
+    api_keys: Annotated[
+        Path | None, Option(metavar="FILE", help="One key a line; each is a tenant.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="A site whose pages may call this server. Repeatable.")
+    ] = None,
+    name: Annotated[str | None, Option(help="The model's name in answers.")] = None,
+    prompts: Annotated[
+        Path | None, Option(metavar="FILE", help="A robot policy's encoded prompts.")
+    ] = None,
+    weights: Annotated[str | None, Option(help="How to hold the weights: auto or int8.")] = None,
+    kv_dtype: Annotated[str | None, Option(help="auto, float16 or float32.")] = None,
+    durability: Annotated[
+        str | None, Option(help="When sessions reach the store: turn or suspend.")
+    ] = None,
+    keep_turns: Annotated[int | None, Option(help="How far a session can rewind.")] = None,
+    expire_after: Annotated[
+        float | None, Option(metavar="SECONDS", help="Delete sessions unchanged for this long.")
+    ] = None,
+    prefix_cache: Annotated[bool, Option(help="Share prefixes between requests.")] = True,
+    max_queue: Annotated[int, Option(min=1, help="Turns running or waiting, before 429.")] = 256,
+    max_responses: Annotated[int, Option(min=1, help="Responses kept for each tenant.")] = 1000,
+    stall_after: Annotated[
+        float, Option(min=0.001, metavar="SECONDS", help="A step this long fails /healthz.")
+    ] = 300,
+    drain: Annotated[
+        int, Option(min=0, metavar="SECONDS", help="How long requests may run after SIGTERM.")
+    ] = 20,
+    verbose: Annotated[bool, Option("--verbose", help="Log probes and polls too.")] = False,
+) -> None:
+    """Serve a model over HTTP: OpenAI's API, sessions, metrics and a dashboard."""
+    process = import_extra("tenuto.serve.process", "serve")
+    access = import_extra("tenuto.serve.access", "serve")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log = logging.getLogger("tenuto.serve")
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+
+    # What can fail quickly comes before the model, which takes a while.
+    keys = None if api_keys is None else access.read_keys(api_keys)
+    access.Access(keys, allow_origin or ())
+    with process.bind(host, port) as listener:
+        if keys is None and not access.is_loopback(listener.getsockname()[0]):
+            log.warning("without --api-keys, anyone who can reach %s can use every session", host)
+        from tenuto.api import AsyncEngine
+        from tenuto.serve import create_app
+
+        options: dict[str, Any] = {
+            "store": store,
+            "memory": memory,
+            "prompts": prompts,
+            "weights": weights,
+            "kv_dtype": kv_dtype,
+            "durability": durability,
+            "keep_turns": keep_turns,
+            "expire_after": expire_after,
+            "prefix_cache": prefix_cache,
+        }
+        engine = AsyncEngine(model, **{k: v for k, v in options.items() if v is not None})
+        try:
+            app = create_app(
+                engine,
+                name=name or (Path(model).resolve().name if Path(model).is_dir() else model),
+                api_keys=keys,
+                allow_origins=allow_origin or (),
+                max_queue=max_queue,
+                max_responses=max_responses,
+                stall_after=stall_after,
+            )
+            process.run(app, listener, drain)
+        finally:
+            asyncio.run(engine.close())

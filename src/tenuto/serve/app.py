@@ -1,0 +1,102 @@
+"""Puts the routes together."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote
+
+from fastapi import FastAPI, Request, WebSocket
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from tenuto.engine.aio import BaseAsyncEngine
+from tenuto.engine.engine import BaseEngine
+from tenuto.errors import InvalidInput, TenutoError
+from tenuto.serve import pages, sessions
+from tenuto.serve.access import Access
+from tenuto.serve.failures import Json, Refusal, as_refusal
+from tenuto.serve.gate import Gate
+from tenuto.serve.openpi import OpenPIEndpoint
+from tenuto.serve.service import Service, visit_of
+
+
+def create_app(
+    engine: BaseAsyncEngine | BaseEngine,
+    *,
+    name: str = "tenuto",
+    api_keys: Iterable[str] | None = None,
+    allow_origins: Iterable[str] = (),
+    max_queue: int = 256,
+    max_responses: int = 1000,
+    stall_after: float = 300.0,
+) -> FastAPI:
+    """An ASGI app to run or to mount. Closing the engine afterwards is left to the caller."""
+    access = Access(api_keys, allow_origins)
+    if min(max_queue, max_responses, stall_after) <= 0:
+        raise InvalidInput("max_queue, max_responses and stall_after must be above 0")
+    if isinstance(engine, BaseEngine):
+        engine = BaseAsyncEngine(engine)
+    service = Service(engine, name, max_queue)
+
+    app = FastAPI(title="tenuto", version="1", docs_url=None, redoc_url=None)
+    app.include_router(sessions.routes(service))
+    _add_status_routes(app, service, stall_after)
+    pages.add_to(app)
+    robots = OpenPIEndpoint(engine)
+
+    @app.websocket("/{path:path}")
+    async def openpi(websocket: WebSocket) -> None:
+        await robots.serve(websocket, tenant=visit_of(websocket).tenant)
+
+    for kind in (TenutoError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _answer_failure)
+    app.add_middleware(Gate, access=access, metrics=service.metrics)
+    if access.origins:
+        everything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)
+    return app
+
+
+async def _answer_failure(request: Request, error: Exception) -> Response:
+    return as_refusal(error).response()
+
+
+def _add_status_routes(app: FastAPI, service: Service, stall_after: float) -> None:
+    engine, metrics = service.engine, service.metrics
+    model = {"id": service.name, "object": "model", "created": int(time.time())}
+    model["owned_by"] = "tenuto"
+
+    @app.get("/v1/models", tags=["OpenAI"])
+    async def list_models() -> Response:
+        return Json({"object": "list", "data": [model]})
+
+    @app.get("/v1/models/{name:path}", tags=["OpenAI"])
+    async def get_model(name: str) -> Response:
+        if unquote(name) != service.name:
+            raise Refusal(404, "model_not_found", f"this server has only {service.name!r}")
+        return Json(model)
+
+    @app.get("/healthz", tags=["status"])
+    async def health() -> Response:
+        """503 once the engine has closed, lost a thread, or spent too long on one step."""
+        if not engine.is_healthy(stall_after):
+            raise Refusal(503, "stalled", "the engine has stopped making progress")
+        return Json({"status": "ok"})
+
+    @app.get("/v1/stats", tags=["status"])
+    async def stats() -> Response:
+        """Totals for the whole server."""
+        tokens = {
+            "generated_tokens": metrics.generated_tokens,
+            "prompt_tokens": metrics.prompt_tokens,
+            "cached_tokens": metrics.cached_tokens,
+        }
+        about = {"model": service.name, "chat": service.is_chat}
+        return Json(about | vars(await engine.stats()) | tokens)
+
+    @app.get("/metrics", tags=["status"], response_class=Response)
+    async def prometheus() -> Response:
+        return Response(metrics.render(await engine.stats()), media_type=CONTENT_TYPE_LATEST)

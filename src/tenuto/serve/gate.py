@@ -1,0 +1,134 @@
+"""What every request passes through: access, a watch for its client leaving, and one log line."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+from urllib.parse import quote, unquote
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tenuto.serve.access import Access
+from tenuto.serve.failures import Refusal, as_refusal
+from tenuto.serve.metrics import Metrics
+
+CLIENT_LEFT = 499
+
+_log = logging.getLogger("tenuto.serve")
+
+
+@dataclass
+class Visit:
+    """One request, as the routes and the log see it."""
+
+    tenant: str = ""
+    status: int = 0
+    notes: dict[str, object] = field(default_factory=dict)
+    began: float = field(default_factory=time.perf_counter)
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._access, self._metrics = app, access, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._app(scope, receive, send)
+            return
+        visit = Visit()
+        scope = {**scope, "path": _with_escapes(scope), "route": None, "tenuto.visit": visit}
+        try:
+            self._admit(scope, visit)
+            if scope["type"] == "http":
+                await _until_client_leaves(self._app, scope, receive, send)
+            else:
+                visit.status = 101
+                await self._app(scope, receive, send)
+        except ClientDisconnect:
+            visit.status = CLIENT_LEFT
+        except Exception as error:
+            await _refuse(as_refusal(error), scope, receive, send)
+        finally:
+            self._record(scope, visit)
+
+    def _admit(self, scope: Scope, visit: Visit) -> None:
+        headers = Headers(scope=scope)
+        self._access.check_site(headers, (scope.get("server") or [""])[0])
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if scope["type"] == "websocket" or path.startswith(("/v1", "/metrics")):
+            visit.tenant = self._access.identify(headers)
+
+    def _record(self, scope: Scope, visit: Visit) -> None:
+        route = getattr(scope["route"], "path", "other")
+        status = visit.status or CLIENT_LEFT
+        self._metrics.requests.labels(route, status).inc()
+        notes = {"tenant": visit.tenant[:12]} | visit.notes if visit.tenant else visit.notes
+        # Probes and the dashboard ask every second or so, which would drown the rest.
+        is_poll = status == 200 and route in ("/healthz", "/metrics", "/v1/stats", "/v1/sessions")
+        _log.log(
+            logging.DEBUG if is_poll and scope["method"] == "GET" else logging.INFO,
+            "%s %s %d %.0fms%s",
+            scope.get("method", "WebSocket"),
+            quote(scope["path"][:200], safe="/%", errors="replace"),
+            status,
+            (time.perf_counter() - visit.began) * 1000,
+            "".join(f" {name}={value}" for name, value in notes.items()),
+        )
+
+
+def _with_escapes(scope: Scope) -> str:
+    """ASGI decodes a path whole, but a slash or a newline in a session id must stay escaped."""
+    raw = (scope.get("raw_path") or b"").decode("latin-1")
+    before, marker, after = raw.partition("/v1/")
+    if not marker:
+        return str(scope["path"])
+    tail = marker + after
+    return str(scope["path"]).removesuffix(unquote(tail)) + tail if before else tail
+
+
+async def _refuse(refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+    visit: Visit = scope["tenuto.visit"]
+    answered, visit.status = bool(visit.status), refusal.status_code
+    if answered:
+        return
+    if scope["type"] == "http" or "websocket.http.response" in scope.get("extensions", {}):
+        await refusal.response()(scope, receive, send)
+    else:
+        await send({"type": "websocket.close"})
+
+
+async def _until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Run the app, and cancel it if the client hangs up after sending its body."""
+    visit: Visit = scope["tenuto.visit"]
+    watcher: asyncio.Task[None] | None = None
+
+    async def watch() -> None:
+        await receive()  # After the body, all that can come is the disconnect.
+        leaving.reschedule(0)
+
+    async def receive_then_watch() -> Message:
+        nonlocal watcher
+        message = await receive()
+        if not message.get("more_body") and watcher is None:
+            watcher = asyncio.create_task(watch())
+        return message
+
+    async def send_and_note(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            visit.status = message["status"]
+        elif watcher and not message.get("more_body"):
+            watcher.cancel()
+        await send(message)
+
+    try:
+        async with asyncio.timeout(None) as leaving:
+            await app(scope, receive_then_watch, send_and_note)
+    except TimeoutError:
+        if not leaving.expired():
+            raise
+        raise ClientDisconnect from None
+    finally:
+        if watcher:
+            watcher.cancel()

@@ -1,0 +1,75 @@
+"""Prometheus metrics. Each app has its own registry, so several can share a process."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from tenuto.engine.stats import Stats
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_RATES = (1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000)
+_TOTALS = {
+    "turns": "Turns committed",
+    "rollbacks": "Turns that failed or were cancelled",
+    "steps": "Batches run",
+    "preemptions": "Times that a turn gave its memory to another",
+    "spills": "Sessions moved out of memory",
+    "wakes": "Sessions loaded back",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        self.requests = Counter(
+            "tenuto_requests", "Requests answered", ("route", "status"), registry=registry
+        )
+        self.first_token = Histogram(
+            "tenuto_time_to_first_token_seconds",
+            "From a request's arrival to its first text",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.token_rate = Histogram(
+            "tenuto_reply_tokens_per_second",
+            "The rate of each reply after its first text",
+            buckets=_RATES,
+            registry=registry,
+        )
+        # Plain integers, since one of them grows with every token.
+        self.generated_tokens = self.prompt_tokens = self.cached_tokens = 0
+
+    def render(self, stats: Stats) -> bytes:
+        now = _Snapshot(list(self._read(stats)))
+        return generate_latest(self._registry) + generate_latest(now)
+
+    def _read(self, stats: Stats) -> Iterator[Metric]:
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"tenuto_{name}", meaning, getattr(stats, name))
+        for name, meaning, total in (
+            ("generated_tokens", "Tokens generated", self.generated_tokens),
+            ("prompt_tokens", "Prompt tokens of finished turns", self.prompt_tokens),
+            ("prefix_hit_tokens", "Prompt tokens that were not computed", self.cached_tokens),
+        ):
+            yield CounterMetricFamily(f"tenuto_{name}", meaning, total)
+        for name, meaning, value in (
+            ("running_turns", "Turns in progress", stats.running),
+            ("queued_turns", "Turns waiting for memory", stats.queued),
+            ("resident_sessions", "Sessions with state in memory", stats.resident_sessions),
+            ("budget_bytes", "The memory budget", stats.budget_bytes),
+        ):
+            yield GaugeMetricFamily(f"tenuto_{name}", meaning, value)
+        tiers = GaugeMetricFamily("tenuto_state_bytes", "State by where it is", labels=["tier"])
+        tiers.add_metric(["resident"], stats.resident_bytes)
+        tiers.add_metric(["cached"], stats.cached_bytes)
+        tiers.add_metric(["stored_prefix"], stats.stored_prefix_bytes)
+        yield tiers
+
+
+class _Snapshot:
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics

@@ -1,0 +1,52 @@
+"""Runs an app in this process until a signal asks it to stop."""
+
+import logging
+import signal
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from tenuto.errors import InvalidInput
+
+MAX_WEBSOCKET_MESSAGE = 256 * 2**20
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claims the port before a model is loaded. Connections are refused until `run`."""
+    listener = None
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first.
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        message = f"cannot listen on {host}:{port} ({error}); choose another --host or --port"
+        raise InvalidInput(message) from error
+    return listener
+
+
+def run(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
+    """On SIGTERM or Ctrl-C, stop accepting, let requests finish for a while, and return."""
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        proxy_headers=False,
+        timeout_keep_alive=75,  # Longer than clients keep theirs, so none reuses a closing one.
+        timeout_graceful_shutdown=drain_seconds,
+        ws_max_size=MAX_WEBSOCKET_MESSAGE,
+        ws_per_message_deflate=False,
+    )
+    # Uvicorn raises the signal again when it is done, which must not cut short the engine's close.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    listener.listen(config.backlog)
+    host, port = listener.getsockname()[:2]
+    address = f"[{host}]" if ":" in host else host
+    logging.getLogger("tenuto.serve").info("serving on http://%s:%d", address, port)
+    uvicorn.Server(config).run([listener])

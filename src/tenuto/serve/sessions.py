@@ -1,0 +1,194 @@
+"""The sessions routes: the library's verbs over HTTP."""
+
+import asyncio
+import secrets
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Header, Query, Request
+from pydantic import Field
+from starlette.responses import FileResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from tenuto.engine.aio import AsyncSession
+from tenuto.errors import CorruptSnapshot
+from tenuto.serve.bodies import Body, Sampling
+from tenuto.serve.failures import Json, invalid
+from tenuto.serve.service import Service, visit_of
+from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event, read_body
+
+SNAPSHOT_BUDGETS = 4
+"""An upload may be this many times the memory budget, since it holds history as well."""
+
+_FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+
+class Settings(Body):
+    system: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    tools: list[dict[str, Any]] | None = None
+
+
+class NewSession(Settings):
+    id: str | None = None
+
+
+class TurnOptions(Sampling):
+    max_tokens: int | None = None
+    top_logprobs: int | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: dict[str, Any] | None = None
+    instructions: str | None = None
+
+
+class NewTurn(TurnOptions):
+    content: str | list[str | dict[str, Any]] | None = None
+    messages: list[dict[str, Any]] | None = Field(None, description="Such as tool results")
+    stream: bool = False
+    options: TurnOptions | None = Field(None, description="Options may stand here or beside it")
+
+
+class NewFork(Body):
+    id: str | None = None
+    at: int | None = None
+
+
+class Rewind(Body):
+    to: int
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/sessions", tags=["sessions"], route_class=JsonRoute)
+    engine = service.engine
+
+    async def find(request: Request, id: str) -> AsyncSession:
+        return await engine.session(unquote(id), create=False, tenant=visit_of(request).tenant)
+
+    @router.post("")
+    async def create_session(request: Request, body: NewSession | None = None) -> Response:
+        """Create a session, or resume the one with this id if its settings are the same."""
+        body, tenant = body or NewSession.model_construct(), visit_of(request).tenant
+        session = await engine.session(_new_id(body.id), tenant=tenant, **body.given(Settings))
+        return Json(_describe(session))
+
+    @router.get("")
+    async def list_sessions(
+        request: Request, after: str = "", limit: Annotated[int, Query(ge=1, le=1000)] = 100
+    ) -> Response:
+        """In the order of their ids. For the next page, give `last_id` as `after`."""
+        sessions = await engine.sessions(tenant=visit_of(request).tenant)
+        rest = [each for each in sessions if each.id > after]
+        data = [{"object": "session", **vars(each)} for each in rest[:limit]]
+        last = data[-1]["id"] if data else None
+        return Json(
+            {"object": "list", "data": data, "has_more": len(rest) > limit, "last_id": last}
+        )
+
+    @router.get("/{id}")
+    async def get_session(request: Request, id: str) -> Response:
+        return Json(await with_messages(await find(request, id)))
+
+    @router.delete("/{id}")
+    async def delete_session(request: Request, id: str) -> Response:
+        session = await find(request, id)
+        described = await with_messages(session)
+        await session.delete()
+        return Json(described | {"deleted": True})
+
+    async def with_messages(session: AsyncSession) -> dict[str, Any]:
+        messages = {"messages": await session.view("messages")} if service.is_chat else {}
+        return _describe(session) | messages
+
+    @router.post("/{id}/turns")
+    async def take_turn(
+        request: Request,
+        id: str,
+        body: NewTurn,
+        idempotency_key: Annotated[str | None, Header()] = None,
+    ) -> Response:
+        """With `stream`, events of `{"delta"}`, then `{"reply"}`, then `[DONE]`."""
+        visit, session = visit_of(request), await find(request, id)
+        arguments = body.given(TurnOptions) | (body.options.given() if body.options else {})
+        arguments |= {"content": body.content, "messages": body.messages}
+        if idempotency_key is not None:
+            arguments["idempotency_key"] = idempotency_key
+
+        async def produce(emit: Emit) -> None:
+            with service.seats():
+                reply = await service.turn(
+                    visit, session, arguments, lambda piece: emit(event({"delta": piece}))
+                )
+            await emit(event({"reply": asdict(reply)}) + DONE)
+
+        if body.stream:
+            return EventStream(produce)
+        with service.seats():
+            return Json(asdict(await service.turn(visit, session, arguments)))
+
+    @router.post("/{id}/fork")
+    async def fork_session(request: Request, id: str, body: NewFork | None = None) -> Response:
+        """A new session that shares this one's state now, or after turn `at`."""
+        body, session = body or NewFork.model_construct(), await find(request, id)
+        return Json(_describe(await session.fork(_new_id(body.id), at=body.at)))
+
+    @router.post("/{id}/rewind")
+    async def rewind_session(request: Request, id: str, body: Rewind) -> Response:
+        """Undo every turn after turn `to`."""
+        session = await find(request, id)
+        await session.rewind(to=body.to)
+        return Json(_describe(session))
+
+    @router.post("/{id}/suspend")
+    async def suspend_session(request: Request, id: str) -> Response:
+        """Move the session to the store. Its next turn wakes it."""
+        session = await find(request, id)
+        await session.suspend()
+        return Json(_describe(session))
+
+    @router.get("/{id}/snapshot", response_class=Response, responses={200: {"content": _FILE}})
+    async def get_snapshot(request: Request, id: str) -> Response:
+        return _Download(await find(request, id))
+
+    @router.put("/{id}/snapshot", openapi_extra={"requestBody": {"content": _FILE}})
+    async def put_snapshot(request: Request, id: str) -> Response:
+        """Create a session from a snapshot. The id must be free."""
+        id, limit = _new_id(unquote(id)), SNAPSHOT_BUDGETS * (await engine.stats()).budget_bytes
+        with tempfile.NamedTemporaryFile(prefix="tenuto-") as file:
+            async for chunk in read_body(request, limit):
+                await asyncio.to_thread(file.write, chunk)
+            file.flush()
+            try:
+                session = await engine.load(file.name, id, tenant=visit_of(request).tenant)
+            except CorruptSnapshot as error:
+                raise CorruptSnapshot(str(error).replace(file.name, "upload")) from None
+        return Json(_describe(session))
+
+    return router
+
+
+def _describe(session: AsyncSession) -> dict[str, Any]:
+    return {"object": "session", **vars(session.info)}
+
+
+def _new_id(given: str | None) -> str:
+    if given in (".", ".."):
+        raise invalid(f"no URL can name a session called {given!r}; choose another id", "id")
+    return f"sess_{secrets.token_hex(8)}" if given is None else given
+
+
+class _Download(Response):
+    """The file lasts exactly as long as the answer, however that ends."""
+
+    def __init__(self, session: AsyncSession) -> None:
+        super().__init__()
+        self._session = session
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with tempfile.TemporaryDirectory(prefix="tenuto-") as folder:
+            await self._session.save(path := Path(folder) / "session.tenuto")
+            await FileResponse(path, filename=path.name)(scope, receive, send)
