@@ -38,7 +38,7 @@ def chat(
     ] = 0,
     repetition_penalty: Annotated[
         float, typer.Option(help="Above 1 discourages repeats.", rich_help_panel=SAMPLING)
-    ] = 1.0,
+    ] = 1.1,
     max_tokens: Annotated[
         int, typer.Option(help="The longest reply.", rich_help_panel=SAMPLING)
     ] = 1024,
@@ -76,7 +76,7 @@ def _converse(conversation: Conversation) -> None:
         except TenutoError as error:
             report(error)
         except KeyboardInterrupt:
-            print(file=sys.stderr)
+            continue
         except EOFError:
             print(file=sys.stderr)
             return

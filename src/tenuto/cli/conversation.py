@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import textwrap
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tenuto.cli.terminal import count, note, printable
+from tenuto.cli.terminal import count, note, out, printable, wrapped
 from tenuto.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
@@ -66,9 +67,11 @@ class Conversation:
         first = None
         try:
             with self.session.stream(text, **self._options) as stream:
-                for piece in stream:
-                    first = first or time.perf_counter()
-                    print(printable(piece), end="", flush=True)
+                first_piece = next(stream, "")
+                first = time.perf_counter()
+                pieces = map(printable, itertools.chain([first_piece], stream))
+                for piece in wrapped(pieces, out.width) if sys.stdout.isatty() else pieces:
+                    print(piece, end="", flush=True)
         except KeyboardInterrupt:
             if self.session.turns > turns:  # It arrived just as the turn was committing.
                 self.session.rewind(to=turns)
@@ -133,10 +136,10 @@ class Conversation:
         self.finished = True
 
 
-def _describe_speed(reply: Reply, began: float, first: float | None) -> str:
+def _describe_speed(reply: Reply, began: float, first: float) -> str:
     usage, ended = reply.usage, time.perf_counter()
     parts = [count(usage.completion_tokens, "token")]
-    if first and usage.completion_tokens > 1:
+    if usage.completion_tokens > 1:
         rate = (usage.completion_tokens - 1) / (ended - first)
         parts.append(f"{rate:,.0f} a second, the first after {(first - began) * 1000:,.0f} ms")
     prompt = f"{usage.cached_tokens:,} of {count(usage.prompt_tokens, 'prompt token')} reused"

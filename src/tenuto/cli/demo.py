@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -29,17 +30,17 @@ SYSTEM = (
 )
 QUESTIONS = (
     "What is the capital of France?",
-    "Who wrote Romeo and Juliet?",
-    "What is the largest planet?",
-    "What do bees make?",
     "Who painted the Mona Lisa?",
-    "What is the capital of Japan?",
+    "Who wrote Hamlet?",
     "What is the largest ocean?",
-    "What is water made of?",
-    "Where are the pyramids?",
-    "What is the tallest mountain?",
+    "How many legs has a spider?",
     "Who discovered gravity?",
-    "What do pandas eat?",
+    "Where is the Taj Mahal?",
+    "What currency does Japan use?",
+    "Which gas do plants take in?",
+    "How many days are in a week?",
+    "Where are the pyramids?",
+    "What is the capital of Canada?",
 )
 FOLLOW_UPS = ("What river runs through it?", "What is its most famous museum?")
 AFTER_RESUMING = "Which country is it in?"
@@ -62,7 +63,8 @@ def demo(
         # With no prefix cache, whatever the next turn reuses has come from the session's own state.
         with tenuto.Engine(engine.model, store=store, prefix_cache=False) as successor:
             _resume(successor, chat.id, expected)
-    out.print(Text.assemble("\nNow try: ", (f"tenuto chat {printable(model)}", "bold")))
+    command = f"tenuto chat {printable(shlex.quote(model))}"
+    out.print(Text.assemble("\nNow try: ", (command, "bold")), soft_wrap=True)
 
 
 def _crowd(engine: Engine) -> Session:
@@ -130,7 +132,7 @@ def _resume(engine: Engine, id: str, expected: Reply) -> None:
 
 def _compare(reply: Reply, expected: Reply, other: str) -> None:
     if (reply.token_ids, reply.logprobs) == (expected.token_ids, expected.logprobs):
-        _fact("The same bits", f": every token and logprob equals that of {other}.")
+        _fact("The same bits", f", tokens and logprobs, as {other}.")
     else:
         _fact("Not the same bits", f" as {other}.", style="bold red")
 

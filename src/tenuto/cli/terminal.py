@@ -1,11 +1,15 @@
 """Output in which users' and models' text stays text: no markup, no terminal escapes."""
 
 import re
+from collections.abc import Iterable, Iterator
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SPACED_WORD = re.compile(r"\n|[^\S\n]*\S*")
+_LONGEST_WORD = 24  # Some scripts have no spaces, and must stream all the same.
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True, soft_wrap=True)
@@ -16,8 +20,34 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def wrapped(pieces: Iterable[str], width: int) -> Iterator[str]:
+    """Streamed text, a word at a time, with lines broken between words."""
+    column = 0
+    for word in _words(pieces):
+        size = cell_len(word.expandtabs())
+        if word == "\n":
+            column = 0
+        elif column and column + size > width and word[0].isspace():
+            column = cell_len(word.lstrip())
+            word = "\n" + word.lstrip()
+        else:
+            column = (column + size - 1) % width + 1  # The terminal breaks what is too long.
+        yield word
+
+
+def _words(pieces: Iterable[str]) -> Iterator[str]:
+    """Each newline, and each word with the spaces before it."""
+    held = ""
+    for piece in pieces:
+        words = list(filter(None, _SPACED_WORD.findall(held + piece)))
+        held = words.pop() if words and len(words[-1]) < _LONGEST_WORD else ""
+        yield from words
+    if held:
+        yield held
+
+
 def note(text: str) -> None:
-    err.print(printable(text), style="dim")
+    err.print(printable(text), style="dim", soft_wrap=not err.is_terminal)
 
 
 def report(error: Exception) -> None:
