@@ -26,3 +26,13 @@ def model(vectors):
 def engine(model):
     with tenuto.Engine(model, memory="256MiB") as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def shrunk_checkpoint(vectors, tmp_path_factory):
+    return vectors.shrunk_checkpoint(tmp_path_factory.mktemp("shrunk") / "checkpoint")
+
+
+@pytest.fixture(scope="session")
+def quick_model(shrunk_checkpoint):
+    return dreamzero.load(shrunk_checkpoint, schedule="mask5", keep_video=4)

@@ -1,6 +1,7 @@
 """A tiny checkpoint in the real layout, and what upstream's code computes from it."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -50,6 +51,16 @@ class Vectors:
             edit(config["action_head_cfg"]["config"])
             (folder / "config.json").write_text(json.dumps(config))
         return folder
+
+    def shrunk_checkpoint(self, folder):
+        """The same weights over frames of 16 x 16, for tests that need many calls."""
+        self.copy_checkpoint(folder, lambda head: head["diffusion_model_cfg"].update(text_len=64))
+        conf = folder / "experiment_cfg" / "conf.yaml"
+        conf.write_text(re.sub(r"(image_resolution_\w+): \d+", r"\1: 8", conf.read_text()))
+        return folder
+
+    def actions(self, index, setting=""):
+        return self.episode[f"{index}.actions{setting}"]
 
 
 def assert_within(actual, expected, tolerance=EPISODE_TOLERANCE):

@@ -10,8 +10,7 @@ from typing import Any
 from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from tenuto.api import AsyncEngine
-from tenuto.engine.aio import AsyncSession
+from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.engine.registry import MAX_NAME
 from tenuto.errors import Conflict, InvalidInput, NotFound, TenutoError
 from tenuto.serve.openpi_codec import pack, unpack
@@ -40,13 +39,12 @@ class _Robot:
 class OpenPIEndpoint:
     """Serves an engine's robots. A session id belongs to one connection at a time.
 
-    A named session waits `grace` seconds for its robot to come back. Then it is suspended, if
+    A named session waits `GRACE_SECONDS` for its robot to come back. Then it is suspended, if
     the engine has a store, and otherwise deleted.
     """
 
-    def __init__(self, engine: AsyncEngine, *, grace: float = GRACE_SECONDS) -> None:
+    def __init__(self, engine: BaseAsyncEngine) -> None:
         self._engine = engine
-        self._grace = grace
         self._holders: dict[_Key, _Robot] = {}
         self._waiting: dict[_Key, asyncio.Task[None]] = {}
         self._created: set[_Key] = set()
@@ -132,7 +130,7 @@ class OpenPIEndpoint:
                 if key in self._dropped:
                     del self._dropped[key]
                     raise NotFound(
-                        f"session_id {robot.id!r} was dropped after {self._grace:g} s without a "
+                        f"session_id {robot.id!r} was dropped after {GRACE_SECONDS:g} s without a "
                         "connection; send again to start anew, or serve with a store to keep it"
                     ) from None
                 self._created.add(key)
@@ -169,7 +167,7 @@ class OpenPIEndpoint:
                 await session.delete()
 
     async def _end_after_grace(self, key: _Key) -> None:
-        await asyncio.sleep(self._grace)
+        await asyncio.sleep(GRACE_SECONDS)
         # From here a returning robot waits for the outcome instead of cancelling it.
         self._holders[key] = _Robot(key[0], connected=False)
         try:

@@ -50,7 +50,12 @@ class VideoVAE:
             torch.tensor(values, dtype=weights.dtype)[:, None, None, None]
             for values in (self.model.config.latents_mean, self.model.config.latents_std)
         )
-        self._slots = sum(isinstance(each, WanCausalConv3d) for each in self.model.modules())
+        convolutions = [each for each in self.model.modules() if isinstance(each, WanCausalConv3d)]
+        self._slots = len(convolutions)
+        for convolution in convolutions:
+            # The activations take this layout from the weights, and batches run faster in it.
+            weight = convolution.weight
+            weight.data = weight.contiguous(memory_format=torch.channels_last_3d)
 
     def encode_next(self, pixels: Tensor, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """One latent frame, from a clip's first frame and no caches, or its next four and theirs.

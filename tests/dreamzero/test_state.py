@@ -1,0 +1,195 @@
+"""A robot's session is a value: whatever happens to it, it goes on with the same bits."""
+
+import asyncio
+import itertools
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import tenuto
+from tenuto.models import dreamzero
+from tests.dreamzero.vectors import LEFT
+
+
+@pytest.fixture
+def engine(quick_model):
+    with tenuto.Engine(quick_model, memory="64MiB") as engine:
+        yield engine
+        engine._runtime.pool.audit()
+
+
+@pytest.fixture(scope="module")
+def unbroken(vectors, quick_model):
+    return play(tenuto.Engine(quick_model).session(), vectors, range(8))
+
+
+def play(session, vectors, indices):
+    return [session.send(vectors.observation(index)).actions.tolist() for index in indices]
+
+
+@contextmanager
+def at_dit_pass(model, number, act):
+    """Call `act` in the middle of the DiT's pass `number`, when some layers have written rows."""
+    passes = itertools.count()
+    hook = model._networks.dit.blocks[1].register_forward_hook(
+        lambda *_: act() if next(passes) == number else None
+    )
+    try:
+        yield
+    finally:
+        hook.remove()
+
+
+def fail():
+    raise RuntimeError("out of memory")
+
+
+@pytest.mark.parametrize("index", [3, 4, 6], ids=["in a window", "new window", "new instruction"])
+def test_a_call_that_fails_at_any_step_changes_nothing(vectors, engine, unbroken, index):
+    robot = engine.session()
+    play(robot, vectors, range(index))
+    before = engine.stats().resident_bytes
+    with pytest.raises(tenuto.InvalidInput, match=LEFT):
+        robot.send(vectors.observation(12) | {LEFT: np.zeros((90, 160, 3), np.uint8)})
+    for number in range(6):  # The prefill and five denoising steps.
+        with at_dit_pass(engine.model, number, fail), pytest.raises(RuntimeError):
+            robot.send(vectors.observation(12, prompt=vectors.messages[index]["prompt"]))
+        assert (robot.turns, engine.stats().resident_bytes) == (index, before)
+    assert play(robot, vectors, [index, index + 1]) == unbroken[index : index + 2]
+
+
+def test_a_call_cancelled_at_any_step_changes_nothing(vectors, quick_model, unbroken):
+    async def main():
+        loop = asyncio.get_running_loop()
+        async with tenuto.AsyncEngine(quick_model) as engine:
+            robot = await engine.session()
+            await robot.send(vectors.observation(0))
+            before = (await engine.stats()).resident_bytes
+            for number in range(6):
+                call = asyncio.ensure_future(robot.send(vectors.observation(3)))
+                with at_dit_pass(
+                    quick_model, number, lambda c=call: loop.call_soon_threadsafe(c.cancel)
+                ):
+                    await asyncio.wait([call])
+                assert call.cancelled()
+                assert (robot.turns, (await engine.stats()).resident_bytes) == (1, before)
+            return (await robot.send(vectors.observation(1))).actions.tolist()
+
+    assert asyncio.run(main()) == unbroken[1]
+
+
+def test_actions_that_are_not_finite_never_reach_the_robot(vectors, engine):
+    decoder = engine.model._networks.dit.action_decoder
+    robot = engine.session()
+    with (
+        decoder.register_forward_hook(lambda _, __, flow: flow * np.nan),
+        pytest.raises(tenuto.TenutoError, match="not finite"),
+    ):
+        robot.send(vectors.observation(0))
+    assert robot.turns == 0
+
+
+def test_fork_and_rewind_replay_the_same_actions(vectors, engine, unbroken):
+    robot = engine.session()
+    play(robot, vectors, range(2))
+    before = engine.stats().resident_bytes
+    twin, other = robot.fork(), robot.fork()
+    assert engine.stats().resident_bytes == before
+    for index in range(2, 7):
+        other.send(vectors.observation(12, prompt=vectors.messages[0]["prompt"]))
+        assert play(robot, vectors, [index]) == play(twin, vectors, [index]) == [unbroken[index]]
+    robot.rewind(to=3)  # Back over a new instruction and a new window.
+    assert play(robot, vectors, range(3, 8)) == unbroken[3:]
+
+
+def test_changing_an_input_or_a_reply_leaves_the_session_alone(vectors, engine, unbroken):
+    robot, sent = engine.session(), vectors.observation(0)
+    reply = robot.send(sent)
+    video = robot.video()
+    sent[LEFT][:] = 0
+    reply.latents.zero_()
+    assert np.array_equal(robot.video(), video)
+    assert play(robot, vectors, [1]) == unbroken[1:2]
+
+
+def test_an_instruction_is_encoded_once_whatever_the_seed(vectors, engine):
+    encoded = []
+    encoder = engine.model._networks.text_encoder.model
+    with encoder.register_forward_hook(lambda *_: encoded.append(1)):
+        robots = [engine.session() for _ in range(4)]
+        engine.send_all(
+            [(robot, vectors.observation(i), {"seed": i}) for i, robot in enumerate(robots[:3])]
+        )
+        robots[3].send(vectors.observation(0, prompt="PUT the  brush into the pan"))
+        assert len(encoded) == 2  # It and the negative prompt.
+        text_bytes = robots[0].view("text").nbytes
+        apart = sum(robot.nbytes for robot in robots)
+        assert apart - engine.stats().resident_bytes >= 3 * 2 * text_bytes
+        engine.session(tenant="other").send(vectors.observation(0))
+        assert len(encoded) == 4
+
+
+@pytest.mark.parametrize("streaming_vae", [False, True])
+def test_a_sessions_bytes_level_off_and_stay_under_the_estimate(
+    vectors, shrunk_checkpoint, streaming_vae
+):
+    options = {"keep_video": 4, "schedule": "mask5", "streaming_vae": streaming_vae}
+    with tenuto.Engine(shrunk_checkpoint, keep_turns=2, **options) as engine:
+        robot, sizes = engine.session(), [0]
+        estimate = engine.model.turn_bytes(engine.model.prepare(vectors.observation(1)))
+        for call in range(24):
+            robot.send(vectors.observation(call % 5))
+            sizes.append(engine.stats().resident_bytes)
+        assert max(sizes[-8:]) <= max(sizes[:-8])
+        assert max(np.diff(sizes)) <= estimate
+        robot.reset()
+        assert engine.stats().resident_bytes == 0
+
+
+def test_a_paused_robot_that_others_push_out_of_memory_goes_on(vectors, quick_model, unbroken):
+    with tenuto.Engine(quick_model, memory="640KiB") as engine:
+        robot = engine.session("paused")
+        play(robot, vectors, range(3))
+        crowd = [(engine.session(f"robot {i}"), vectors.observation(9 + i % 5)) for i in range(8)]
+        engine.send_all(crowd)
+        assert not robot.resident
+        assert play(robot, vectors, range(3, 8)) == unbroken[3:]
+
+
+RESUME = """
+import sys, pathlib, numpy, tenuto
+from tests.dreamzero.vectors import Vectors
+vectors, folder = Vectors(pathlib.Path(sys.argv[1])), pathlib.Path(sys.argv[2])
+options = {"prompts": vectors.prompts, "streaming_vae": True, "store": folder / "store"}
+with tenuto.Engine(vectors.checkpoint, **options) as engine:
+    robots = [engine.session("arm", create=False), engine.load(folder / "arm.tenuto")]
+    actions = [[r.send(vectors.observation(i)).actions for i in (3, 4, 5)] for r in robots]
+    numpy.savez(folder / "out.npz", actions=actions, video=robots[0].video())
+"""
+
+
+def test_a_stored_or_saved_robot_goes_on_in_a_new_process(vectors, tmp_path, request):
+    model = dreamzero.load(vectors.checkpoint, prompts=vectors.prompts, streaming_vae=True)
+    with tenuto.Engine(model, store=tmp_path / "store") as engine:
+        robot = engine.session("arm")
+        play(robot, vectors, range(3))
+        robot.save(tmp_path / "arm.tenuto")
+        twin = robot.fork()
+        expected, video = play(twin, vectors, (3, 4, 5)), twin.video()
+    command = [sys.executable, "-c", RESUME, vectors.checkpoint.parent, tmp_path]
+    subprocess.run(command, check=True, cwd=request.config.rootpath)
+    resumed = np.load(tmp_path / "out.npz")
+    assert resumed["actions"].tolist() == [expected, expected]
+    assert np.array_equal(resumed["video"], video)
+
+
+def test_a_snapshot_made_with_other_prompts_is_refused(
+    vectors, engine, shrunk_checkpoint, tmp_path
+):
+    engine.session().save(tmp_path / "arm.tenuto")
+    other = tenuto.Engine(shrunk_checkpoint, prompts={"template": "{instruction}", "negative": ""})
+    with pytest.raises(tenuto.CorruptSnapshot, match="different config"):
+        other.load(tmp_path / "arm.tenuto")
