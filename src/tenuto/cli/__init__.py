@@ -7,6 +7,7 @@ import typer
 
 from tenuto.cli.chat import chat
 from tenuto.cli.demo import demo
+from tenuto.cli.serve import serve
 from tenuto.cli.terminal import report
 from tenuto.errors import TenutoError
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(chat)
+app.command()(serve)
 
 
 def main() -> None:
