@@ -147,7 +147,7 @@ class Residency:
             return checkpoint.values
         assert checkpoint.record
         with self.reading(history):
-            return self.loader.load(checkpoint.record, self.store.get)
+            return self.loader.load(checkpoint.record, self.store.get_all)
 
     def load_object(self, history: History, name: str) -> Value | None:
         _, values, record = history.live[-1]
@@ -155,7 +155,7 @@ class Residency:
             return values.get(name)
         assert record
         with self.reading(history):
-            return self.loader.load_object(name, record.objects[name], self.store.get)
+            return self.loader.load_object(record, name, self.store.get_all)
 
     def wake(self, history: History) -> Values:
         """The present state of a session that a turn has claimed, in memory."""

@@ -8,7 +8,7 @@ from tenuto.engine.history import Checkpoint, History
 from tenuto.engine.residency import Residency
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import format_size
-from tenuto.state.snapshot import Read, Recorder
+from tenuto.state.snapshot import Recorder
 from tenuto.store import CheckpointRecord, ChunkRef, Writer, open_snapshot, writing_snapshot
 
 
@@ -46,7 +46,7 @@ def load(
                 f"{what} holds {format_size(size)} of state, but the whole budget is "
                 f"{format_size(budget_bytes)}; raise `memory`"
             )
-        values = residency.loader.load(present, snapshot.get)
+        values = residency.loader.load(present, snapshot.get_all)
         history.info = {**history.info, "settings": manifest.info.get("settings", {})}
         with residency.store.writing(*key, None, temporary=history.temporary) as writer:
             # Copying checks every chunk, so a file cannot name one that it does not hold.
@@ -59,7 +59,9 @@ def load(
     residency.touch(history)
 
 
-def _copier(read: Read, writer: Writer) -> Callable[[CheckpointRecord], CheckpointRecord]:
+def _copier(
+    read: Callable[[ChunkRef], bytes], writer: Writer
+) -> Callable[[CheckpointRecord], CheckpointRecord]:
     copied: dict[bytes, ChunkRef] = {}
 
     def copy_chunk(ref: ChunkRef) -> ChunkRef:

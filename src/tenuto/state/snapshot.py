@@ -1,9 +1,6 @@
 """Turns values into the store's records and back, for every kind of state object."""
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -12,10 +9,7 @@ from tenuto.state.base import Chunk, StateObject, Value, Values
 from tenuto.store import CheckpointRecord, ChunkRef, ObjectRecord, Writer
 
 Objects = Mapping[str, StateObject]
-Read = Callable[[ChunkRef], bytes]
-
-READERS = 8
-READ_AHEAD_BYTES = 6 * 2**20
+Read = Callable[[Sequence[ChunkRef]], Iterable[bytes]]
 
 _RESET = {"reset": True}
 
@@ -39,10 +33,15 @@ class Recorder:
 
 
 class Loader:
-    """Loads checkpoints so that chunks with equal bytes are one chunk in memory too."""
+    """Loads checkpoints so that chunks with equal bytes are one chunk in memory too.
 
-    def __init__(self, objects: Objects) -> None:
+    An object that a checkpoint lacks takes its value from `initial`, so that a model can gain
+    objects and still open its old sessions.
+    """
+
+    def __init__(self, objects: Objects, initial: Values | None = None) -> None:
         self.objects = objects
+        self._initial = initial or {}
         self._live: WeakValueDictionary[tuple[str, bytes], Chunk] = WeakValueDictionary()
 
     def remember(self, values: Values, committed: CheckpointRecord) -> None:
@@ -50,9 +49,9 @@ class Loader:
 
         Not before the commit: another session would build on a file that is not yet synced.
         """
-        for name, value in values.items():
-            stored = committed.objects[name]
-            for chunk, ref in zip(value.chunks, stored.chunks, strict=True):
+        for name, stored in committed.objects.items():
+            chunks = values[name].chunks if name in values else ()
+            for chunk, ref in zip(chunks, stored.chunks, strict=True):
                 if chunk.ref is not ref or (stored.kind, ref.digest) not in self._live:
                     chunk.ref = ref
                     self._live[stored.kind, ref.digest] = chunk
@@ -71,7 +70,7 @@ class Loader:
     def check_names(self, checkpoint: CheckpointRecord) -> None:
         declared = {name: item.kind for name, item in self.objects.items()}
         stored = {name: item.kind for name, item in checkpoint.objects.items()}
-        if declared != stored:
+        if declared != {name: declared[name] for name in self._initial} | stored:
             raise CorruptSnapshot(
                 f"the stored state holds {stored}, but this one is {declared}; "
                 "load it into a state with the same objects"
@@ -79,40 +78,22 @@ class Loader:
 
     def load(self, checkpoint: CheckpointRecord, read: Read) -> Values:
         self.check_names(checkpoint)
-        loaded = (
-            (n, self.load_object(n, stored, read)) for n, stored in checkpoint.objects.items()
-        )
-        return {name: value for name, value in loaded if value}
+        loaded = {name: self.load_object(checkpoint, name, read) for name in self.objects}
+        return {name: value for name, value in loaded.items() if value}
 
-    def load_object(self, name: str, stored: ObjectRecord, read: Read) -> Value | None:
+    def load_object(self, checkpoint: CheckpointRecord, name: str, read: Read) -> Value | None:
+        if (stored := checkpoint.objects.get(name)) is None:
+            return self._initial[name]
         if stored.meta == _RESET:
             return None
         item = self.objects[name]
         chunks = {ref.digest: self._live.get((item.kind, ref.digest)) for ref in stored.chunks}
         missing = {ref.digest: ref for ref in stored.chunks if chunks[ref.digest] is None}
-        with closing(_read_ahead(read, list(missing.values()))) as documents:
-            for ref, document in zip(missing.values(), documents, strict=True):
-                chunk = item.decode(document)
-                chunk.ref = ref
-                chunks[ref.digest] = self._live.setdefault((item.kind, ref.digest), chunk)
+        for ref, document in zip(missing.values(), read(list(missing.values())), strict=True):
+            chunk = item.decode(document)
+            chunk.ref = ref
+            chunks[ref.digest] = self._live.setdefault((item.kind, ref.digest), chunk)
         value = Value(stored.meta, tuple(chunks[ref.digest] for ref in stored.chunks))
         if not item.is_valid(value):
             raise CorruptSnapshot(f"the stored {name!r} does not agree with its own description")
         return value
-
-
-def _read_ahead(read: Read, refs: Iterable[ChunkRef]) -> Generator[bytes, None, None]:
-    """Other threads read and verify a few chunks while the caller decodes the one before."""
-    refs = list(refs)
-    if sum(ref.data is None for ref in refs) < 3:
-        yield from map(read, refs)
-        return
-    window = min(max(READ_AHEAD_BYTES // (max(ref.size for ref in refs) + 1), 1), READERS)
-    pending: deque[Future[bytes]] = deque()
-    with ThreadPoolExecutor(window, "tenuto-read") as readers:
-        for ref in refs:
-            pending.append(readers.submit(read, ref))
-            if len(pending) > window:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -130,7 +130,7 @@ class State:
         self._require_between_turns("load")
         with open_snapshot(path) as snapshot:
             loader, records = Loader(self._objects), snapshot.manifest.checkpoints
-            *earlier, current = [loader.load(each, snapshot.get) for each in records]
+            *earlier, current = [loader.load(each, snapshot.get_all) for each in records]
         thaw(self, current)
         self._keep(tuple(earlier))
         self._turns = records[-1].turn

@@ -1,10 +1,10 @@
 """The few operations that the store needs from a folder or a bucket."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from tenuto.store.records import Bytes
+from tenuto.store.records import Bytes, ChunkRef
 
 HEADS = "heads"
 CHUNKS = "chunks"
@@ -78,6 +78,9 @@ class Backend(Protocol):
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Run many small requests, side by side if that is faster."""
+
+    def stream(self, read: Callable[[ChunkRef], R], refs: Sequence[ChunkRef]) -> Iterator[R]:
+        """Like `map` over chunks, but lazily, with a few under way ahead of the caller."""
 
     def load(self, key: str) -> Slot: ...
 

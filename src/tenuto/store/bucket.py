@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -13,9 +13,10 @@ from obstore.store import S3Store
 
 from tenuto.errors import InvalidInput, StoreError
 from tenuto.store.backend import HEADS, NAMES, TOMBSTONE, Entry, R, Slot, T
-from tenuto.store.records import Bytes
+from tenuto.store.records import Bytes, ChunkRef
 
 REQUESTS_AT_ONCE = 16
+READ_AHEAD_BYTES = 12 * 2**20
 TOMBSTONE_BYTES = len(TOMBSTONE) + 32
 
 
@@ -95,6 +96,12 @@ class Bucket:
             return [function(item) for item in items]
         with ThreadPoolExecutor(REQUESTS_AT_ONCE, "tenuto-bucket") as pool:
             return list(pool.map(function, items))
+
+    def stream(self, read: Callable[[ChunkRef], R], refs: Sequence[ChunkRef]) -> Iterator[R]:
+        largest = max((ref.size for ref in refs), default=0)
+        window = min(READ_AHEAD_BYTES // (largest + 1) + 1, 4 * REQUESTS_AT_ONCE)
+        for start in range(0, len(refs), window):
+            yield from self.map(read, refs[start : start + window])
 
     def load(self, key: str) -> Slot:
         with self._errors(), suppress(FileNotFoundError):

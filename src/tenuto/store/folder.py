@@ -4,14 +4,14 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tenuto.errors import NotFound, StoreError
-from tenuto.store.backend import HEADS, NAMES, NONCE, TOMBSTONE, Entry, R, Slot, T
-from tenuto.store.records import Bytes, checksum
+from tenuto.store.backend import CHUNKS, HEADS, NAMES, NONCE, TOMBSTONE, Entry, R, Slot, T
+from tenuto.store.records import Bytes, ChunkRef, checksum
 
 STAGING = "staging"
 STAGING_SECONDS = 3600
@@ -124,6 +124,14 @@ class Folder:
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [function(item) for item in items]
+
+    def stream(self, read: Callable[[ChunkRef], R], refs: Sequence[ChunkRef]) -> Iterator[R]:
+        # The kernel reads ahead; threads would lose more to the interpreter's lock than they gain.
+        for ref in refs if hasattr(os, "posix_fadvise") else ():
+            if ref.name:
+                with suppress(OSError), (self._areas[CHUNKS] / ref.name).open("rb", 0) as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+        return map(read, refs)
 
     def load(self, key: str) -> Slot:
         data = self.get(HEADS, key)

@@ -3,7 +3,7 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -122,6 +122,9 @@ class Snapshot:
     def get(self, ref: ChunkRef) -> bytes:
         """A chunk's bytes, verified. Thread-safe."""
         return self._read(self._places[ref.digest][0], ref, f"chunk {ref.digest.hex()[:16]}")
+
+    def get_all(self, refs: Iterable[ChunkRef]) -> Iterator[bytes]:
+        return map(self.get, refs)
 
     def _read(self, offset: int, ref: ChunkRef, what: str) -> bytes:
         data = b""

@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -99,6 +99,10 @@ class Store:
     def get(self, ref: ChunkRef) -> bytes:
         """A chunk's bytes, verified."""
         return read_chunk(self.backend, ref)
+
+    def get_all(self, refs: Sequence[ChunkRef]) -> Iterator[bytes]:
+        """The same for many, faster, and with little in memory at once."""
+        return self.backend.stream(self.get, refs)
 
     def delete(self, tenant: str, id: str, head: Head | None = None) -> None:
         """Delete a session, even a damaged one; or, given `head`, only that version of it."""
