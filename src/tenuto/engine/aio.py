@@ -171,6 +171,7 @@ class AsyncStream(StreamBase):
         try:
             transaction = await self._begin()
             task = transaction.task
+            transaction.pull()
             await self._wait(lambda: task.outputs or task.done)
             if task.outputs and not task.cancelled:
                 return transaction.read()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tenuto.engine.scheduler import Scheduler
+from tenuto.ops.work import Chore
 
 
 @contextmanager
@@ -33,6 +34,12 @@ class Driver:
         self._changed = threading.Condition()
         self._step_began: float | None = None
         self._step_is_due = False
+        self._local = threading.local()
+
+    @property
+    def is_driving(self) -> bool:
+        """Whether this thread is inside a step or a chore."""
+        return getattr(self._local, "driving", False)
 
     @property
     def step_seconds(self) -> float:
@@ -59,29 +66,27 @@ class Driver:
 
         while not until():
             with interrupts_deferred():
-                job: Callable[[], object] | None = None
                 with self._changed:
-                    if has_chore():
-                        job = self._scheduler.chores.popleft()
-                    elif can_step():
-                        job, self._step_began = self._step, time.monotonic()
-                        self._step_is_due = False
-                if job == self._step:
-                    self._step()
-                elif job:
-                    try:
-                        job()
-                    finally:
-                        self.poke()
+                    chore = self._scheduler.chores.popleft() if has_chore() else None
+                    if stepping := not chore and can_step():
+                        self._step_began, self._step_is_due = time.monotonic(), False
+                if chore or stepping:
+                    self._do(chore)
             with self._changed:
                 self._changed.wait_for(lambda: until() or has_chore() or can_step())
 
-    def _step(self) -> None:
-        progressed = True
+    def _do(self, chore: Chore | None) -> None:
+        """Run the chore, or else a step."""
+        self._local.driving = progressed = True
         try:
-            progressed = self._scheduler.step()
+            if chore:
+                chore()
+            else:
+                progressed = self._scheduler.step()
         finally:
+            self._local.driving = False
             with self._changed:
-                self._step_began = None
+                if not chore:
+                    self._step_began = None
                 self._step_is_due |= progressed
                 self._changed.notify_all()

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 from weakref import WeakValueDictionary
@@ -51,16 +51,14 @@ class Runtime:
             item.budget = self.pool.budget
 
         self.storage = Storage(store)
-        loader = Loader(objects_of(self.template))
+        loader = Loader(objects_of(self.template), freeze(self.template))
         self.residency = Residency(
             self.storage, loader, model.identity, self.counters, every_turn=every_turn
         )
         self.registry = Registry(self.residency, expire_after)
         self.scheduler = Scheduler(self.pool.budget, model.step_tokens, self.counters)
         self.driver = Driver(self.scheduler)
-        self.pool.budget.relieve = lambda: (
-            self.registry.sweep() or self.residency.spill_one() or self.scheduler.preempt()
-        )
+        self.pool.budget.relieve = self._relieve
 
         self._prefixes = PrefixIndex(self.pool) if prefix_cache and model.cache_groups else None
         self._stored_prefixes = None
@@ -73,6 +71,20 @@ class Runtime:
         if self.closed:
             raise Conflict("this engine is closed; create another")
         self.registry.sweep()
+
+    def wait(self, until: Callable[[], object]) -> None:
+        self.driver.drive(until, steps=self.callers_drive, chores=self.callers_drive)
+
+    def _relieve(self) -> bool:
+        if self.registry.sweep() or self.residency.spill_one():
+            return True
+        if self.driver.is_driving:
+            return self.scheduler.preempt()
+        # A call outside any turn, such as a rewind, outwaits the turns that hold the memory.
+        moving = [task for task in self.scheduler.active if not (task.closed or task.paused)]
+        if moving:
+            self.wait(lambda: any(task.closed or task.paused for task in moving))
+        return bool(moving)
 
     def scope(self, tenant: str) -> Scope:
         recall = self._stored_prefixes.recall if self._stored_prefixes else lambda *_: None

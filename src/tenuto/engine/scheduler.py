@@ -257,8 +257,10 @@ class Scheduler:
         task = self._blocked.pop(0)
         work = task.awaiting
         assert isinstance(work, Work | Wake)
-        needed = work.nbytes if isinstance(work, Wake) else work.bytes_needed()
-        task.end(self.budget.refusal(needed))
+        if isinstance(work, Wake):
+            task.end(self.budget.refusal(work.nbytes))
+        elif not work.start_over():
+            task.end(self.budget.refusal(work.bytes_needed()))
         return True
 
 

@@ -15,7 +15,7 @@ from tenuto.engine.runtime import Runtime
 from tenuto.engine.stats import SessionInfo
 from tenuto.engine.stream import Stream
 from tenuto.engine.transaction import Body, Transaction
-from tenuto.errors import Conflict, InvalidInput
+from tenuto.errors import Conflict, InvalidInput, NotFound
 from tenuto.state.state import objects_of
 
 
@@ -24,13 +24,14 @@ class Session:
 
     def __init__(self, runtime: Runtime, history: History) -> None:
         self._runtime = runtime
-        self._history = history
+        self._entry = history
+        self._created = history.info.get("created")
         if history.temporary:
             weakref.finalize(self, runtime.registry.abandoned.append, history)
 
     @property
     def id(self) -> str:
-        return self._history.id
+        return self._entry.id
 
     @property
     def turns(self) -> int:
@@ -125,7 +126,7 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._history.temporary and not self._runtime.closed:
+        if self._entry.temporary and not self._runtime.closed:
             if task := self._history.task:
                 task.cancelled = True
                 self._runtime.driver.poke()
@@ -137,6 +138,12 @@ class Session:
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"
+
+    @property
+    def _history(self) -> History:
+        if self._entry.info.get("created") != self._created:
+            raise NotFound(f"session {self.id!r} was deleted; its id now names another")
+        return self._entry
 
     def _verb(self, name: str) -> Callable[..., Transaction]:
         method = None if name.startswith("_") else getattr(self._runtime.model, name, None)

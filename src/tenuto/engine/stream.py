@@ -42,6 +42,7 @@ class Stream(StreamBase):
             raise StopIteration
         task = self._transaction.task
         try:
+            self._transaction.pull()
             self._transaction.wait(lambda: task.outputs or task.done)
             if task.outputs and not task.cancelled:
                 return self._transaction.read()

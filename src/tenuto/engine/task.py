@@ -24,8 +24,7 @@ class Wake:
 
 
 class Task:
-    """The caller sets `cancelled`, `stopped` and `closed` and reads `outputs`; the scheduler
-    does the rest."""
+    """The caller reads `outputs` and sets the last four flags; the scheduler does the rest."""
 
     def __init__(self, generator: Turn[Any], scope: Scope, streaming: bool) -> None:
         self.generator = generator
@@ -48,6 +47,8 @@ class Task:
         self.result: Any = None
         self.error: BaseException | None = None
 
+        self.pulling = False
+        """The reader is waiting for an output, so it will commit if there is none left."""
         self.cancelled = False
         self.stopped = False
         self.closed = False
@@ -56,14 +57,11 @@ class Task:
     @property
     def paused(self) -> bool:
         """Only its reader can move it on."""
-        if self.stopped or not self.outputs:
+        if self.stopped or not self.streaming:
             return False
-        return self.done or isinstance(self.awaiting, Heard) or len(self.outputs) >= RUN_AHEAD
-
-    @property
-    def may_await_reader(self) -> bool:
-        """Whether the read that was just made can have ended a pause."""
-        return not isinstance(self.awaiting, Work) or len(self.outputs) >= RUN_AHEAD - 1
+        if self.done or isinstance(self.awaiting, Heard):
+            return bool(self.outputs) or not self.pulling
+        return len(self.outputs) >= RUN_AHEAD
 
     @property
     def pins_session(self) -> bool:

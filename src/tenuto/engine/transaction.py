@@ -6,9 +6,10 @@ from typing import Any
 from tenuto.engine.driver import interrupts_deferred
 from tenuto.engine.history import Checkpoint, History
 from tenuto.engine.runtime import Runtime
-from tenuto.engine.task import Task, Wake, drop_locals
+from tenuto.engine.task import RUN_AHEAD, Task, Wake, drop_locals
 from tenuto.errors import Conflict
 from tenuto.ops.model import Turn
+from tenuto.ops.work import Work
 from tenuto.state.base import Values
 from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
 
@@ -41,13 +42,19 @@ class Transaction:
         return self._runtime.residency.is_durable(self._history)
 
     def wait(self, until: Callable[[], object]) -> None:
-        drives = self._runtime.callers_drive
-        self._runtime.driver.drive(until, steps=drives, chores=drives)
+        self._runtime.wait(until)
+
+    def pull(self) -> None:
+        """Say that the reader is about to wait for an output."""
+        self.task.pulling = True
+        if not isinstance(self.task.awaiting, Work):
+            self._runtime.driver.poke()
 
     def read(self) -> Any:
         """Take the oldest output."""
+        self.task.pulling = False
         output = self.task.outputs.popleft()
-        if self.task.may_await_reader:
+        if len(self.task.outputs) >= RUN_AHEAD - 1:
             self._runtime.driver.poke()
         return output
 

@@ -35,6 +35,7 @@ class Forward(Work):
         self._published = 0
         self._recalled = False
         self._holds_committed = True
+        self._started_over = False
         # The last token always runs, since its logits are wanted.
         self._cut(min(reusable, kv.sequence.seen, len(tokens) - 1))
         self._inherited = kv.sequence.seen
@@ -50,7 +51,7 @@ class Forward(Work):
     def look_up(self, scope: Scope) -> Chore | None:
         if self._scope is None:
             self._enter(scope)
-        if not (scope.prefixes and self._lineage) or self.pending == 1:
+        if not (scope.prefixes and self._lineage) or self.pending == 1 or self._started_over:
             return None
         sequence = self._kv.sequence
         first = sequence.seen // PAGE_TOKENS
@@ -108,6 +109,15 @@ class Forward(Work):
         self._cut(0)
         self._kv.commit()
         self._inherited, self._holds_committed = 0, False
+        return True
+
+    def start_over(self) -> bool:
+        """Copying a shared last page takes one page more than computing every row afresh."""
+        if self._started_over:
+            return False
+        self._started_over = True
+        while self.preempt():
+            pass
         return True
 
     def _cut(self, length: int) -> None:

@@ -76,6 +76,10 @@ class Work(ABC):
         """Drop something that can be computed again, and say whether there was any."""
         return False
 
+    def start_over(self) -> bool:
+        """The last resort before a refusal: let go of all that it holds, if that might help."""
+        return False
+
     @property
     def holds_committed(self) -> bool:
         """False once preemption has let go of the session's committed pages too."""
