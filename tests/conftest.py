@@ -24,3 +24,25 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("TENUTO_FORBID_SKIPS"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from tests.tiny_models import tiny_llama
+
+    return tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    """One token a byte, and 8 KiB a page."""
+    from tenuto.api import load_model
+
+    return load_model(tiny_folder)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from tenuto.api import load_model
+
+    return load_model("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -1,0 +1,62 @@
+import copy
+
+import tenuto
+
+PAGE = 8192
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+SAMPLED = {"temperature": 0.9, "top_p": 0.95, "seed": 7, "max_tokens": 12, "ignore_eos": True}
+
+
+class Watched:
+    """A real decoder that logs its batches, and calls `before_step` so that a test can fail one."""
+
+    def __init__(self, decoder):
+        self._decoder = decoder
+        self.batches = []
+        self.before_step = lambda segments: None
+
+    def __getattr__(self, name):
+        return getattr(self._decoder, name)
+
+    def step(self, arenas, segments):
+        self.batches.append([len(segment.tokens) for segment in segments])
+        self.before_step(segments)
+        return self._decoder.step(arenas, segments)
+
+    def fail_after(self, steps, error=RuntimeError):
+        at = len(self.batches) + steps
+
+        def fail(segments):
+            if len(self.batches) > at:
+                raise error("injected")
+
+        self.before_step = fail
+
+    def heal(self):
+        self.before_step = lambda segments: None
+
+
+def watched(model, step_tokens=None):
+    model = copy.copy(model)
+    model.decoder = Watched(model.decoder)
+    model.step_tokens = step_tokens or model.step_tokens
+    return model
+
+
+def bits(reply):
+    return reply.text, reply.token_ids, reply.logprobs
+
+
+def cold(model, texts, options=GREEDY, **settings):
+    """The replies of one chat, alone in a new engine with no prefix cache."""
+    with tenuto.Engine(model, prefix_cache=False, memory="256MiB") as engine:
+        chat = engine.session(**settings)
+        return [bits(chat.send(text, **options)) for text in texts]
+
+
+def assert_empty(engine):
+    runtime = getattr(engine, "_engine", engine)._runtime
+    stats = runtime.stats()
+    assert (stats.resident_bytes, stats.running, stats.queued) == (0, 0, 0)
+    assert runtime.pool.held_pages == 0
+    runtime.pool.audit()

@@ -1,0 +1,77 @@
+import asyncio
+import threading
+
+import pytest
+
+from tenuto import AsyncEngine, Conflict, InvalidInput
+from tests.engine.support import GREEDY, assert_empty, bits, cold, watched
+
+
+def test_every_verb_is_awaited_and_gives_the_same_bits(tiny_model, tmp_path):
+    expected = cold(tiny_model, ["One", "Two"])
+
+    async def main():
+        async with AsyncEngine(tiny_model, store=tmp_path / "store") as engine:
+            chat = await engine.session("ada")
+            assert bits(await chat.send("One", **GREEDY)) == expected[0]
+            async with chat.stream("Two", **GREEDY) as stream:
+                assert "".join([piece async for piece in stream]) == expected[1][0]
+            await chat.rewind(1)
+            await chat.save(tmp_path / "ada")
+            await chat.suspend()
+            loaded = await engine.load(tmp_path / "ada", "twin")
+            async with await chat.fork() as fork:
+                replies = await engine.send_all(
+                    [(s, "Two") for s in (chat, loaded, fork)], **GREEDY
+                )
+            assert [bits(reply) for reply in replies] == [expected[1]] * 3
+            await loaded.delete()
+            assert [(each.id, each.turns) for each in await engine.sessions()] == [("ada", 2)]
+            with pytest.raises(InvalidInput, match="top_p"):
+                await chat.send("x", top_p=7)
+
+    threads = threading.active_count()
+    asyncio.run(main())
+    assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("steps", range(1, 13, 2))
+def test_cancelling_at_any_step_rolls_back(tiny_model, steps):
+    async def main():
+        async with AsyncEngine(watched(tiny_model, step_tokens=16)) as engine:
+            chat, decoder = await engine.session(), engine.model.decoder
+            reached, cancelled = threading.Event(), threading.Event()
+
+            def hold(segments):
+                if len(decoder.batches) == steps:
+                    reached.set()
+                    cancelled.wait(10)
+
+            decoder.before_step = hold
+            call = asyncio.create_task(chat.send("Never mind.", **GREEDY))
+            assert await asyncio.to_thread(reached.wait, 10)
+            with pytest.raises(Conflict):
+                await chat.send("A second turn")
+            call.cancel()
+            await asyncio.sleep(0)
+            cancelled.set()
+            with pytest.raises(asyncio.CancelledError):
+                await call
+            assert_empty(engine)
+            return bits(await chat.send("Hi", **GREEDY))
+
+    assert [asyncio.run(main())] == cold(tiny_model, ["Hi"])
+
+
+def test_stop_keeps_what_was_read_and_close_keeps_nothing(tiny_model):
+    async def main():
+        async with AsyncEngine(tiny_model) as engine:
+            chat = await engine.session()
+            async with chat.stream("Hi", **GREEDY) as stream:
+                await anext(stream)
+            assert chat.turns == 0
+            async with chat.stream("Hi", **GREEDY) as stream:
+                piece = await anext(stream)
+                assert (await stream.stop()).text == piece == chat.messages[-1]["content"]
+
+    asyncio.run(main())

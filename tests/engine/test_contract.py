@@ -1,0 +1,88 @@
+"""A model that is no chat gets batching, sharing and the budget from the contract alone."""
+
+import pytest
+import torch
+
+from tenuto import Engine, OverBudget
+from tenuto.ops import Call, Model, verb
+from tenuto.state import CacheGroup, FixedState, LatentBuffer, PagedKV, State
+from tests.engine.support import assert_empty
+
+GROUP = CacheGroup(1, 1, 16)
+
+
+class Recorder(Model):
+    cache_groups = (GROUP,)
+    step_tokens = 100
+
+    def __init__(self):
+        self.encoded, self.batches = [], []
+
+    def new_state(self, pool):
+        return State(kv=PagedKV(pool), frames=LatentBuffer(maxlen=2), topic=FixedState())
+
+    def turn_bytes(self, request):
+        return 2 * GROUP.page_bytes + 8000
+
+    def turn(self, state, topic):
+        state.topic.commit((yield Call(self.encode, topic, key=topic)))
+        state.frames.append(torch.ones(1000))
+        return (yield Call(self.attend, state.kv, cost=32, rows=[(state.kv, 32)]))
+
+    def encode(self, topics):
+        self.encoded += topics
+        return [torch.full((1000,), float(len(topic))) for topic in topics]
+
+    def attend(self, caches):
+        self.batches.append(len(caches))
+        rows = torch.ones(32, 1, 16)
+        return [len(kv.update(0, rows, rows)[0]) for kv in caches]
+
+    @verb
+    def count(self, state):
+        return len(state.frames)
+
+    @verb
+    def clear(self, state):
+        state.frames.allocate(2)
+
+
+def test_indivisible_work_batches_within_the_step_and_keyed_work_runs_once():
+    with Engine(model := Recorder()) as engine:
+        sessions = [engine.session() for _ in range(4)]
+        assert engine.send_all(zip(sessions, "aaab", strict=True)) == [32] * 4
+        assert (sorted(model.encoded), sum(model.batches)) == (["a", "b"], 4)
+        assert engine.stats().resident_bytes == 4 * (GROUP.page_bytes + 4000) + 2 * 4000
+        model.batches.clear()
+        engine.send_all(zip(sessions, "aaab", strict=True))
+        assert (len(model.encoded), model.batches) == (2, [3, 1])
+        engine.session(tenant="other").send("a")
+        assert len(model.encoded) == 3
+
+
+def test_a_verb_is_a_turn_only_if_it_changes_the_state():
+    with Engine(Recorder()) as engine:
+        session = engine.session()
+        session.send("a")
+        assert (session.count(), session.turns) == (1, 1)
+        session.clear()
+        assert (session.count(), session.turns) == (0, 2)
+        session.rewind()
+        assert session.count() == 1
+        assert not hasattr(session, "attend")
+
+
+def test_sessions_many_times_the_budget_take_their_turns():
+    with Engine(Recorder(), memory=60_000) as engine:
+        sessions = [engine.session() for _ in range(30)]
+        for turn in range(1, 5):
+            turns = [(session, f"topic {i}") for i, session in enumerate(sessions)]
+            assert engine.send_all(turns) == [32 * turn] * 30
+        with pytest.raises(OverBudget):
+            while True:
+                turns = sessions[0].turns
+                sessions[0].send("a")
+        assert sessions[0].turns == turns
+        for session in sessions:
+            session.delete()
+        assert_empty(engine)

@@ -1,0 +1,157 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tenuto import Engine, OverBudget
+from tenuto.engine.limits import container_headroom
+from tenuto.engine.task import RUN_AHEAD
+from tests.engine.support import GREEDY, PAGE, assert_empty, bits, cold, watched
+
+LONG = GREEDY | {"max_tokens": 400}
+
+
+def test_decodes_go_first_and_a_long_prompt_fills_the_rest_of_each_step(tiny_model):
+    with Engine(watched(tiny_model, step_tokens=50)) as engine:
+        with engine.session().stream("Hi", **LONG) as stream:
+            next(stream)
+            batches = engine.model.decoder.batches
+            batches.clear()
+            engine.session().send("x" * 300, **GREEDY)
+        assert batches[:6] == [[1, 49]] * 6
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_eight_long_replies_finish_in_a_pool_that_holds_two(tiny_model, prefix_cache):
+    texts = [f"{i} is my number" for i in range(8)]
+    with Engine(watched(tiny_model), memory=29 * PAGE, prefix_cache=prefix_cache) as engine:
+        engine.model.decoder.before_step = lambda segments: engine._runtime.pool.audit()
+        replies = engine.send_all([(engine.session(), text) for text in texts], **LONG)
+        assert [bits(r) for r in replies] == [cold(tiny_model, [t], LONG)[0] for t in texts]
+
+
+def test_a_preempted_stream_says_nothing_twice(tiny_model):
+    with Engine(tiny_model, memory=16 * PAGE) as engine:
+        chat = engine.session()
+        chat.send("y" * 100, **GREEDY)
+        with chat.stream("Go on", **GREEDY | {"max_tokens": 250}) as stream:
+            first = next(stream)
+            engine.session().send("z" * 450, **GREEDY)
+            assert engine.stats().preemptions >= 2  # Its own rows, then those it inherited.
+            text = first + "".join(stream)
+        with Engine(tiny_model) as roomy:
+            twin = roomy.session()
+            twin.send("y" * 100, **GREEDY)
+            expected = twin.send("Go on", **GREEDY | {"max_tokens": 250})
+        assert (text, bits(stream.reply)) == (expected.text, bits(expected))
+
+
+def test_a_turn_larger_than_the_budget_is_refused_before_any_work(tiny_model):
+    with Engine(watched(tiny_model), memory=10 * PAGE) as engine:
+        big, small = engine.session(), engine.session()
+        turns = [(big, "x" * 1000), (small, "Hi")]
+        error, reply = engine.send_all(turns, return_exceptions=True, **GREEDY)
+        assert isinstance(error, OverBudget)
+        assert "256.0 KiB" in str(error) and "80.0 KiB" in str(error)
+        assert (big.turns, small.turns) == (0, 1)
+        assert engine.stats().computed == reply.usage.prompt_tokens + 11
+
+
+def test_a_reply_that_outgrows_the_budget_fails_and_leaves_the_session(tiny_model):
+    with Engine(tiny_model, memory=5 * PAGE) as engine:
+        chat = engine.session()
+        chat.send("Hi", **GREEDY)
+        with pytest.raises(OverBudget):
+            chat.send("More", **LONG)
+        assert bits(chat.send("Less", **GREEDY)) == cold(tiny_model, ["Hi", "Less"])[1]
+
+
+def test_idle_sessions_make_way_least_recently_used_first(tiny_model):
+    with Engine(tiny_model, memory=14 * PAGE, prefix_cache=False) as engine:
+        chats = [engine.session(name) for name in "abcd"]
+        for chat in chats:
+            chat.send(chat.id * 80, **GREEDY)
+        assert [chat.resident for chat in chats] == [False, True, True, True]
+        reply = chats[0].send("More", **GREEDY)
+        assert reply.usage.cached_tokens > 80
+        assert bits(reply) == cold(tiny_model, ["a" * 80, "More"])[1]
+        assert chats[3].resident and not chats[1].resident
+
+
+def test_one_failure_fails_no_other_turn_in_its_batch(tiny_model):
+    with Engine(watched(tiny_model), prefix_cache=False) as engine:
+
+        def refuse_long_prompts(segments):
+            if any(len(segment.tokens) > 100 for segment in segments):
+                raise RuntimeError("injected")
+
+        engine.model.decoder.before_step = refuse_long_prompts
+        chats = [engine.session() for _ in range(3)]
+        with pytest.raises(RuntimeError, match="injected"):
+            engine.send_all(zip(chats, ["a", "b" * 100, "c"], strict=True), **GREEDY)
+        assert [chat.turns for chat in chats] == [1, 0, 1]
+        assert chats[2].messages[-1]["content"] == cold(tiny_model, ["c"])[0][0]
+
+
+def test_an_unread_stream_pauses_and_holds_no_one_up(tiny_model):
+    with Engine(tiny_model) as engine:
+        slow = engine.session()
+        with slow.stream("Hi", **LONG | {"max_tokens": 3000}):
+            engine.session().send("Hello", **LONG)
+            assert engine.stats().computed < 400 + 4 * RUN_AHEAD + 50
+        assert slow.turns == 0
+
+
+def test_a_stream_read_to_its_last_piece_but_not_its_end_holds_no_one_up(tiny_model):
+    options = GREEDY | {"logit_bias": {70: 100}}
+    with Engine(tiny_model, memory=12 * PAGE) as engine:
+        with engine.session().stream("y" * 200, **options) as stream:
+            text = "".join(next(stream) for _ in range(12))
+            engine.session().send("z" * 250, **GREEDY)
+            assert list(stream) == []
+        assert stream.reply.text == text
+
+
+def test_threads_that_chat_fork_and_hang_up_under_a_small_budget(tiny_model):
+    def live(seed):
+        rng, chat, texts = random.Random(seed), engine.session(f"user {seed}"), []
+        for _ in range(10):
+            text = rng.choice("ab") * rng.randrange(1, 30)
+            match rng.randrange(5):
+                case 0:
+                    with chat.stream(text, **GREEDY) as stream:
+                        next(stream, None)
+                    texts += [text] * (chat.turns - len(texts))
+                case 1 if texts:
+                    chat.rewind()
+                    texts.pop()
+                case 2:
+                    with chat.fork() as trial:
+                        trial.send(text, **GREEDY)
+                case _ if len(texts) < 5:
+                    chat.send(text, **GREEDY)
+                    texts.append(text)
+        reply = chat.send("End", **GREEDY)
+        chat.delete()
+        return [*texts, "End"], bits(reply)
+
+    with Engine(tiny_model, memory=30 * PAGE) as engine, ThreadPoolExecutor(12) as pool:
+        results = list(pool.map(live, range(36)))
+        assert engine.stats().spills
+        assert_empty(engine)
+    for texts, reply in results:
+        assert reply == cold(tiny_model, texts)[-1]
+
+
+def test_container_limits_count_up_the_tree_and_leave_out_droppable_cache(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/pod/app\n",
+        "sys/fs/cgroup/pod/app/memory.max": "max\n",
+        "sys/fs/cgroup/pod/memory.max": "1000\n",
+        "sys/fs/cgroup/pod/memory.current": "700\n",
+        "sys/fs/cgroup/pod/memory.stat": "anon 500\ninactive_file 200\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert container_headroom(tmp_path) == [500]
