@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from tenuto.cli import sessions
 from tenuto.cli.chat import chat
 from tenuto.cli.demo import demo
 from tenuto.cli.serve import serve
@@ -21,6 +22,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(chat)
 app.command()(serve)
+app.add_typer(sessions.app, name="sessions")
 
 
 def main() -> None:
