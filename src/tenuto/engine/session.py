@@ -168,7 +168,14 @@ class Session:
         with interrupts_deferred(), history.lock:
             history.require_idle()
             history.require_live()
-            residency.replace(history, checkpoints)
+            info, turn = history.info, checkpoints[-1].turn
+            if turn < (info.get("forked_at") or 0):
+                history.info = {**info, "forked_at": turn}
+            try:
+                residency.replace(history, checkpoints)
+            except BaseException:
+                history.info = info
+                raise
 
 
 def _run(transaction: Transaction) -> Any:

@@ -36,7 +36,7 @@ class SessionInfo:
     turns: int
     resident: bool
     parent: str | None
-    """The session that this one was forked from, at its turn `forked_at`."""
+    """The session that this one was forked from. Turns up to `forked_at` came from it."""
     forked_at: int | None
     updated: float
     """Unix time of its last change."""
