@@ -1,7 +1,7 @@
 """What a chat turn returns."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -20,5 +20,22 @@ class Reply:
     """All that was generated, an end token or a stop string's tokens included."""
     logprobs: list[float]
     """One for each token, before temperature, penalties and bias."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     usage: Usage
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's shape: an `id`, and a `function` with a `name` and JSON `arguments`."""
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    """With that option, the likeliest tokens at each position and their logprobs."""
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+
+class Piece(str):
+    """Streamed text, when `top_logprobs` was given."""
+
+    tokens: list[Scored]
+    """Those generated since the piece before."""

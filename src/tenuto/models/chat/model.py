@@ -9,14 +9,16 @@ from tenuto.errors import ContextOverflow, InvalidInput
 from tenuto.kernels.batch import Decoder
 from tenuto.memory.prefix import common_prefix
 from tenuto.memory.sequence import pages_for
+from tenuto.models.chat.draft import Draft
+from tenuto.models.chat.grammar import Grammars
 from tenuto.models.chat.messages import Message, parse_messages, parse_text
 from tenuto.models.chat.options import Options
-from tenuto.models.chat.sampling import Sampler
-from tenuto.models.chat.text import TextStream
+from tenuto.models.chat.receipts import KEPT_RECEIPTS, Receipt
 from tenuto.models.chat.tokenizer import ChatTokenizer
+from tenuto.models.chat.tools import CallReader, Tool, ToolTemplate, parse_tools
 from tenuto.ops.forward import Forward
-from tenuto.ops.model import Heard, Model, Turn, refuse_unknown
-from tenuto.ops.reply import Reply, Usage
+from tenuto.ops.model import Heard, Model, Turn, refuse_unknown, verb
+from tenuto.ops.reply import Reply
 from tenuto.state import FixedState, LatentBuffer, PagedKV, PagePool, State
 
 # Only for estimating a turn's memory before it is tokenised and its reply is known.
@@ -29,11 +31,15 @@ class ChatState(State):
     kv: PagedKV
     tokens: FixedState
     """The tokens that the rows of `kv` were computed from, and perhaps some more."""
+    tools: FixedState
+    receipts: LatentBuffer
+    note: FixedState
 
 
 class Request(NamedTuple):
     messages: list[Message]
     options: Options
+    receipt: Receipt | None
 
     @property
     def characters(self) -> int:
@@ -46,6 +52,8 @@ class ChatModel(Model):
     ) -> None:
         self.decoder = decoder
         self.tokenizer = tokenizer
+        self.template = ToolTemplate(tokenizer)
+        self.grammars = Grammars(tokenizer, self.template, decoder.vocab_size)
         self.cache_groups = decoder.cache_groups
         self.arithmetic = decoder.arithmetic
         self._identity = {**identity, "tokenizer": tokenizer.identity}
@@ -55,23 +63,37 @@ class ChatModel(Model):
         return self._identity
 
     def new_state(self, pool: PagePool) -> ChatState:
-        kv = PagedKV(pool, self.decoder.max_context)
-        return ChatState(messages=LatentBuffer(), kv=kv, tokens=FixedState(np.zeros(0, np.int32)))
+        return ChatState(
+            messages=LatentBuffer(),
+            kv=PagedKV(pool, self.decoder.max_context),
+            tokens=FixedState(np.zeros(0, np.int32)),
+            tools=FixedState(),
+            receipts=LatentBuffer(KEPT_RECEIPTS),
+            note=FixedState(),
+        )
 
     def start(self, state: ChatState, /, **settings: Any) -> None:
-        refuse_unknown("session setting", settings, ("system", "messages"))
+        refuse_unknown("session setting", settings, ("system", "messages", "tools"))
         if "system" in settings:
             system = parse_text(settings["system"], "system")
             state.messages.append({"role": "system", "content": system})
         state.messages.extend(parse_messages(settings.get("messages", [])))
+        if tools := parse_tools(settings.get("tools", [])):
+            self.grammars.constraint(Options(), tools)
+            state.tools.commit(tools)
 
     def prepare(self, content: Any, /, **options: Any) -> Request:
         given = options.pop("messages", None)
         messages = [] if given is None else parse_messages(given)
         if content is not None:
             messages.append({"role": "user", "content": parse_text(content, "the message")})
-        request = Request(messages, Options.parse(options, self.decoder.vocab_size))
+        parsed = Options.parse(options, self.decoder.vocab_size)
+        request = Request(messages, parsed, Receipt.of(messages, parsed))
         self._refuse_if_hopeless(request.characters)
+        if len(messages) > self.decoder.max_context:
+            raise self._overflow(f"{len(messages)} messages")
+        # The turn then finds its grammar compiled, and does not hold up its batch.
+        self.grammars.constraint(parsed, [] if parsed.tools is None else parsed.offered_tools([]))
         return request
 
     def turn_bytes(self, request: Request, /) -> int:
@@ -80,51 +102,50 @@ class ChatModel(Model):
         return (pages_for(tokens) + 1) * sum(group.page_bytes for group in self.cache_groups)
 
     def turn(self, state: ChatState, request: Request, /) -> Turn[Reply]:
-        options = request.options
-        tokens = self._prompt([*state.messages.view(), *request.messages])
+        options, receipt = request.options, request.receipt
+        if receipt and (reply := receipt.find(state.receipts)):
+            yield reply.text or None
+            return reply
+
+        tools = options.offered_tools(state.tools.view() or [])
+        tokens = self._prompt([*state.messages.view(), *request.messages], tools, options)
         prompt_tokens = len(tokens)
-        room = self.decoder.max_context - prompt_tokens
-        limit = min(room, options.max_tokens or room)
         reusable = common_prefix(state.tokens.view().tolist(), tokens)
         forward = Forward(self.decoder, state.kv, tokens, reusable, options.cache_salt)
-        sampler, text = Sampler(options, tokens), TextStream(self.tokenizer.decode, options.stop)
+        draft = self._draft(tokens, tools, options)
 
-        logprobs: list[float] = []
-        pieces: list[tuple[str, int]] = []  # Each with the number of tokens generated by then.
         logits = yield forward
         cached_tokens = max(prompt_tokens - forward.computed, 0)
-        while True:
-            tokens.append(token := sampler.pick(logits))
-            logprobs.append(float(logits.values[token]) - logits.log_total)
-            at_end = token in self.tokenizer.end_tokens and not options.ignore_eos
-            piece = "" if at_end else text.push(token)
-            if last := at_end or text.hit_stop or len(logprobs) == limit:
-                piece += text.flush()
-            if piece:
-                pieces.append((piece, len(logprobs)))
-            wants_more = yield piece or None
-            if last or not wants_more:
-                break
+        while (yield draft.extend(logits)) and not draft.finished:
             logits = yield forward
+        reply = draft.reply((yield Heard()), cached_tokens)
 
-        heard = yield Heard()
-        cut_short = not last or heard < len(pieces)
-        kept = len(logprobs) if not cut_short else pieces[heard - 1][1] if heard else 0
-        said = "".join(piece for piece, _ in pieces[:heard])
-        state.messages.extend([*request.messages, {"role": "assistant", "content": said}])
+        calls = {"tool_calls": reply.tool_calls} if reply.tool_calls else {}
+        said = {"role": "assistant", "content": reply.text, **calls}
+        state.messages.extend([*request.messages, said])
         state.tokens.commit(np.array(tokens, np.int32))
-        return Reply(
-            text=said,
-            token_ids=tokens[prompt_tokens : prompt_tokens + kept],
-            logprobs=logprobs[:kept],
-            finish_reason="stop" if at_end or text.hit_stop or cut_short else "length",
-            usage=Usage(prompt_tokens, cached_tokens, kept),
-        )
+        if receipt:
+            receipt.keep(state.receipts, reply)
+        return reply
 
-    def _prompt(self, messages: list[Message]) -> list[int]:
+    @verb
+    def annotate(self, state: ChatState, note: Any, /) -> None:
+        """Keep data with the session that the model never sees. `view("note")` reads it."""
+        state.note.commit(note)
+
+    def _draft(self, tokens: list[int], tools: list[Tool], options: Options) -> Draft:
+        room = self.decoder.max_context - len(tokens)
+        limit = min(room, options.max_tokens or room)
+        constraint = self.grammars.constraint(options, tools)
+        reader = CallReader(self.template.syntax, tools) if tools else None
+        return Draft(self.tokenizer, options, tokens, limit, constraint, reader)
+
+    def _prompt(self, messages: list[Message], tools: list[Tool], options: Options) -> list[int]:
         if not messages:
             raise InvalidInput("there is nothing to answer; send text, or messages=")
-        text = self.tokenizer.render(messages)
+        if options.instructions:
+            messages = [{"role": "system", "content": options.instructions}, *messages]
+        text = self.template.render(messages, tools)
         self._refuse_if_hopeless(len(text))
         tokens = self.tokenizer.encode(text)
         if not tokens:

@@ -6,10 +6,13 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from tenuto.errors import InvalidInput
+from tenuto.models.chat.messages import parse_text
+from tenuto.models.chat.tools import Tool, as_json, parse_tools
 from tenuto.ops.model import refuse_unknown
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_TOP_LOGPROBS = 20
 
 _Rule = tuple[type, Callable[[Any], bool], str]
 _RULES: dict[str, _Rule] = {
@@ -23,6 +26,9 @@ _RULES: dict[str, _Rule] = {
     "frequency_penalty": (Real, lambda x: -2 <= x <= 2, "a number from -2 to 2"),
     "repetition_penalty": (Real, lambda x: 0.01 <= x <= 100, "a number from 0.01 to 100"),
     "cache_salt": (str, lambda text: True, "text"),
+    "top_logprobs": (Integral, lambda n: 0 <= n <= MAX_TOP_LOGPROBS, "an integer from 0 to 20"),
+    "parallel_tool_calls": (bool, lambda flag: True, "True or False"),
+    "idempotency_key": (str, lambda text: 0 < len(text) <= 255, "text of 1 to 255 characters"),
 }
 
 
@@ -40,6 +46,17 @@ class Options:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     cache_salt: str = ""
+    top_logprobs: int | None = None
+    instructions: str | None = None
+    """A system message that goes before all others, for this turn alone."""
+    tools: list[Tool] | None = None
+    """In place of the session's, for this turn."""
+    tool_choice: str | tuple[str] = "auto"
+    """Also "none", "required", or the name of one tool in a tuple."""
+    parallel_tool_calls: bool = True
+    response_format: dict[str, Any] | None = None
+    """As a JSON schema."""
+    idempotency_key: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], vocab_size: int) -> Self:
@@ -50,7 +67,25 @@ class Options:
             _check(name, options[name], _RULES[name])
         options["stop"] = _parse_stop(options.get("stop", ()))
         options["logit_bias"] = _parse_bias(options.get("logit_bias", {}), vocab_size)
+        for name, parse in _PARSERS.items():
+            if name in options:
+                options[name] = parse(options[name])
         return cls(**options)
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def offered_tools(self, of_session: list[Tool]) -> list[Tool]:
+        tools = of_session if self.tools is None else self.tools
+        if self.forces_call and not tools:
+            raise InvalidInput("tool_choice asks for a call, but there are no tools; give some")
+        names = [tool["function"]["name"] for tool in tools]
+        if isinstance(self.tool_choice, tuple) and self.tool_choice[0] not in names:
+            raise InvalidInput(
+                f"tool_choice names {self.tool_choice[0]!r:.80}, but the tools are {names!r:.200}"
+            )
+        return [] if self.tool_choice == "none" else tools
 
 
 def _check(name: str, value: Any, rule: _Rule) -> None:
@@ -84,3 +119,37 @@ def _parse_bias(bias: object, vocab_size: int) -> dict[int, float]:
         _check("each value of logit_bias", value, is_bias)
         parsed[int(token)] = float(value)
     return parsed
+
+
+def _parse_choice(choice: object) -> str | tuple[str]:
+    match choice:
+        case str("auto" | "none" | "required"):
+            return choice
+        case {"type": "function", "function": {"name": str(name)}}:
+            return (name,)
+    raise InvalidInput(
+        'tool_choice must be "auto", "none", "required" or '
+        '{"type": "function", "function": {"name": ...}}'
+    )
+
+
+def _parse_format(response_format: object) -> dict[str, Any] | None:
+    match as_json(response_format, "response_format"):
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object", **rest} if not rest:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise InvalidInput(
+        'response_format must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"schema": {...}}}'
+    )
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "instructions": lambda text: parse_text(text, "instructions"),
+    "tools": parse_tools,
+    "tool_choice": _parse_choice,
+    "response_format": _parse_format,
+}

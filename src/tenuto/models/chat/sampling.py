@@ -20,8 +20,10 @@ class Sampler:
         self._context = set(prompt) if options.repetition_penalty != 1 else set()
         self._penalises_counts = bool(options.presence_penalty or options.frequency_penalty)
 
-    def pick(self, logits: Logits) -> int:
+    def pick(self, logits: Logits, allowed: np.ndarray | None = None) -> int:
         scores = self._adjusted(logits.values)
+        if allowed is not None:
+            scores = np.where(allowed, scores, -np.inf)
         if self._options.temperature:
             token = self._sample(scores)
         else:
@@ -70,6 +72,11 @@ class Sampler:
         else:
             return None
         return best[: np.searchsorted(np.cumsum(weights[best], dtype=np.float64), mass) + 1]
+
+
+def likeliest(logits: Logits, count: int) -> list[tuple[int, float]]:
+    tokens = _largest(logits.values, count).tolist() if count else []
+    return [(token, float(logits.values[token]) - logits.log_total) for token in tokens]
 
 
 def _largest(weights: np.ndarray, count: int) -> np.ndarray:

@@ -40,11 +40,11 @@ class TextStream:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.hit_stop = True
             return text[: min(found)]
-        safe = min((_could_begin_at(text, stop) for stop in self._stops), default=len(text))
+        safe = min((could_begin_at(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
 
-def _could_begin_at(text: str, stop: str) -> int:
+def could_begin_at(text: str, stop: str) -> int:
     starts = range(max(len(text) - len(stop) + 1, 0), len(text))
     return next((at for at in starts if stop.startswith(text[at:])), len(text))

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from tenuto.errors import InvalidInput
 from tenuto.identity import digest
@@ -32,10 +33,13 @@ class ChatTokenizer:
         content = json.loads(file.read_bytes()) if file.exists() else vocabulary
         self.identity = digest(json.dumps(content, sort_keys=True)).hex()
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+                messages,
+                tools=[*tools] if tools else None,
+                add_generation_prompt=True,
+                tokenize=False,
             )
         except Exception as error:
             raise InvalidInput(f"the chat template refuses these messages: {error}") from error
@@ -46,6 +50,9 @@ class ChatTokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
 
 def _end_tokens(folder: Path) -> set[int]:
