@@ -18,31 +18,33 @@ SHORT = ("--max-tokens", "6", "--temperature", "0")
 
 
 @pytest.fixture
-def chat(tiny, tmp_path):
+def chat(tiny_folder, tmp_path):
     """Pipes text into the command, within this process."""
 
     def invoke(text, *options):
-        arguments = ["chat", tiny, "--store", str(tmp_path), *(options or SHORT)]
+        arguments = ["chat", str(tiny_folder), "--store", str(tmp_path), *(options or SHORT)]
         return CliRunner().invoke(app, arguments, input=text)
 
     return invoke
 
 
 @pytest.fixture
-def stored(tiny, tmp_path):
+def stored(tiny_folder, tmp_path):
     """What each session in the store holds from one role."""
 
     def read(role="user"):
-        with tenuto.Engine(tiny, store=tmp_path) as engine:
+        with tenuto.Engine(tiny_folder, store=tmp_path) as engine:
             chats = {each.id: engine.session(each.id).messages for each in engine.sessions()}
         return {id: [m["content"] for m in chats[id] if m["role"] == role] for id in chats}
 
     return read
 
 
-def test_a_new_process_picks_up_where_the_chat_stopped(tiny, tmp_path, chat, stored):
+def test_a_new_process_picks_up_where_the_chat_stopped(tiny_folder, tmp_path, chat, stored):
     first = chat("one\n", *SHORT, "--session", "ada", "--system", "Be brief.")
-    second = run("chat", tiny, "--store", str(tmp_path), "--session", "ada", *SHORT, input=b"two")
+    second = run(
+        "chat", str(tiny_folder), "--store", str(tmp_path), "--session", "ada", *SHORT, input=b"two"
+    )
     unbroken = chat("one\ntwo\n", *SHORT, "--system", "Be brief.")
     assert second.returncode == 0, second.stderr
     assert first.stdout + second.stdout == unbroken.stdout
@@ -86,10 +88,10 @@ def test_no_text_is_taken_for_markup_or_an_escape(chat, stored):
     assert stored()[hostile] == [hostile]
 
 
-def test_a_reply_that_the_locale_cannot_spell_is_escaped(tiny):
+def test_a_reply_that_the_locale_cannot_spell_is_escaped(tiny_folder):
     options = ("--temperature", "100", "--seed", "1", "--max-tokens", "50")
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
-    done = run("chat", tiny, *options, input=b"hi", env=environment)
+    done = run("chat", str(tiny_folder), *options, input=b"hi", env=environment)
     assert done.returncode == 0, done.stderr
     assert r"\ufffd" in done.stdout
 
