@@ -15,7 +15,7 @@ from starlette.responses import Response
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
 from tenuto.errors import InvalidInput, TenutoError
-from tenuto.serve import pages, sessions
+from tenuto.serve import completions, pages, responses, sessions
 from tenuto.serve.access import Access
 from tenuto.serve.failures import Json, Refusal, as_refusal
 from tenuto.serve.gate import Gate
@@ -42,6 +42,8 @@ def create_app(
     service = Service(engine, name, max_queue)
 
     app = FastAPI(title="tenuto", version="1", docs_url=None, redoc_url=None)
+    app.include_router(completions.routes(service))
+    app.include_router(responses.routes(service, max_responses))
     app.include_router(sessions.routes(service))
     _add_status_routes(app, service, stall_after)
     pages.add_to(app)

@@ -1,8 +1,33 @@
 """What the bodies of all routes share. Ranges are checked by the model, for every caller."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+
+
+def _object(*required: str, **properties: Any) -> dict[str, Any]:
+    return {"type": "object", "required": list(required), "properties": properties}
+
+
+# These schemas are for the OpenAPI page. The model checks the values.
+_TEXT = {"type": "string"}
+_PARTS = {"type": "array", "items": _object("type", "text", type={"const": "text"}, text=_TEXT)}
+_CALL = _object("id", "function", id=_TEXT, function=_object(name=_TEXT, arguments=_TEXT))
+_MESSAGE = _object(
+    "role",
+    "content",
+    role={"enum": ["user", "system", "developer", "assistant", "tool"]},
+    content={"anyOf": [_TEXT, _PARTS]},
+    tool_calls={"type": "array", "items": _CALL},
+    tool_call_id=_TEXT,
+)
+_FUNCTION = _object(
+    "name", name=_TEXT, description=_TEXT, parameters=_object(), strict={"type": "boolean"}
+)
+_TOOL = _object("type", "function", type={"const": "function"}, function=_FUNCTION)
+
+Message = Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]
+Tool = Annotated[dict[str, Any], WithJsonSchema(_TOOL)]
 
 
 class Body(BaseModel):
@@ -37,3 +62,25 @@ class Sampling(Body):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     cache_salt: str | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class OpenAIBody(Sampling):
+    """What both of OpenAI's routes take. The labels ask nothing of the reply."""
+
+    model: str | None = Field(None, description="Any name means the server's one model")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    top_logprobs: int | None = None
+    service_tier: Literal["auto", "default"] = "auto"
+    metadata: dict[str, str] | None = Field(None, description="A label")
+    user: str | None = Field(None, description="A label")
+    safety_identifier: str | None = Field(None, description="A label")
+    prompt_cache_key: str | None = Field(None, description="A label: every prefix is cached")

@@ -48,6 +48,10 @@ class Gate:
                 await self._app(scope, receive, send)
         except ClientDisconnect:
             visit.status = CLIENT_LEFT
+        except asyncio.CancelledError:
+            stopping = Refusal(503, "shutting_down", "the server is stopping; try again")
+            await _refuse(stopping, scope, receive, send)
+            raise
         except Exception as error:
             await _refuse(as_refusal(error), scope, receive, send)
         finally:

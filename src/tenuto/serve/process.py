@@ -1,11 +1,13 @@
 """Runs an app in this process until a signal asks it to stop."""
 
+import asyncio
 import logging
 import signal
 import socket
+from contextlib import suppress
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tenuto.errors import InvalidInput
 
@@ -31,8 +33,14 @@ def bind(host: str, port: int) -> socket.socket:
 
 def run(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
     """On SIGTERM or Ctrl-C, stop accepting, let requests finish for a while, and return."""
+
+    async def quietly(scope: Scope, receive: Receive, send: Send) -> None:
+        # Uvicorn cancels what outlasts the drain, and would then log that as a crash.
+        with suppress(asyncio.CancelledError):
+            await app(scope, receive, send)
+
     config = uvicorn.Config(
-        app,
+        quietly,
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -1,15 +1,16 @@
 """What the routes share: the engine, a bounded queue, and one way to take a turn."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from starlette.requests import HTTPConnection
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.models.chat.model import ChatModel
-from tenuto.ops.reply import Reply
+from tenuto.ops.reply import Reply, Scored
 from tenuto.serve.failures import Refusal, invalid
 from tenuto.serve.gate import Visit
 from tenuto.serve.metrics import Metrics
@@ -76,8 +77,33 @@ class Service:
         visit.notes |= vars(usage)
         return reply
 
+    async def logprob_writer(self) -> "LogprobWriter":
+        grammars = cast(ChatModel, self.engine.model).grammars
+        return LogprobWriter(await asyncio.to_thread(lambda: grammars.vocabulary.decode_bytes))
+
     def _note_first_text(self, visit: Visit) -> float:
         now = time.perf_counter()
         self.metrics.first_token.observe(now - visit.began)
         visit.notes.setdefault("first_token", f"{(now - visit.began) * 1000:.0f}ms")
         return now
+
+
+class LogprobWriter:
+    """Logprobs in OpenAI's shape, which spells out each token."""
+
+    def __init__(self, bytes_of: Callable[[list[int]], bytes]) -> None:
+        self._bytes_of = bytes_of
+
+    def of_tokens(self, tokens: Iterable[Scored]) -> list[dict[str, Any]]:
+        return [
+            self._entry(token, logprob) | {"top_logprobs": [self._entry(*each) for each in top]}
+            for token, logprob, top in tokens
+        ]
+
+    def of_reply(self, reply: Reply, start: int = 0) -> list[dict[str, Any]]:
+        tokens = map(Scored, reply.token_ids, reply.logprobs, reply.top_logprobs)
+        return self.of_tokens(list(tokens)[start:])
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        spelt = self._bytes_of([token])
+        return {"token": spelt.decode(errors="replace"), "logprob": logprob, "bytes": list(spelt)}

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from tenuto.engine.aio import AsyncSession
 from tenuto.errors import CorruptSnapshot
-from tenuto.serve.bodies import Body, Sampling
+from tenuto.serve.bodies import Body, Message, Sampling, Tool
 from tenuto.serve.failures import Json, invalid
 from tenuto.serve.service import Service, visit_of
 from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event, read_body
@@ -28,8 +28,8 @@ _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "bi
 
 class Settings(Body):
     system: str | None = None
-    messages: list[dict[str, Any]] | None = None
-    tools: list[dict[str, Any]] | None = None
+    messages: list[Message] | None = None
+    tools: list[Tool] | None = None
 
 
 class NewSession(Settings):
@@ -39,7 +39,7 @@ class NewSession(Settings):
 class TurnOptions(Sampling):
     max_tokens: int | None = None
     top_logprobs: int | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Tool] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
@@ -48,7 +48,7 @@ class TurnOptions(Sampling):
 
 class NewTurn(TurnOptions):
     content: str | list[str | dict[str, Any]] | None = None
-    messages: list[dict[str, Any]] | None = Field(None, description="Such as tool results")
+    messages: list[Message] | None = Field(None, description="Such as tool results")
     stream: bool = False
     options: TurnOptions | None = Field(None, description="Options may stand here or beside it")
 

@@ -146,12 +146,17 @@ def _spell_out(messages: list[Message], tools: list[Tool]) -> list[Message]:
         role_before = role
     if tools:
         explanation = _EXPLANATION.format(
-            tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+            tools="\n".join(_describe(tool["function"]) for tool in tools),
             example=TAGGED.write("NAME", '{"PARAMETER": "VALUE"}'),
         )
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
         plain.insert(0, {"role": "system", "content": "\n\n".join([*system, explanation])})
     return plain
+
+
+def _describe(function: dict[str, Any]) -> str:
+    shown = {key: function[key] for key in ("name", "description", "parameters") if key in function}
+    return json.dumps(shown, ensure_ascii=False)
 
 
 class CallReader:

@@ -1,0 +1,162 @@
+"""OpenAI's chat completions. Each choice is a temporary session; they meet in the prefix cache."""
+
+import asyncio
+import secrets
+import time
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from pydantic import Field
+from starlette.responses import Response
+
+from tenuto.ops.reply import Piece, Reply
+from tenuto.serve.bodies import Message, OpenAIBody, Sampling, Tool
+from tenuto.serve.failures import Json, invalid, to_json
+from tenuto.serve.gate import Visit
+from tenuto.serve.service import LogprobWriter, Service, visit_of
+from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute
+
+MAX_CHOICES = 128
+
+
+class NewCompletion(OpenAIBody):
+    messages: list[Message] = Field(min_length=1)
+    tools: list[Tool] | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    logprobs: bool = False
+    response_format: dict[str, Any] | None = None
+    store: Literal[False] = False
+    modalities: list[Literal["text"]] | None = None
+    reasoning_effort: Literal["none"] = "none"
+
+    def arguments(self, choice: int) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self.given(Sampling) | {
+            "messages": self.messages,
+            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "seed": None if self.seed is None else self.seed + choice,
+            "top_logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": self.response_format,
+        }
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(tags=["OpenAI"], route_class=JsonRoute)
+
+    @router.post("/v1/chat/completions")
+    async def create_chat_completion(request: Request, body: NewCompletion) -> Response:
+        completion = _Completion(service, visit_of(request), body)
+        return EventStream(completion.stream) if body.stream else Json(await completion.whole())
+
+    return router
+
+
+class _Completion:
+    def __init__(self, service: Service, visit: Visit, body: NewCompletion) -> None:
+        self._service, self._visit, self._body = service, visit, body
+        self._logprobs: LogprobWriter | None = None
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "object": "chat.completion.chunk" if body.stream else "chat.completion",
+            "created": int(time.time()),
+            "model": service.name,
+        }
+
+    async def whole(self) -> dict[str, Any]:
+        replies = await self._all_choices(None)
+        choices = [
+            {
+                "index": index,
+                "message": _message(reply),
+                "logprobs": self._logprobs and {"content": self._logprobs.of_reply(reply)},
+                "finish_reason": reply.finish_reason,
+            }
+            for index, reply in enumerate(replies)
+        ]
+        return self._head | {"choices": choices, "usage": _usage(replies)}
+
+    async def stream(self, emit: Emit) -> None:
+        usage = _usage(await self._all_choices(emit))
+        last = f"data: {to_json(self._head | {'choices': [], 'usage': usage})}\n\n"
+        await emit(last + DONE if self._body.stream_options.include_usage else DONE)
+
+    async def _all_choices(self, emit: Emit | None) -> list[Reply]:
+        with self._service.seats(self._body.n):
+            if self._body.logprobs:
+                self._logprobs = await self._service.logprob_writer()
+            try:
+                async with asyncio.TaskGroup() as group:
+                    tasks = [group.create_task(self._choice(i, emit)) for i in range(self._body.n)]
+            except ExceptionGroup as failures:
+                raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    async def _choice(self, index: int, emit: Emit | None) -> Reply:
+        service, visit = self._service, self._visit
+        chunks = _Chunks(self._head, index, self._logprobs)
+
+        async def on_piece(piece: Piece) -> None:
+            if emit:
+                await emit(chunks.text(piece))
+
+        async with await service.engine.session(tenant=visit.tenant) as session:
+            reply = await service.turn(visit, session, self._body.arguments(index), on_piece)
+            if emit:
+                await emit(chunks.ending(reply))
+        return reply
+
+
+class _Chunks:
+    """One choice's events. All that does not change is encoded once."""
+
+    def __init__(self, head: dict[str, Any], index: int, logprobs: LogprobWriter | None) -> None:
+        self._start = f'data: {to_json(head)[:-1]},"choices":[{{"index":{index},"delta":'
+        self._logprobs = logprobs
+        self._tokens_sent = 0
+        self._opening = self._chunk('{"role":"assistant","content":""}')
+
+    def text(self, piece: Piece) -> str:
+        scores = None
+        if self._logprobs:
+            scores = self._logprobs.of_tokens(piece.tokens)
+            self._tokens_sent += len(scores)
+        opening, self._opening = self._opening, ""
+        return opening + self._chunk(f'{{"content":{to_json(piece)}}}', scores)
+
+    def ending(self, reply: Reply) -> str:
+        calls = [{"index": index, **call} for index, call in enumerate(reply.tool_calls)]
+        scores = self._logprobs.of_reply(reply, self._tokens_sent) if self._logprobs else None
+        return (
+            self._opening
+            + "".join(self._chunk(to_json({"tool_calls": [call]})) for call in calls)
+            + self._chunk("{}", scores, f'"{reply.finish_reason}"')
+        )
+
+    def _chunk(self, delta: str, scores: list[Any] | None = None, finish: str = "null") -> str:
+        logprobs = to_json({"content": scores}) if scores else "null"
+        return f'{self._start}{delta},"logprobs":{logprobs},"finish_reason":{finish}}}]}}\n\n'
+
+
+def _message(reply: Reply) -> dict[str, Any]:
+    if reply.tool_calls:
+        return {"role": "assistant", "content": reply.text or None, "tool_calls": reply.tool_calls}
+    return {"role": "assistant", "content": reply.text}
+
+
+def _usage(replies: list[Reply]) -> dict[str, Any]:
+    """The prompt counts once, and as cached only as far as no choice had to compute it."""
+    prompt = replies[0].usage.prompt_tokens
+    completion = sum(reply.usage.completion_tokens for reply in replies)
+    cached = min(reply.usage.cached_tokens for reply in replies)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
