@@ -1,5 +1,6 @@
 """Where checkpoints are: publishes them to the store, spills them and wakes them."""
 
+import copy
 import threading
 import time
 from collections import OrderedDict
@@ -150,12 +151,15 @@ class Residency:
             return self.loader.load(checkpoint.record, self.store.get_all)
 
     def load_object(self, history: History, name: str) -> Value | None:
+        """For a view, which is the caller's memory: reading a session should not spill another."""
         _, values, record = history.live[-1]
         if values is not None:
             return values.get(name)
         assert record
+        item = copy.copy(self.loader.objects[name])
+        item.budget = None
         with self.reading(history):
-            return self.loader.load_object(record, name, self.store.get_all)
+            return Loader({name: item}).load_object(record, name, self.store.get_all)
 
     def wake(self, history: History) -> Values:
         """The present state of a session that a turn has claimed, in memory."""
