@@ -6,6 +6,7 @@ from tenuto.store import CheckpointRecord, Manifest, ObjectRecord
 from tenuto.store.backend import CHUNKS
 
 MODEL = {"weights": "w"}
+IDS = ["../x", "CON", "A", "a", "🎻", "x" * 200, "/etc/x", "a/", ".", "a\0b", "é", "e\u0301", "%61"]
 
 
 def page(seed, size=3000):

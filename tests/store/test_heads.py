@@ -14,6 +14,7 @@ from tenuto.store.backend import CHUNKS, HEADS
 from tenuto.store.head import head_key
 from tenuto.store.writer import BUFFER_BYTES, DELTA_BYTES
 from tests.store.support import (
+    IDS,
     chunk_names,
     contents,
     flip,
@@ -240,9 +241,6 @@ def test_chunks_are_synced_before_the_head_and_the_head_before_the_answer(folder
         ("staging", 2, False),
         ("heads", 1, True),
     ]
-
-
-IDS = ["../x", "CON", "A", "a", "🎻", "x" * 200, "/etc/x", "a/", ".", "a\0b", "é", "e\u0301", "%61"]
 
 
 def test_any_id_is_just_a_name(location):

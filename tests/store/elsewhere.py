@@ -1,0 +1,148 @@
+"""The parts of tests that need a process of their own."""
+
+import gc
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import psutil
+
+import tenuto
+from tenuto.api import load_model
+from tenuto.store import Store, inspection
+from tests.store.chats import OPTIONS, TEXTS, Hybrid, say, store_of
+
+
+def run(function, *arguments):
+    """Call a function of this module in a new process of one thread. JSON carries the result."""
+    done = subprocess.run(
+        [sys.executable, "-m", __name__, function.__name__, *map(str, arguments)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def resume(model, folder):
+    with tenuto.Engine(model, store=f"{folder}/store", prefix_cache=False) as engine:
+        chats = [engine.session("chat", create=False), engine.load(f"{folder}/chat.tenuto")]
+        replies = [say(chat, TEXTS[2]) for chat in chats]
+        computed = engine.stats().computed
+    with tenuto.Engine(Hybrid(), store=f"{folder}/store") as engine:
+        sessions = [engine.session("hybrid", create=False), engine.load(f"{folder}/hybrid.tenuto")]
+        return replies, computed, [session.send(9) for session in sessions]
+
+
+def crowd(model, budget, chats):
+    """Two turns for each chat, with the budget's and the system's view of memory at every step."""
+    model, process = load_model(model), psutil.Process()
+    texts = [[f"{number} {turn} " * 15 for turn in "ab"] for number in range(int(chats))]
+    with tenuto.Engine(model, prefix_cache=False, memory="64MiB") as engine:
+        expected, state_bytes = [], 0
+        for both in texts:
+            with engine.session() as chat:
+                expected.append([say(chat, text) for text in both])
+                state_bytes += chat._history.state_bytes
+        engine.send_all([(engine.session(), "x" * 200) for _ in range(8)], **OPTIONS)
+
+    def real_bytes():
+        info = process.memory_info()
+        return info.rss - info.shared
+
+    gc.collect()
+    before, resident, real, step = real_bytes(), [], [], model.decoder.step
+
+    def measured_step(*arguments):
+        resident.append(engine._runtime.pool.budget.resident)
+        real.append(real_bytes() - before)
+        return step(*arguments)
+
+    model.decoder.step = measured_step
+    with tenuto.Engine(model, memory=int(budget)) as engine:
+        sessions, right = [engine.session(f"chat {number}") for number in range(len(texts))], 0
+        for turn in range(2):
+            turns = [(chat, both[turn]) for chat, both in zip(sessions, texts, strict=True)]
+            for reply, both in zip(engine.send_all(turns, **OPTIONS), expected, strict=True):
+                right += (reply.text, reply.token_ids, reply.logprobs) == both[turn]
+        engine._runtime.pool.audit()
+        return {
+            "right": right,
+            "state": state_bytes,
+            "resident": max(resident),
+            "real": max(real),
+            "wakes": engine.stats().wakes,
+        }
+
+
+def kills(model, folder, count):
+    """Fork a process that chats, kill it, and see what is left; over and over."""
+    model, moments, length = load_model(model), random.Random(0), 6
+    texts = [f"This is turn number {turn} of a short chat." for turn in range(length)]
+    with tenuto.Engine(model) as engine:
+        chat = engine.session()
+        replies = [say(chat, text) for text in texts]
+        messages = chat.messages
+
+    def work(done, acknowledge):
+        """The chats follow one another, so `done` counts turns over all of them."""
+        engine = tenuto.Engine(model, store=folder, keep_turns=1, memory="1MiB")
+        os.write(acknowledge, b".")
+        while True:
+            chat = engine.session(str(done // length))
+            assert say(chat, texts[chat.turns]) == replies[done % length]
+            os.write(acknowledge, b".")
+            done += 1
+            chat.save(f"{folder}.tenuto")
+            if chat.turns == length:
+                with chat.fork():
+                    chat.suspend()
+                if done > length:
+                    store_of(engine).delete("", str(done // length - 2))
+                store_of(engine).gc()
+
+    done = mid_write = 0
+    for _ in range(int(count)):
+        acknowledgements, acknowledge = os.pipe()
+        if not (child := os.fork()):
+            try:
+                work(done, acknowledge)
+            finally:
+                traceback.print_exc()
+                os._exit(1)
+        os.close(acknowledge)
+        with os.fdopen(acknowledgements, "rb", 0) as pipe:
+            # Counting from a turn's end puts the moments all over the work on a machine of any
+            # speed.
+            began, waited = time.perf_counter(), moments.randrange(1, 4)
+            heard = sum(len(pipe.read(1)) for _ in range(waited))
+            time.sleep(moments.random() * (time.perf_counter() - began) / waited)
+            os.kill(child, signal.SIGKILL)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+            acknowledged = done + heard + len(pipe.readall()) - 1
+        mid_write += any(Path(folder, "claims").iterdir()) or any(Path(folder, "staging").iterdir())
+        for path in Path(folder, "staging").iterdir():
+            path.unlink()
+        Store(folder).gc()
+        assert not any(verdict.problems for verdict in inspection.verify(Store(folder)))
+        with tenuto.Engine(model, store=folder) as engine:
+            stored = {int(each.id): each.turns for each in engine.sessions()}
+            done = max((number * length + turns for number, turns in stored.items()), default=0)
+            assert done - acknowledged in (0, 1)
+            chats = [engine.session(str(number)) for number in stored]
+            if Path(f"{folder}.tenuto").exists():
+                chats.append(engine.load(f"{folder}.tenuto"))
+            assert all(chat.messages == messages[: 2 * chat.turns] for chat in chats)
+    return {"turns": done, "mid_write": mid_write}
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
