@@ -179,7 +179,10 @@ class Scheduler:
             return [t for i, t in enumerate(self.active) if i > rank or t.paused]
 
         with self._preempting(victims):
-            return self.budget.make_room(promised + needed)
+            if self.budget.make_room(promised + needed):
+                return True
+        # Spilling the others who held its last page may have saved it a copy.
+        return isinstance(work, Work) and promised + work.bytes_needed() <= self.budget.available
 
     def _plan(self, ready: list[tuple[Task, Work]]) -> list[Slice]:
         plan: list[Slice] = []
