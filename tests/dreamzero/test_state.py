@@ -11,7 +11,7 @@ import pytest
 
 import tenuto
 from tenuto.models import dreamzero
-from tests.dreamzero.vectors import LEFT
+from tests.dreamzero.vectors import LEFT, assert_within
 
 
 @pytest.fixture
@@ -157,6 +157,15 @@ def test_a_paused_robot_that_others_push_out_of_memory_goes_on(vectors, quick_mo
         engine.send_all(crowd)
         assert not robot.resident
         assert play(robot, vectors, range(3, 8)) == unbroken[3:]
+
+
+def test_robots_that_share_stored_pages_fit_a_budget_that_holds_one(vectors, quick_model, unbroken):
+    with tenuto.Engine(quick_model, memory="200KiB") as engine:
+        robots = [engine.session(str(number)) for number in range(4)]
+        for index in range(2):
+            replies = engine.send_all([(robot, vectors.observation(index)) for robot in robots])
+            for reply in replies:
+                assert_within(reply.actions, np.float32(unbroken[index]))
 
 
 RESUME = """
