@@ -41,14 +41,17 @@ def stored(tiny_folder, tmp_path):
 
 
 def test_a_new_process_picks_up_where_the_chat_stopped(tiny_folder, tmp_path, chat, stored):
-    first = chat("one\n", *SHORT, "--session", "ada", "--system", "Be brief.")
-    second = run(
-        "chat", str(tiny_folder), "--store", str(tmp_path), "--session", "ada", *SHORT, input=b"two"
-    )
-    unbroken = chat("one\ntwo\n", *SHORT, "--system", "Be brief.")
+    """Its locale cannot spell the random reply, which must not stop it."""
+    options = ("--temperature", "100", "--seed", "1", "--max-tokens", "50")
+    first = chat("one\n", *options, "--session", "ada", "--system", "Be brief.")
+    arguments = ("chat", tiny_folder, "--store", tmp_path, "--session", "ada", *options)
+    second = run(*arguments, input=b"two", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    unbroken = chat("one\ntwo\n", *options, "--system", "Be brief.")
     assert second.returncode == 0, second.stderr
-    assert first.stdout + second.stdout == unbroken.stdout
     assert stored() == {"ada": ["one", "two"], "main": ["one", "two"]}
+    expected = unbroken.stdout.removeprefix(first.stdout)
+    assert not expected.isascii()
+    assert second.stdout == expected.encode("ascii", "backslashreplace").decode()
 
 
 def test_fork_switch_and_rewind_change_the_sessions_they_name(chat, stored):
@@ -88,14 +91,6 @@ def test_no_text_is_taken_for_markup_or_an_escape(chat, stored):
     assert stored()[hostile] == [hostile]
 
 
-def test_a_reply_that_the_locale_cannot_spell_is_escaped(tiny_folder):
-    options = ("--temperature", "100", "--seed", "1", "--max-tokens", "50")
-    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
-    done = run("chat", str(tiny_folder), *options, input=b"hi", env=environment)
-    assert done.returncode == 0, done.stderr
-    assert r"\ufffd" in done.stdout
-
-
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -119,6 +114,14 @@ def test_a_bad_piped_line_ends_the_run_and_loses_nothing(chat, stored, line, cau
 def test_a_bad_option_is_refused_before_a_session_is_made(chat, stored):
     assert "top_p must be" in str(chat("", "--top-p", "7").exception)
     assert stored() == {}
+
+
+def test_a_robot_model_is_sent_to_the_server(shared, tmp_path):
+    vectors = shared / "dreamzero" / "vectors"
+    for path in (*(vectors / "checkpoint").iterdir(), vectors / "prompts.json"):
+        (tmp_path / path.name).symlink_to(path)
+    done = CliRunner().invoke(app, ["chat", str(tmp_path)], input="hello")
+    assert "not a chat model; run it with `tenuto serve`" in str(done.exception)
 
 
 @given(st.lists(st.text("ab", min_size=1, max_size=9), max_size=30), st.integers(1, 7))

@@ -13,7 +13,7 @@ def open_chat_engine(model: str, **options: Any) -> "Engine":
     """Options that are None keep the engine's defaults."""
     note(f"Loading {model}")
     from tenuto.api import Engine
-    from tenuto.models.chat import ChatModel
+    from tenuto.models.chat.model import ChatModel
 
     engine = Engine(model, **{name: value for name, value in options.items() if value is not None})
     if not isinstance(engine.model, ChatModel):

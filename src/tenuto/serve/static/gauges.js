@@ -25,7 +25,6 @@ function showMemory({ resident_bytes: resident, cached_bytes: cached, budget_byt
   byId("resident").textContent = size(resident);
   byId("budget").textContent = `of ${size(budget)}`;
   byId("cached").textContent = size(cached);
-  byId("free").textContent = size(Math.max(budget - resident - cached, 0));
   for (const [name, bytes] of Object.entries({ resident, cached })) {
     byId(`meter-${name}`).style.width = bytes ? `max(3px, ${(100 * bytes) / budget}%)` : "0";
   }
