@@ -69,7 +69,8 @@ class Folder:
 
     def names(self, area: str) -> list[str]:
         # Some file systems leave out of a listing a name that is replaced meanwhile.
-        with disk_errors(self.root), self._heads_locked() if area == HEADS else nullcontext():
+        still = self._heads_locked(fcntl.LOCK_SH) if area == HEADS else nullcontext()
+        with disk_errors(self.root), still:
             names = os.listdir(self._areas[area])  # noqa: PTH208 (a Path for each is slow)
         return list(filter(NAMES.get(area, NONCE).fullmatch, names))
 
@@ -146,7 +147,7 @@ class Folder:
             try:
                 if data is not None:
                     self.put(STAGING, {staged.name: data}, durable=True)
-                with self._heads_locked():
+                with self._heads_locked(fcntl.LOCK_EX):
                     if self.load(key).tag != tag:
                         return False
                     if data is None:
@@ -199,9 +200,11 @@ class Folder:
         self.remove(STAGING, [e.name for e in self.entries(STAGING) if e.modified < cutoff])
 
     @contextmanager
-    def _heads_locked(self) -> Iterator[None]:
-        with (self.root / "lock").open("ab", 0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+    def _heads_locked(self, kind: int) -> Iterator[None]:
+        path = self.root / "lock"
+        # A store on a read-only disk can still be listed and verified.
+        with path.open("rb" if kind == fcntl.LOCK_SH and path.exists() else "a+b", 0) as file:
+            fcntl.flock(file, kind)
             try:
                 yield
             finally:
