@@ -29,6 +29,8 @@ _NAMES: dict[Role, str] = {
     "head": "lm_head.weight",
 }
 
+_MAX_HEAD_DIM = 1 << 16
+
 # Settings that would change the arithmetic, and the only value of each that the kernels have.
 _SUPPORTED: dict[str, object] = {
     "architectures": ["LlamaForCausalLM"],
@@ -153,8 +155,8 @@ def _architecture(config: dict[str, Any]) -> Architecture:
     head_dim = _size(config, "head_dim", hidden // heads)
     if heads % kv_heads:
         raise _unsupported("num_key_value_heads", kv_heads, f"a divisor of the {heads} heads")
-    if head_dim % 2:
-        raise _unsupported("head_dim", head_dim, "an even number, as RoPE turns pairs")
+    if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
+        raise _unsupported("head_dim", head_dim, f"an even number up to {_MAX_HEAD_DIM}")
     return Architecture(
         layers=_size(config, "num_hidden_layers"),
         hidden=hidden,
@@ -175,6 +177,9 @@ def _frequencies(config: dict[str, Any], head_dim: int) -> torch.Tensor:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise _unsupported("RoPE settings", rope, "an object")
+    for name, value in rope.items():
+        if isinstance(value, dict):
+            raise _unsupported(f"RoPE for {name}", value, "one setting for every layer")
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise _unsupported("partial_rotary_factor", rope["partial_rotary_factor"], "1")
     theta = _positive(rope, "rope_theta", _positive(config, "rope_theta", 10000.0))
@@ -187,6 +192,8 @@ def _frequencies(config: dict[str, Any], head_dim: int) -> torch.Tensor:
             return plain / _positive(rope, "factor")
         case "llama3":
             low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
+            if high <= low:
+                raise _unsupported("high_freq_factor", high, f"more than low_freq_factor, {low}")
             turns = _size(rope, "original_max_position_embeddings") / (2 * math.pi / plain)
             kept = ((turns - low) / (high - low)).clamp(0, 1)
             return (1 - kept) * plain / _positive(rope, "factor") + kept * plain

@@ -1,6 +1,7 @@
 """Rotary attention over pages, read and written in place."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from tenuto.kernels.cpu.vectors import (
 BLOCK_ROWS = 24
 """How many query heads go over the pages together, if that is a whole number of tokens."""
 
+_PAGES_AHEAD = 2
+
 TOKEN, POSITION, TABLE = range(3)
 """The columns that describe a token: its id, its position, and where its page table starts."""
 
@@ -45,6 +48,15 @@ class Queries(NamedTuple):
 
     rows: Integers
     cuts: Integers
+
+
+@kernel
+def _locate(cache: Cache, plane: int) -> tuple[int, int, int]:
+    """Where page 0 has the keys and the values of one layer's head, and the bytes of a number."""
+    size = 4 if cache.format == FLOAT32 else 2
+    plane_bytes = cache.head_dim * WIDTH * size
+    keys = cache.address + plane * plane_bytes
+    return keys, keys + cache.layers * cache.heads * plane_bytes, size
 
 
 @kernel
@@ -76,26 +88,24 @@ def remember(
     scratch: Floats,
 ) -> None:
     """Write each token's rotated keys and its values into its page."""
-    dim, size = cache.head_dim, 4 if cache.format == FLOAT32 else 2
-    head_bytes = dim * WIDTH * size
+    dim = cache.head_dim
     for task in deal(team, cache.heads * len(tokens)):
         head, row = task // len(tokens), task % len(tokens)
         index, slot = tokens[row, POSITION] // WIDTH, tokens[row, POSITION] % WIDTH
-        page = cache.address + cache.tables[tokens[row, TABLE] + index] * cache.page_bytes
-        keys = page + (layer * cache.heads + head) * head_bytes
-        values = keys + cache.layers * cache.heads * head_bytes
+        page = cache.tables[tokens[row, TABLE] + index] * cache.page_bytes
+        keys, values, size = _locate(cache, layer * cache.heads + head)
         _rotate(qkv, row, heads + head, dim, turns, 1.0, scratch, np.int64(0))
         for i in range(dim):
-            write_number(keys + (i * WIDTH + slot) * size, cache.format, scratch[0, i])
+            write_number(keys + page + (i * WIDTH + slot) * size, cache.format, scratch[0, i])
             value = qkv[row, (heads + cache.heads + head) * dim + i]
-            write_number(values + (slot * dim + i) * size, cache.format, value)
+            write_number(values + page + (slot * dim + i) * size, cache.format, value)
 
 
 @kernel
-def _soften(scores: Floats, row: int, seen: int, span: int) -> float:
-    """Turn scores[row, :seen] into weights and zero the rest of the span; return their sum."""
+def _soften(scores: Floats, row: int, seen: int) -> float:
+    """Turn scores[row, :seen] into weights and zero the rest of their page; return their sum."""
     top, total = row_max(scores, row, seen), spread(0)
-    for i in range(0, span, LANES):
+    for i in range(0, (seen + WIDTH - 1) // WIDTH * WIDTH, LANES):
         weights = keep_first(seen - i, exp(load(scores, row, i) - top), 0)
         store(scores, row, i, weights)
         total = total + weights
@@ -103,57 +113,63 @@ def _soften(scores: Floats, row: int, seen: int, span: int) -> float:
 
 
 @kernel
-def _sweep(
-    cache: Cache, plane: int, tokens: Integers, block: Integers, group: int, mixing: bool,
-    vectors: Floats, scores: Floats,
-) -> None:  # fmt: skip
-    """Go over a block's pages: scores = vectors @ keys, or when mixing, vectors = scores @ values.
+def _visits(cache: Cache, tokens: Integers, block: Integers) -> Iterator[tuple[int, ...]]:
+    """Each page that a block reads, in order, with the neighbours that read it together.
 
-    Neighbours that hold the same page go through it together, whether they are one prompt's
-    tokens or different chats' with one prefix.
+    They may be one prompt's tokens or several chats' with one prefix. Yields the page's index,
+    the neighbours' range in the block, and the one among them that sees furthest.
     """
-    dim, size = cache.head_dim, 4 if cache.format == FLOAT32 else 2
-    head_bytes = dim * WIDTH * size
-    keys = cache.address + plane * head_bytes
-    values = keys + cache.layers * cache.heads * head_bytes
-    start, index, more = values if mixing else keys, 0, True
-    while more:
-        first, more = 0, False
-        while first < len(block):
-            table, left = (
-                tokens[block[first], TABLE],
-                tokens[block[first], POSITION] + 1 - index * WIDTH,
-            )
-            end = first + 1
-            if left > 0:
-                page, more = cache.tables[table + index], True
-                while end < len(block):
-                    other = tokens[block[end], POSITION] + 1 - index * WIDTH
-                    if other <= 0 or cache.tables[tokens[block[end], TABLE] + index] != page:
-                        break
-                    if other > left:
-                        table, left = tokens[block[end], TABLE], other
-                    end += 1
-                source = start + page * cache.page_bytes
-                if left > WIDTH:
-                    ahead = start + cache.tables[table + index + 1] * cache.page_bytes
-                else:
-                    ahead = values + cache.tables[table] * cache.page_bytes
-                row, rows = first * group, (end - first) * group
-                weights = (address(scores, row, index * WIDTH), scores.strides[0])
-                if mixing:
-                    for i in range(0, dim, WIDTH):
-                        mixed = (address(vectors, row, i), vectors.strides[0])
-                        multiply(
-                            mixed, weights, (source + i * size, dim * size), cache.format,
-                            rows, min(left, WIDTH), index > 0, ahead + i * WIDTH * size,
-                        )  # fmt: skip
-                else:
-                    queries = (address(vectors, row, 0), vectors.strides[0])
-                    right = (source, WIDTH * size)
-                    multiply(weights, queries, right, cache.format, rows, dim, mixing, ahead)
-            first = end
-        index += 1
+    pages = 0
+    for token in block:
+        pages = max(pages, tokens[token, POSITION] // WIDTH + 1)
+    for index in range(pages):
+        first, page, furthest = 0, -1, 0
+        for i in range(len(block) + 1):
+            own = -1
+            if i < len(block) and tokens[block[i], POSITION] >= index * WIDTH:
+                own = cache.tables[tokens[block[i], TABLE] + index]
+            if own != page:
+                if page >= 0:
+                    yield index, first, i, furthest
+                first, page = i, own
+            if own >= 0 and (i == first or tokens[block[i], POSITION] > tokens[furthest, POSITION]):
+                furthest = block[i]
+
+
+@kernel
+def _sweep(
+    cache: Cache,
+    plane: int,
+    tokens: Integers,
+    block: Integers,
+    group: int,
+    mixing: Any,
+    vectors: Floats,
+    scores: Floats,
+) -> None:
+    """scores = vectors @ keys, or when mixing, vectors = scores @ values."""
+    dim, format = cache.head_dim, cache.format
+    keys, values, size = _locate(cache, plane)
+    for index, first, end, furthest in _visits(cache, tokens, block):
+        table, seen = cache.tables[tokens[furthest, TABLE] :], tokens[furthest, POSITION] + 1
+        start, last = values if mixing else keys, (seen - 1) // WIDTH
+        source = start + table[index] * cache.page_bytes
+        # The CPU cannot guess the next page. After the last keys come the first values.
+        later = index + _PAGES_AHEAD
+        if later > last and not mixing:
+            start, later = values, later - last - 1
+        ahead = start + table[min(later, last)] * cache.page_bytes
+        row, rows = first * group, (end - first) * group
+        weights = (address(scores, row, index * WIDTH), scores.strides[0])
+        if mixing:
+            filled = min(seen - index * WIDTH, WIDTH)
+            for i in range(0, dim, WIDTH):
+                mixed = (address(vectors, row, i), vectors.strides[0])
+                right, fetched = (source + i * size, dim * size), ahead + i * WIDTH * size
+                multiply(mixed, weights, right, format, rows, filled, index > 0, fetched)
+        else:
+            queries = (address(vectors, row, 0), vectors.strides[0])
+            multiply(weights, queries, (source, WIDTH * size), format, rows, dim, mixing, ahead)
 
 
 @kernel
@@ -183,14 +199,10 @@ def attend(
         _sweep(cache, plane, tokens, block, group, np.bool_(False), vectors, scores)
         for row in range(rows):
             seen = tokens[block[row // group], POSITION] + 1
-            vectors[row, total_column] = _soften(
-                scores, row, seen, (seen + WIDTH - 1) // WIDTH * WIDTH
-            )
+            vectors[row, total_column] = _soften(scores, row, seen)
         _sweep(cache, plane, tokens, block, group, np.bool_(True), vectors, scores)
         for row in range(rows):
-            start, scale = (
-                (head * group + row % group) * dim,
-                np.float32(1) / vectors[row, total_column],
-            )
+            start, scale = (head * group + row % group) * dim, 1 / vectors[row, total_column]
+            mixed = out[first + row // group, start:]
             for i in range(dim):
-                out[np.uint64(first + row // group), np.uint64(start + i)] = vectors[row, i] * scale
+                mixed[i] = vectors[row, i] * np.float32(scale)

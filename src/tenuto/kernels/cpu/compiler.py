@@ -24,6 +24,8 @@ IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
 HAS_FMA = IS_ARM or "fma" in FEATURES
 HAS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 HAS_AVX512 = "avx512bw" in FEATURES
+REGISTER = 16 if HAS_AVX512 else 4 if IS_ARM else 8
+"""How many 32-bit numbers the multiply treats as one register."""
 
 # Kernels allocate nothing, so they do without reference counts, which threads would fight over.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
@@ -56,20 +58,21 @@ def compile_entry(function: Function, *example: object) -> Function:
     dispatcher = njit(nogil=True, **_OPTIONS)(function)
     with suppress(RuntimeError):  # Raised where neither the package nor the home is writable.
         dispatcher.enable_caching()
-    with event.install_listener("numba:compile", _Progress()):
+    with event.install_listener("numba:compile", _Progress(function.__name__)):
         return cast(Function, dispatcher.compile(tuple(map(typeof, example))))
 
 
 class _Progress(event.Listener):  # type: ignore[misc]
     """Prints a dot for each function compiled. A cache hit compiles none, and prints nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name.strip("_")
         self._depth = 0
         self._began = time.monotonic()
 
     def on_start(self, _event: object) -> None:
         if not self._depth:
-            self._print("Compiling tenuto's kernels for this CPU, once ")
+            self._print(f"Compiling tenuto's {self._name} kernel for this CPU, once ")
         self._depth += 1
 
     def on_end(self, _event: object) -> None:

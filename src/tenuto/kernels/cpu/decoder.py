@@ -1,7 +1,7 @@
 """The fused decoder's Python side: it packs the weights, and lays each batch out as arrays."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -12,15 +12,12 @@ from tenuto.kernels.architecture import Architecture, ReadWeight, Role
 from tenuto.kernels.batch import Logits, Segment
 from tenuto.kernels.cpu import attention
 from tenuto.kernels.cpu.attention import Cache, Queries
-from tenuto.kernels.cpu.compiler import BUILD, compile_entry
+from tenuto.kernels.cpu.compiler import BUILD
 from tenuto.kernels.cpu.forward import Batch, Model, Results, Workspace, forward
 from tenuto.kernels.cpu.layers import Floats, Integers
 from tenuto.kernels.cpu.packing import FORMATS, MATRIX, Packer, padded, reserve
-from tenuto.kernels.cpu.team import TEAM, Member, new_board
 from tenuto.kernels.cpu.vectors import LANES
 from tenuto.memory.layout import PAGE_TOKENS, Arena
-
-_forward: Callable[..., None] | None = None
 
 
 class FusedDecoder:
@@ -41,7 +38,8 @@ class FusedDecoder:
         self._lock = threading.Lock()
         self._room = (1, 1, 1)
         self._work = self._new_workspace(*self._room)
-        self._forward = self._compile()
+        # Compile now, so that no request has to wait for it.
+        self.step([Arena(self.cache_groups[0], 1)], [Segment([0], 0, [[0]], wants_logits=False)])
 
     def step(self, arenas: Sequence[Arena], segments: Sequence[Segment]) -> list[Logits | None]:
         (arena,) = arenas
@@ -57,7 +55,7 @@ class FusedDecoder:
         longest = max(segment.start + len(segment.tokens) for segment in segments)
         with self._lock:
             work = self._workspace(len(batch.tokens), threads, longest)
-            TEAM.run(self._forward, threads, self._model, cache, batch, work, results)
+            forward.run(threads, self._model, cache, batch, work, results)
         wanting = (i for i in order if segments[i].wants_logits)
         logits = results.logits[:, : self.vocab_size]
         rows = map(Logits, logits, results.best.tolist(), results.log_totals.tolist())
@@ -139,19 +137,10 @@ class FusedDecoder:
             mixed=_zeros(rows, attended),
             gated=_zeros(rows, 2 * padded(shape.ffn)),
             turns=_zeros(rows, shape.head_dim),
-            spare=_zeros(rows, max(shape.hidden, shape.ffn, attended) // 2),
+            spare=_zeros(rows, max(shape.hidden, shape.ffn, attended)),
             vectors=_zeros(threads * block, shape.head_dim).reshape(threads, block, -1),
             scores=_zeros(threads * block, span).reshape(threads, block, -1),
         )
-
-    def _compile(self) -> Callable[..., None]:
-        global _forward
-        if _forward is None:
-            batch, tables = self._lay_out([Segment([0], 0, [[0]], wants_logits=True)])
-            example = self._model, self._cache(0, tables), batch, self._work
-            team = Member(new_board(1), 0)
-            _forward = compile_entry(forward, team, *example, self._new_results(batch))
-        return _forward
 
 
 def _pack(shape: Architecture, read: ReadWeight, packer: Packer) -> Model:
@@ -160,9 +149,9 @@ def _pack(shape: Architecture, read: ReadWeight, packer: Packer) -> Model:
     head = embedding if shape.tied else packer.pack(read("head", 0))
     matrices = [
         [
-            packer.pack(torch.cat([read("query", i), read("key", i), read("value", i)])),
+            packer.pack(read("query", i), read("key", i), read("value", i)),
             packer.pack(read("output", i)),
-            packer.pack(read("gate", i), read("up", i)),
+            packer.pack(read("gate", i), read("up", i), alternate=True),
             packer.pack(read("down", i)),
         ]
         for i in range(shape.layers)
@@ -191,7 +180,7 @@ def _row_width(columns: int) -> int:
 
 def _zeros(rows: int, columns: int) -> Floats:
     width = _row_width(columns)
-    return reserve(4 * rows * width).view(torch.float32).view(rows, width).numpy()
+    return reserve(4 * rows * width).view(np.float32).reshape(rows, width)
 
 
 def _power_of_two(least: int) -> int:

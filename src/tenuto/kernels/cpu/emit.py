@@ -10,8 +10,10 @@ from numba.extending import intrinsic
 
 from tenuto.kernels.cpu.compiler import HAS_FLOAT16, HAS_FMA
 
-FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
-FLOAT_FORMATS = (FLOAT32, FLOAT16, BFLOAT16)
+FORMATS = FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
+
+ROUNDER = 1.5 * 2**23
+"""Adding this leaves a float32 no bits for a fraction, and its whole part in the lowest bits."""
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32 = ir.HalfType(), ir.FloatType()
@@ -73,9 +75,9 @@ def write(builder: ir.IRBuilder, address: Value, value: Value) -> None:
 
 
 def prefetch(builder: ir.IRBuilder, address: Value) -> None:
-    read_access, second_level, data = I32(0), I32(2), I32(1)
+    read_access, every_level, data = I32(0), I32(3), I32(1)
     line = pointer(builder, address, I8)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read_access, second_level, data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read_access, every_level, data)
 
 
 def constant(like: Value, number: float) -> Value:
@@ -100,10 +102,12 @@ def multiply_add(builder: ir.IRBuilder, left: Value, right: Value, addend: Value
 
 
 def read_floats(builder: ir.IRBuilder, address: Value, format: int, count: int) -> Value:
-    """Read `count` numbers of a float format as float32, exactly."""
+    """Read `count` numbers of a format as float32, exactly."""
     floats = ir.VectorType(F32, count)
     if format == FLOAT32:
         return read(builder, address, F32, count)
+    if format == INT8:
+        return builder.sitofp(read(builder, address, I8, count), floats)
     if format == FLOAT16 and HAS_FLOAT16:
         return builder.fpext(read(builder, address, F16, count), floats)
     bits = builder.sext(read(builder, address, I16, count), ir.VectorType(I32, count))
@@ -116,7 +120,7 @@ def read_floats(builder: ir.IRBuilder, address: Value, format: int, count: int) 
 
 
 def write_floats(builder: ir.IRBuilder, address: Value, format: int, floats: Value) -> None:
-    """Round to the nearest number of a float format, ties to even, and write that."""
+    """Round to the nearest number of a format, ties to even, and write that."""
     if format == FLOAT16:
         # An infinite value would turn the zero weight that earlier tokens give it into NaN.
         for comparison, limit in ((">", 65504.0), ("<", -65504.0)):
@@ -124,6 +128,11 @@ def write_floats(builder: ir.IRBuilder, address: Value, format: int, floats: Val
             floats = builder.select(beyond, constant(floats, limit), floats)
     if format == FLOAT32:
         write(builder, address, floats)
+    elif format == INT8:
+        whole = builder.bitcast(
+            builder.fadd(floats, constant(floats, ROUNDER)), retype(floats, I32)
+        )
+        write(builder, address, builder.trunc(whole, retype(floats, I8)))
     elif format == BFLOAT16:
         write(
             builder, address, _round_off(builder, builder.bitcast(floats, retype(floats, I32)), 16)

@@ -13,12 +13,12 @@ from tenuto.kernels.cpu.layers import (
     SWIGLU,
     Floats,
     Integers,
-    embed,
     linear,
     rms_norm,
     summarise,
 )
-from tenuto.kernels.cpu.team import Member, deal, join
+from tenuto.kernels.cpu.packing import unpack_row
+from tenuto.kernels.cpu.team import Member, TeamFunction, deal, join
 from tenuto.kernels.cpu.vectors import LANES, load, store
 
 QKV, OUTPUT, GATE_UP, DOWN = range(4)
@@ -68,6 +68,7 @@ class Results(NamedTuple):
     log_totals: Floats
 
 
+@TeamFunction
 def forward(
     team: Member, model: Model, cache: Cache, batch: Batch, work: Workspace, results: Results
 ) -> None:
@@ -79,7 +80,7 @@ def forward(
     tokens, queries, rows = batch.tokens, batch.everyone, len(batch.tokens)
 
     for row in deal(team, rows):
-        embed(ends[EMBEDDING], tokens[row, TOKEN], x, row)
+        unpack_row(ends[EMBEDDING], tokens[row, TOKEN], x[row])
         for i in range(len(frequencies)):
             angle = np.float32(tokens[row, POSITION]) * frequencies[i]
             turns[row, i], turns[row, len(frequencies) + i] = math.cos(angle), math.sin(angle)

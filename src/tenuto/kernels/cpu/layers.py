@@ -1,4 +1,4 @@
-"""The phases of a step that treat each token alone: embedding, norms, linear layers and logits.
+"""The phases of a step that treat each token alone: norms, linear layers and logits.
 
 Activations are float32 rows, padded with zeros to a multiple of WIDTH.
 """
@@ -10,54 +10,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.kernels.cpu.compiler import kernel
-from tenuto.kernels.cpu.emit import BFLOAT16, FLOAT32, INT8
+from tenuto.kernels.cpu.emit import INT8
+from tenuto.kernels.cpu.int8 import INPUT_GROUP_BYTES, quantise
+from tenuto.kernels.cpu.packing import Matrix
 from tenuto.kernels.cpu.team import Member, deal
-from tenuto.kernels.cpu.tiles import GROUP, INPUT_GROUP_BYTES, QUAD, WIDTH, multiply
+from tenuto.kernels.cpu.tiles import WIDTH, multiply
 from tenuto.kernels.cpu.vectors import (
     LANES,
-    ROUNDER,
     address,
     exp,
     keep_first,
     lane_max,
     lane_sum,
     load,
-    magnitude,
     maximum,
-    read_number,
     spread,
     store,
-    write_bytes,
-    write_int32,
-    write_number,
 )
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
-Matrix = Any
-"""A record of packing.MATRIX."""
 
 SET, ADD, SWIGLU = np.arange(3)
 """What `linear` does with its product. SWIGLU takes panels in pairs: a gate, and what it gates."""
 
 BLOCK_ROWS = 96
 """How many rows of inputs stay in the cache while the weights stream past."""
-
-
-@kernel
-def embed(table: Matrix, token: int, x: Floats, row: int) -> None:
-    """A token's embedding is a column of a packed matrix, so a tied head needs no second copy."""
-    panel = table.address + token // WIDTH * table.steps * table.step_bytes
-    column = token % WIDTH
-    for step in range(table.steps):
-        start = panel + step * table.step_bytes
-        if table.format == INT8:
-            scale = read_number(start + GROUP * WIDTH + 2 * column, BFLOAT16)
-            for i in range(GROUP):
-                number = read_number(start + (i // QUAD * WIDTH + column) * QUAD + i % QUAD, INT8)
-                x[row, step * GROUP + i] = number * scale
-        else:
-            x[row, step] = read_number(start + column * table.step_bytes // WIDTH, table.format)
 
 
 @kernel
@@ -74,20 +52,6 @@ def rms_norm(
 
 
 @kernel
-def _quantise(x: Floats, row: int, groups: int, target: int) -> None:
-    for i in range(0, groups * GROUP, GROUP):
-        low, high = load(x, row, i), load(x, row, i + LANES)
-        largest = lane_max(maximum(maximum(magnitude(low), magnitude(high)), 1e-30))
-        inverse = np.float32(127) / largest
-        low, high = low * inverse + ROUNDER - ROUNDER, high * inverse + ROUNDER - ROUNDER
-        write_bytes(target, low)
-        write_bytes(target + LANES, high)
-        write_number(target + GROUP, FLOAT32, largest * np.float32(1 / 127))
-        write_int32(target + GROUP + 4, lane_sum(low + high) * np.float32(-128))
-        target += INPUT_GROUP_BYTES
-
-
-@kernel
 def linear(
     team: Member, x: Floats, rows: int, weight: Matrix, mode: Any, out: Floats, spare: Floats
 ) -> None:
@@ -96,7 +60,7 @@ def linear(
     if weight.format == INT8:
         inputs, stride = address(spare, 0, 0), weight.steps * INPUT_GROUP_BYTES
         for row in deal(team, rows):
-            _quantise(x, row, weight.steps, inputs + row * stride)
+            quantise(x, row, weight.steps, inputs + row * stride)
     parts = 2 if mode == SWIGLU else 1
     columns, panel_bytes = weight.panels // parts, weight.steps * weight.step_bytes
     blocks = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS

@@ -18,7 +18,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from tenuto.kernels.cpu import emit
-from tenuto.kernels.cpu.compiler import IS_ARM, IS_X86, kernel
+from tenuto.kernels.cpu.compiler import IS_ARM, IS_X86, compile_entry, kernel
 from tenuto.kernels.cpu.emit import I32, I64, Value, primitive
 from tenuto.kernels.cpu.vectors import address
 
@@ -33,10 +33,6 @@ class Member(NamedTuple):
 
     board: NDArray[np.int64]
     number: int
-
-
-def new_board(threads: int) -> NDArray[np.int64]:
-    return np.zeros((threads, _COLUMNS), np.int64)
 
 
 @primitive(types.int64(types.int64))
@@ -110,26 +106,41 @@ def deal(member: Member, tasks: int) -> Iterator[int]:
             _nap()  # Whoever holds the last task has lost its core, and may have this one.
 
 
-class _Team:
+class TeamFunction:
+    """A compiled function that every thread of a team runs, given its Member first."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._compiled: Callable[..., None] | None = None
+
+    def run(self, threads: int, *arguments: object) -> None:
+        """Run it here and on `threads - 1` helpers. Every call must pass the first call's types."""
+        board = np.zeros((threads, _COLUMNS), np.int64)
+        with _helpers.lock:
+            if self._compiled is None:
+                self._compiled = compile_entry(self._function, Member(board, 0), *arguments)
+            for number in range(1, threads):
+                _helpers.inbox(number).put((self._compiled, Member(board, number), *arguments))
+            self._compiled(Member(board, 0), *arguments)
+
+
+class _Helpers:
     """The process's helper threads, which sleep between calls."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._inboxes: list[SimpleQueue[tuple[Any, ...]]] = []
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
 
-    def run(self, function: Callable[..., None], threads: int, *arguments: object) -> None:
-        """Call `function(member, *arguments)` here and on `threads - 1` helpers."""
-        board = new_board(threads)
-        with self._lock:
-            while len(self._inboxes) < threads - 1:
-                inbox: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
-                threading.Thread(
-                    target=_help, args=[inbox], name="tenuto-kernels", daemon=True
-                ).start()
-                self._inboxes.append(inbox)
-            for number in range(1, threads):
-                self._inboxes[number - 1].put((function, Member(board, number), *arguments))
-            function(Member(board, 0), *arguments)
+    def forget(self) -> None:
+        self.lock = threading.Lock()
+        self._inboxes: dict[int, SimpleQueue[tuple[Any, ...]]] = {}
+
+    def inbox(self, number: int) -> SimpleQueue[tuple[Any, ...]]:
+        if number not in self._inboxes:
+            inbox: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+            threading.Thread(target=_help, args=[inbox], name="tenuto-kernels", daemon=True).start()
+            self._inboxes[number] = inbox
+        return self._inboxes[number]
 
 
 def _help(inbox: SimpleQueue[tuple[Any, ...]]) -> None:
@@ -137,5 +148,4 @@ def _help(inbox: SimpleQueue[tuple[Any, ...]]) -> None:
         operator.call(*inbox.get())
 
 
-TEAM = _Team()
-os.register_at_fork(after_in_child=TEAM.__init__)  # type: ignore[misc]
+_helpers = _Helpers()

@@ -10,30 +10,27 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from tenuto.kernels.cpu import emit
-from tenuto.kernels.cpu.compiler import FEATURES, HAS_AVX512, IS_ARM, kernel
-from tenuto.kernels.cpu.emit import BFLOAT16, F32, FLOAT32, I8, I16, I32, I64, INT8, Value, pick
+from tenuto.kernels.cpu import emit, int8
+from tenuto.kernels.cpu.compiler import FEATURES, HAS_AVX512, REGISTER, kernel
+from tenuto.kernels.cpu.emit import BFLOAT16, F32, FLOAT32, I8, I32, I64, INT8, Value, pick
+from tenuto.kernels.cpu.int8 import GROUP, INPUT_GROUP_BYTES, QUAD
 from tenuto.memory.layout import PAGE_TOKENS
 
 WIDTH = PAGE_TOKENS
 """The columns of a tile, and so of a panel of weights and of a page of keys."""
 
-GROUP = 32
-"""How many int8 numbers, along the depth, share a scale."""
-QUAD = 4
-"""How many int8 products the CPU adds into one lane at a time."""
 WEIGHT_GROUP_BYTES = (GROUP + 2) * WIDTH
 """int8 [GROUP / QUAD, WIDTH, QUAD], then a bfloat16 scale for each column."""
-INPUT_GROUP_BYTES = GROUP + 8
-"""int8 [GROUP], a float32 scale, then -128 times their sum as an int32."""
 
 # The most rows whose sums stay in registers.
 FLOAT_ROWS = 12 if HAS_AVX512 else 6
 INT8_ROWS = 6 if HAS_AVX512 else 4
 
 _CACHE_LINE = 64
-_HAS_VNNI = ("avx512vnni" if HAS_AVX512 else "avxvnni") in FEATURES
-_REGISTER_LANES = 16 if HAS_AVX512 else 4 if IS_ARM else 8
+_FLOATS = ir.VectorType(F32, REGISTER)
+# From two registers of columns to their even and their odd ones, and back.
+_SPLIT = [*range(0, 2 * REGISTER, 2), *range(1, 2 * REGISTER, 2)]
+_MERGE = [_SPLIT.index(lane) for lane in range(2 * REGISTER)]
 
 
 class _Operand(NamedTuple):
@@ -46,7 +43,7 @@ class _Operand(NamedTuple):
 
 
 class _Tile(NamedTuple):
-    """Emits the loop for one format and number of rows, over `width` of the columns."""
+    """Emits the loop for one format, over `rows` rows and `parts` registers of columns."""
 
     builder: ir.IRBuilder
     out: _Operand
@@ -55,147 +52,117 @@ class _Tile(NamedTuple):
     ahead: _Operand
     format: int
     rows: int
-    width: int
+    parts: int
 
     def emit(self, column: Value, steps: Value, add: Value) -> None:
-        builder, floats = self.builder, ir.VectorType(F32, self.width)
-        offset = builder.mul(column, I64(4))
-        targets = [self.out.at(builder, row, offset) for row in range(self.rows)]
-        sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in targets]
-        # Where the even columns come first, as they do out of pairs of bfloat16.
-        order = list(range(self.width))
-        if self.format == BFLOAT16:
-            order = order[0::2] + order[1::2]
+        builder = self.builder
+        targets = [self._parts(self.out.at(builder, row), column, 4) for row in range(self.rows)]
+        sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in row] for row in targets]
         with builder.if_then(add):
-            for target, total in zip(targets, sums, strict=True):
-                earlier = emit.read(builder, target, F32, self.width)
-                builder.store(pick(builder, order, earlier), total)
+            for places, totals in zip(targets, sums, strict=True):
+                earlier = [emit.read(builder, place, F32, REGISTER) for place in places]
+                for value, total in zip(self._reorder(earlier, _SPLIT), totals, strict=True):
+                    builder.store(value, total)
         with cgutils.for_range(builder, steps) as loop:
             (self._add_group if self.format == INT8 else self._add_term)(sums, loop.index, column)
-        restored = [order.index(lane) for lane in range(self.width)]
-        for target, total in zip(targets, sums, strict=True):
-            emit.write(builder, target, pick(builder, restored, builder.load(total)))
+        for places, totals in zip(targets, sums, strict=True):
+            values = self._reorder([builder.load(total) for total in totals], _MERGE)
+            for place, value in zip(places, values, strict=True):
+                emit.write(builder, place, value)
 
-    def _add_term(self, sums: list[Value], step: Value, column: Value) -> None:
+    def _add_term(self, sums: list[list[Value]], step: Value, column: Value) -> None:
         builder, size = self.builder, 4 if self.format == FLOAT32 else 2
         self._prefetch(step, size * WIDTH)
-        source = self.right.at(builder, step, builder.mul(column, I64(size)))
+        sources = self._parts(self.right.at(builder, step), column, size)
         if self.format == BFLOAT16:
-            # Half the instructions of widening them in order.
-            pairs = emit.read(builder, source, I32, self.width // 2)
-            even = builder.shl(pairs, emit.constant(pairs, 16))
-            odd = builder.and_(pairs, emit.constant(pairs, -1 << 16))
-            both = pick(builder, range(self.width), even, odd)
-            right = builder.bitcast(both, emit.retype(both, F32))
+            # A pair's halves widen in one instruction each, as an even and an odd column.
+            right = []
+            for source in sources[::2]:
+                pairs = emit.read(builder, source, I32, REGISTER)
+                even = builder.shl(pairs, emit.constant(pairs, 16))
+                odd = builder.and_(pairs, emit.constant(pairs, -1 << 16))
+                right += builder.bitcast(even, _FLOATS), builder.bitcast(odd, _FLOATS)
         else:
-            right = emit.read_floats(builder, source, self.format, self.width)
-        for row, total in enumerate(sums):
+            right = [emit.read_floats(builder, source, self.format, REGISTER) for source in sources]
+        for row, totals in enumerate(sums):
             left = self._repeat(self.left.at(builder, row, builder.mul(step, I64(4))), F32)
-            builder.store(emit.multiply_add(builder, left, right, builder.load(total)), total)
+            for part, total in zip(right, totals, strict=True):
+                term = emit.multiply_add(builder, left, part, builder.load(total))
+                builder.store(self._pin(term), total)
 
-    def _add_group(self, sums: list[Value], step: Value, column: Value) -> None:
+    def _add_group(self, sums: list[list[Value]], step: Value, column: Value) -> None:
         builder = self.builder
         self._prefetch(step, WEIGHT_GROUP_BYTES)
         offset = builder.mul(step, I64(INPUT_GROUP_BYTES))
-        inputs = [
-            _Operand(self.left.at(builder, row, offset), I64(QUAD)) for row in range(self.rows)
-        ]
+        stride = I64(QUAD * int8.INPUT_SIZE)
+        inputs = [_Operand(self.left.at(builder, row, offset), stride) for row in range(self.rows)]
         weights = _Operand(self.right.at(builder, step), I64(QUAD * WIDTH))
-        quads, starts = GROUP // QUAD, range(0, self.width, _REGISTER_LANES)
-        dots = [[_first_dot(builder, row.at(builder, quads + 1)) for _ in starts] for row in inputs]
-        for quad in range(quads):
-            source = weights.at(builder, quad, builder.mul(column, I64(QUAD)))
-            right = [
-                emit.read(builder, builder.gep(source, [I64(QUAD * start)]), I32, _REGISTER_LANES)
-                for start in starts
-            ]
-            for row, parts in zip(inputs, dots, strict=True):
-                left = self._repeat(row.at(builder, quad), I32, _REGISTER_LANES)
-                parts[:] = [
-                    _dot(builder, dot, left, w) for dot, w in zip(parts, right, strict=True)
-                ]
-        source = weights.at(builder, quads, builder.mul(column, I64(2)))
-        scales = emit.read_floats(builder, source, BFLOAT16, self.width)
-        for row, parts, total in zip(inputs, dots, sums, strict=True):
-            while len(parts) > 1:
-                pairs = zip(parts[0::2], parts[1::2], strict=True)
-                parts = [pick(builder, range(2 * a.type.count), a, b) for a, b in pairs]
-            scale = builder.fmul(scales, self._repeat(row.at(builder, quads), F32))
-            dot = builder.sitofp(parts[0], scales.type)
-            builder.store(emit.multiply_add(builder, dot, scale, builder.load(total)), total)
+        starts = [self._repeat(row.at(builder, 0, int8.START_AT), I32) for row in inputs]
+        dots = [[start] * self.parts for start in starts]
+        for quad in range(GROUP // QUAD):
+            sources = self._parts(weights.at(builder, quad), column, QUAD)
+            right = [int8.prepare(builder, emit.read(builder, at, I32, REGISTER)) for at in sources]
+            for form, forms in enumerate(zip(*right, strict=True)):
+                for row, row_dots in zip(inputs, dots, strict=True):
+                    left = self._repeat(row.at(builder, quad, 4 * form), I32)
+                    for i, part in enumerate(forms):
+                        row_dots[i] = self._pin(int8.dot(builder, row_dots[i], left, part))
+        sources = self._parts(weights.at(builder, GROUP // QUAD), column, 2)
+        scales = [emit.read_floats(builder, source, BFLOAT16, REGISTER) for source in sources]
+        for row, row_dots, totals in zip(inputs, dots, sums, strict=True):
+            row_scale = self._repeat(row.at(builder, 0, int8.SCALE_AT), F32)
+            for scale, dot, total in zip(scales, row_dots, totals, strict=True):
+                terms = builder.sitofp(dot, _FLOATS), builder.fmul(scale, row_scale)
+                builder.store(emit.multiply_add(builder, *terms, builder.load(total)), total)
 
-    def _repeat(self, source: Value, element: ir.Type, count: int = 0) -> Value:
-        single = emit.read(self.builder, source, element, 1)
-        return pick(self.builder, [0] * (count or self.width), single)
+    def _parts(self, row: Value, column: Value, size: int) -> list[Value]:
+        """Where each register's columns lie in a row that has `size` bytes to a column."""
+        first = self.builder.gep(row, [self.builder.mul(column, I64(size))])
+        return [self.builder.gep(first, [I64(i * REGISTER * size)]) for i in range(self.parts)]
+
+    def _reorder(self, parts: list[Value], order: list[int]) -> list[Value]:
+        if self.format != BFLOAT16:
+            return parts
+        pairs, halves = (
+            zip(parts[::2], parts[1::2], strict=True),
+            (order[:REGISTER], order[REGISTER:]),
+        )
+        return [pick(self.builder, half, *pair) for pair in pairs for half in halves]
+
+    def _pin(self, value: Value) -> Value:
+        """Have a value computed here. Left free, LLVM starts every load first and spills."""
+        if "avx2" not in FEATURES:
+            return value
+        signature = ir.FunctionType(value.type, [value.type])
+        return self.builder.asm(signature, "", "=v,0,~{memory}", [value], side_effect=True)
+
+    def _repeat(self, source: Value, element: ir.Type) -> Value:
+        return pick(self.builder, [0] * REGISTER, emit.read(self.builder, source, element, 1))
 
     def _prefetch(self, step: Value, step_bytes: int) -> None:
-        lines = step_bytes // _CACHE_LINE
-        first = self.builder.mul(step, I64(lines))
+        builder, lines = self.builder, step_bytes // _CACHE_LINE
+        first = _Operand(self.ahead.at(builder, builder.mul(step, I64(lines))), self.ahead.stride)
         for line in range(lines):
-            emit.prefetch(
-                self.builder, self.ahead.at(self.builder, self.builder.add(first, I64(line)))
-            )
+            emit.prefetch(builder, first.at(builder, line))
 
 
-def _first_dot(builder: ir.IRBuilder, correction: Value) -> Value:
-    """VNNI wants one side unsigned, so `_dot` adds 128 to each weight; this takes that back."""
-    if _HAS_VNNI:
-        return pick(builder, [0] * _REGISTER_LANES, emit.read(builder, correction, I32, 1))
-    return ir.VectorType(I32, _REGISTER_LANES)(None)
-
-
-def _dot(builder: ir.IRBuilder, total: Value, inputs: Value, weights: Value) -> Value:
-    """Add to each int32 lane the products of the four int8 in that lane of both operands."""
-    lanes, bits = total.type.count, 32 * total.type.count
-    inputs, weights = (
-        builder.bitcast(v, ir.VectorType(I8, QUAD * lanes)) for v in (inputs, weights)
-    )
-    if _HAS_VNNI:
-        unsigned = builder.xor(weights, emit.constant(weights, -128))
-        name = f"llvm.x86.avx512.vpdpbusd.{bits}"
-        return emit.call(builder, name, total.type, total, unsigned, inputs)
-    if "dotprod" in FEATURES:
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return emit.call(builder, name, total.type, total, weights, inputs)
-    if "avx2" in FEATURES:
-        # Moving the weights' signs to the inputs keeps a pair of products within int16.
-        negative = builder.icmp_signed("<", weights, weights.type(None))
-        sizes = builder.select(negative, builder.neg(weights), weights)
-        if HAS_AVX512:
-            signed = builder.select(negative, builder.neg(inputs), inputs)
-            pairing, widening = "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"
-        else:
-            signed = emit.call(builder, "llvm.x86.avx2.psign.b", inputs.type, inputs, weights)
-            pairing, widening = "avx2.pmadd.ub.sw", "avx2.pmadd.wd"
-        shorts = ir.VectorType(I16, 2 * lanes)
-        pairs = emit.call(builder, f"llvm.x86.{pairing}", shorts, sizes, signed)
-        quads = emit.call(
-            builder, f"llvm.x86.{widening}", total.type, pairs, emit.constant(pairs, 1)
-        )
-        return builder.add(total, quads)
-    inputs, weights = (builder.bitcast(v, total.type) for v in (inputs, weights))
-    for byte in range(QUAD):
-        up, down = emit.constant(total, 24 - 8 * byte), emit.constant(total, 24)
-        left, right = (builder.ashr(builder.shl(v, up), down) for v in (inputs, weights))
-        total = builder.add(total, builder.mul(left, right))
-    return total
-
-
-@emit.primitive(types.void(*[types.int64] * 11, types.boolean))
-def _tile(builder: ir.IRBuilder, *values: Value) -> None:
+def emit_tiles(builder: ir.IRBuilder, *values: Value) -> None:
+    """A loop for each format and number of rows, and the switch that picks one."""
     *operands, format, rows, steps, add = values
     out, left, right, ahead = (
         _Operand(emit.pointer(builder, start, I8), stride)
         for start, stride in zip(operands[0::2], operands[1::2], strict=True)
     )
-    for case in emit.cases(builder, format, (*emit.FLOAT_FORMATS, INT8)):
+    for case in emit.cases(builder, format, emit.FORMATS):
         most = INT8_ROWS if case == INT8 else FLOAT_ROWS
         for count in emit.cases(builder, rows, range(1, most + 1)):
             width = WIDTH if HAS_AVX512 or count <= most // 3 else WIDTH // 2
-            tile = _Tile(builder, out, left, right, ahead, case, count, width)
+            tile = _Tile(builder, out, left, right, ahead, case, count, width // REGISTER)
             with cgutils.for_range_slice(builder, I64(0), I64(WIDTH), I64(width)) as (column, _):
                 tile.emit(column, steps, add)
 
+
+_tile = emit.primitive(types.void(*[types.int64] * 11, types.boolean))(emit_tiles)
 
 Rows = tuple[int, int]
 """Rows in memory: the address of the first, and the bytes from each to the next."""

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, lower_cast, models, register_model, type_callable
 
 from tenuto.kernels.cpu import emit
-from tenuto.kernels.cpu.emit import F32, I8, I32, I64, Value, constant, pick, primitive
+from tenuto.kernels.cpu.emit import F32, I32, I64, ROUNDER, Value, constant, pick, primitive
 
 LANES = 16
 _FLOATS = ir.VectorType(F32, LANES)
@@ -92,32 +92,18 @@ store = emit.variadic(types.void, _store)
 def read_number(builder: ir.IRBuilder, address: Value, format: Value) -> Value:
     """The number at an address, in any format."""
     result = cgutils.alloca_once(builder, F32)
-    for case in emit.cases(builder, format, (*emit.FLOAT_FORMATS, emit.INT8)):
-        if case == emit.INT8:
-            single = builder.sitofp(emit.read(builder, address, I8, 1), ir.VectorType(F32, 1))
-        else:
-            single = emit.read_floats(builder, address, case, 1)
+    for case in emit.cases(builder, format, emit.FORMATS):
+        single = emit.read_floats(builder, address, case, 1)
         builder.store(builder.extract_element(single, I32(0)), result)
     return builder.load(result)
 
 
 @primitive(types.void(types.int64, types.int64, types.float32))
 def write_number(builder: ir.IRBuilder, address: Value, format: Value, number: Value) -> None:
-    """Round a number to a float format and put it at an address."""
+    """Round a number to any format and put it at an address."""
     single = builder.insert_element(ir.VectorType(F32, 1)(None), number, I32(0))
-    for case in emit.cases(builder, format, emit.FLOAT_FORMATS):
+    for case in emit.cases(builder, format, emit.FORMATS):
         emit.write_floats(builder, address, case, single)
-
-
-@primitive(types.void(types.int64, vector))
-def write_bytes(builder: ir.IRBuilder, address: Value, whole_numbers: Value) -> None:
-    integers = builder.fptosi(whole_numbers, _INTEGERS)
-    emit.write(builder, address, builder.trunc(integers, ir.VectorType(I8, LANES)))
-
-
-@primitive(types.void(types.int64, types.int32))
-def write_int32(builder: ir.IRBuilder, address: Value, integer: Value) -> None:
-    emit.write(builder, address, integer)
 
 
 def _larger(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
@@ -160,10 +146,6 @@ def keep_first(builder: ir.IRBuilder, count: Value, lanes: Value, filler: Value)
     """The first `count` lanes, and `filler` in the others."""
     kept = builder.fcmp_ordered("<", _FLOATS([float(lane) for lane in range(LANES)]), count)
     return builder.select(kept, lanes, filler)
-
-
-# Adding this leaves a float32 no bits for a fraction, and its whole part in the lowest bits.
-ROUNDER = 1.5 * 2**23
 
 
 @primitive(vector(vector))
