@@ -24,10 +24,23 @@ def serve(
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in answers.")] = None,
     prompts: Annotated[
-        Path | None, Option(metavar="FILE", help="A robot policy's encoded prompts.")
+        Path | None, Option(metavar="FILE", help="DreamZero's template and negative prompt (JSON).")
     ] = None,
+    dtype: Annotated[str | None, Option(help="DreamZero's precision: float32 or bfloat16.")] = None,
+    schedule: Annotated[
+        str | None, Option(help="DreamZero's denoising steps: mask5 to mask8, all16 or dynamic.")
+    ] = None,
+    keep_video: Annotated[
+        int | None, Option(metavar="CALLS", help="Predictions that a DreamZero session keeps.")
+    ] = None,
+    streaming_vae: Annotated[
+        bool,
+        Option("--streaming-vae", help="Encode one frame a call; changes DreamZero's actions."),
+    ] = False,
     weights: Annotated[str | None, Option(help="How to hold the weights: auto or int8.")] = None,
-    kv_dtype: Annotated[str | None, Option(help="auto, float16 or float32.")] = None,
+    kv_dtype: Annotated[
+        str | None, Option(help="auto, float16, float32 or, for DreamZero, bfloat16.")
+    ] = None,
     durability: Annotated[
         str | None, Option(help="When sessions reach the store: turn or suspend.")
     ] = None,
@@ -66,6 +79,10 @@ def serve(
             "store": store,
             "memory": memory,
             "prompts": prompts,
+            "dtype": dtype,
+            "schedule": schedule,
+            "keep_video": keep_video,
+            "streaming_vae": streaming_vae or None,
             "weights": weights,
             "kv_dtype": kv_dtype,
             "durability": durability,
