@@ -148,6 +148,19 @@ def test_an_id_belongs_to_one_connection_and_outlives_it(vectors, quick_model, a
         assert infer(second, vectors, 3, session_id="arm") == alone[3]
 
 
+@pytest.mark.parametrize("naming", [{}, {"session_id": "arm"}], ids=["its own", "named"])
+def test_a_refused_message_with_another_id_leaves_the_robot_in_its_session(
+    vectors, quick_model, alone, naming
+):
+    with serving(quick_model) as server, robot_at(server.url) as client:
+        infer(client, vectors, 0, **naming)
+        with pytest.raises(RuntimeError, match=LEFT):
+            client.infer({"session_id": "other"})
+        assert infer(client, vectors, 1) == alone[1]
+        with robot_at(server.url) as second:
+            assert infer(second, vectors, 0, session_id="other") == alone[0]
+
+
 def test_a_robot_that_leaves_at_any_step_changes_nothing(vectors, quick_model, alone):
     with serving(quick_model) as server:
         with robot_at(server.url) as client:

@@ -26,13 +26,22 @@ _Key = tuple[str, str]
 
 
 @dataclass(eq=False)
-class _Robot:
-    """One connection, and the session that it used last."""
+class _Claim:
+    """A connection's hold on a session, which opens at its first use. With no id, its own."""
 
     tenant: str
     id: str | None = None
     session: AsyncSession | None = None
-    connected: bool = True
+    ending: bool = False
+    """Whether a rival should wait for it to end instead of being refused."""
+
+
+@dataclass(eq=False)
+class _Robot:
+    """One connection."""
+
+    claim: _Claim
+    """Of the session that last answered it."""
     inbox: asyncio.Queue[bytes | str] = field(default_factory=lambda: asyncio.Queue(maxsize=2))
 
 
@@ -45,7 +54,7 @@ class OpenPIEndpoint:
 
     def __init__(self, engine: BaseAsyncEngine) -> None:
         self._engine = engine
-        self._holders: dict[_Key, _Robot] = {}
+        self._holders: dict[_Key, _Claim] = {}
         self._waiting: dict[_Key, asyncio.Task[None]] = {}
         self._created: set[_Key] = set()
         """Sessions that someone else made are not this endpoint's to delete."""
@@ -60,7 +69,7 @@ class OpenPIEndpoint:
                 await websocket.close(WS_1008_POLICY_VIOLATION, "this model is not a robot policy")
                 return
             await websocket.send_bytes(pack(greeting))
-            await self._converse(websocket, _Robot(tenant))
+            await self._converse(websocket, _Robot(_Claim(tenant)))
 
     async def _converse(self, websocket: WebSocket, robot: _Robot) -> None:
         # Reading goes on during a call, so that a robot that leaves cancels it.
@@ -70,11 +79,11 @@ class OpenPIEndpoint:
         try:
             finished, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            robot.connected = False
+            robot.claim.ending = True
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            await self._release(robot)
+            await self._release(robot.claim)
         finished.pop().result()
 
     async def _answer_in_order(self, websocket: WebSocket, robot: _Robot) -> None:
@@ -85,8 +94,6 @@ class OpenPIEndpoint:
             except WebSocketDisconnect:
                 raise
             except TenutoError as error:
-                if isinstance(error, NotFound):
-                    robot.session = None  # It has been told, so its next call may start anew.
                 await websocket.send_text(f"{error.code}: {error}")
             except Exception:
                 _log.exception("a robot's call failed")
@@ -102,74 +109,89 @@ class OpenPIEndpoint:
             raise InvalidInput(
                 f"session_id must be text of 1 to {MAX_NAME} characters, not {id!r:.80}"
             )
-        if id is not None and id != robot.id:
-            await self._claim(robot, id)
-        if endpoint == "reset":
-            if robot.id is not None:
-                self._dropped.pop((robot.tenant, robot.id), None)
-            await (await self._session(robot)).reset()
-            await websocket.send_text("reset successful")
-            return
-        session = await self._session(robot)
+        claim, spare = robot.claim, None
+        if id is not None and id != claim.id:
+            claim = spare = await self._claim((claim.tenant, id))
+        try:
+            if endpoint == "reset":
+                await self._reset(websocket, claim)
+            else:
+                await self._infer(websocket, claim, request)
+            if spare:  # Only now, so that a refused message leaves the robot where it was.
+                robot.claim, spare = claim, robot.claim
+        except NotFound:
+            claim.session = None  # It is being told, so its next call may start anew.
+            raise
+        finally:
+            if spare:
+                await self._release(spare)
+
+    async def _reset(self, websocket: WebSocket, claim: _Claim) -> None:
+        if claim.id is not None:
+            self._dropped.pop((claim.tenant, claim.id), None)
+        await (await self._open(claim)).reset()
+        await websocket.send_text("reset successful")
+
+    async def _infer(self, websocket: WebSocket, claim: _Claim, request: dict[str, Any]) -> None:
+        session = await self._open(claim)
         turns = session.turns
         try:
             await websocket.send_bytes(pack((await session.send(request)).actions))
         except (asyncio.CancelledError, WebSocketDisconnect):
+            claim.ending = True
             # The call may have committed just as the robot left, and it will send it again.
             with suppress(TenutoError):
                 if session.turns == turns + 1:
                     await session.rewind(to=turns)
             raise
 
-    async def _session(self, robot: _Robot) -> AsyncSession:
-        if robot.session is None and robot.id is not None:
-            key = (robot.tenant, robot.id)
+    async def _open(self, claim: _Claim) -> AsyncSession:
+        if claim.session is None and claim.id is not None:
+            key = (claim.tenant, claim.id)
             try:
-                robot.session = await self._find(key)
+                claim.session = await self._find(key)
             except NotFound:
                 if key in self._dropped:
                     del self._dropped[key]
                     raise NotFound(
-                        f"session_id {robot.id!r} was dropped after {GRACE_SECONDS:g} s without a "
+                        f"session_id {claim.id!r} was dropped after {GRACE_SECONDS:g} s without a "
                         "connection; send again to start anew, or serve with a store to keep it"
                     ) from None
                 self._created.add(key)
-        if robot.session is None:
-            robot.session = await self._engine.session(robot.id, tenant=robot.tenant)
-        return robot.session
+        if claim.session is None:
+            claim.session = await self._engine.session(claim.id, tenant=claim.tenant)
+        return claim.session
 
     async def _find(self, key: _Key) -> AsyncSession:
         return await self._engine.session(key[1], tenant=key[0], create=False)
 
-    async def _claim(self, robot: _Robot, id: str) -> None:
-        key, deadline = (robot.tenant, id), time.monotonic() + HANDOVER_SECONDS
+    async def _claim(self, key: _Key) -> _Claim:
+        deadline = time.monotonic() + HANDOVER_SECONDS
         while holder := self._holders.get(key):
-            if holder.connected and time.monotonic() > deadline:
+            if not holder.ending and time.monotonic() > deadline:
                 raise Conflict(
-                    f"session_id {id!r} is in use by another connection; close that one, or "
+                    f"session_id {key[1]!r} is in use by another connection; close that one, or "
                     "give each robot its own id"
                 )
             await asyncio.sleep(0.01)
-        self._holders[key] = robot
+        self._holders[key] = claim = _Claim(*key)
         if waiting := self._waiting.pop(key, None):
             waiting.cancel()
-        await self._release(robot, next_id=id)
+        return claim
 
-    async def _release(self, robot: _Robot, next_id: str | None = None) -> None:
-        id, session = robot.id, robot.session
-        robot.id, robot.session = next_id, None
-        if id is not None:
-            key = (robot.tenant, id)
+    async def _release(self, claim: _Claim) -> None:
+        if claim.id is not None:
+            key = (claim.tenant, claim.id)
             del self._holders[key]
             self._waiting[key] = asyncio.create_task(self._end_after_grace(key))
-        elif session:
+        elif claim.session:
             with suppress(Conflict):  # The engine has closed, and taken the session with it.
-                await session.delete()
+                await claim.session.delete()
 
     async def _end_after_grace(self, key: _Key) -> None:
         await asyncio.sleep(GRACE_SECONDS)
         # From here a returning robot waits for the outcome instead of cancelling it.
-        self._holders[key] = _Robot(key[0], connected=False)
+        self._holders[key] = _Claim(*key, ending=True)
         try:
             session = await self._find(key)
             turns = session.turns
