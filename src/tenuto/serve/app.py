@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -42,6 +43,7 @@ def create_app(
     service = Service(engine, name, max_queue)
 
     app = FastAPI(title="tenuto", version="1", docs_url=None, redoc_url=None)
+    app.openapi = partial(pages.describe_api, app.openapi, needs_key=api_keys is not None)  # type: ignore[method-assign]
     app.include_router(completions.routes(service))
     app.include_router(responses.routes(service, max_responses))
     app.include_router(sessions.routes(service))

@@ -30,6 +30,11 @@ Message = Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]
 Tool = Annotated[dict[str, Any], WithJsonSchema(_TOOL)]
 
 
+def example(**body: Any) -> ConfigDict:
+    """What the OpenAPI page offers to send."""
+    return ConfigDict(json_schema_extra={"examples": [body]})
+
+
 class Body(BaseModel):
     """A field that is not declared is refused. Clients send null for one that they leave out."""
 

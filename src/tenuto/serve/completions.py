@@ -10,7 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from tenuto.ops.reply import Piece, Reply
-from tenuto.serve.bodies import Message, OpenAIBody, Sampling, Tool
+from tenuto.serve.bodies import Message, OpenAIBody, Sampling, Tool, example
 from tenuto.serve.failures import Json, invalid, to_json
 from tenuto.serve.gate import Visit
 from tenuto.serve.service import LogprobWriter, Service, visit_of
@@ -20,6 +20,8 @@ MAX_CHOICES = 128
 
 
 class NewCompletion(OpenAIBody):
+    model_config = example(messages=[{"role": "user", "content": "Name a river."}], max_tokens=32)
+
     messages: list[Message] = Field(min_length=1)
     tools: list[Tool] | None = None
     max_tokens: int | None = None

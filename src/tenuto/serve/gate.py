@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote
@@ -15,6 +16,7 @@ from tenuto.serve.failures import Refusal, as_refusal
 from tenuto.serve.metrics import Metrics
 
 CLIENT_LEFT = 499
+_PUBLIC = re.compile(r"/|/healthz|/openapi\.json|/docs|/(docs|static)/[^/]+")
 
 _log = logging.getLogger("tenuto.serve")
 
@@ -61,7 +63,7 @@ class Gate:
         headers = Headers(scope=scope)
         self._access.check_site(headers, (scope.get("server") or [""])[0])
         path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if scope["type"] == "websocket" or path.startswith(("/v1", "/metrics")):
+        if scope["type"] == "websocket" or not _PUBLIC.fullmatch(path):
             visit.tenant = self._access.identify(headers)
 
     def _record(self, scope: Scope, visit: Visit) -> None:

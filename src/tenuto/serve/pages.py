@@ -1,7 +1,9 @@
 """The dashboard and the OpenAPI page. Neither may load anything from another host."""
 
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI
 from starlette.responses import FileResponse, HTMLResponse, Response
@@ -48,6 +50,21 @@ def add_to(app: FastAPI) -> None:
         if name == "start.js":
             return Response(_START, media_type="text/javascript", headers=_HEADERS)
         return _file(Path(str(resources.files("fastapi_swagger.resources"))), name)
+
+
+def describe_api(generate: Callable[[], dict[str, Any]], *, needs_key: bool) -> dict[str, Any]:
+    """FastAPI's document, corrected: it knows neither the keys nor the shape of our errors."""
+    document = generate()
+    components = document["components"]
+    for name in ("HTTPValidationError", "ValidationError"):
+        components["schemas"].pop(name, None)
+    for operation in (each for path in document["paths"].values() for each in path.values()):
+        operation["responses"].pop("422", None)
+        operation["responses"]["4XX"] = {"description": "`{error: {message, type, param, code}}`"}
+    if needs_key:
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+    return document
 
 
 def _file(folder: Path, name: str) -> Response:

@@ -4,7 +4,10 @@ import asyncio
 import logging
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -57,4 +60,21 @@ def run(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
     host, port = listener.getsockname()[:2]
     address = f"[{host}]" if ":" in host else host
     logging.getLogger("tenuto.serve").info("serving on http://%s:%d", address, port)
-    uvicorn.Server(config).run([listener])
+    _RestingServer(config).run([listener])
+
+
+class _RestingServer(uvicorn.Server):
+    """Uvicorn's own loop wakes ten times a second to see whether it should stop."""
+
+    _wake: Callable[[], object] | None = None
+
+    async def main_loop(self) -> None:
+        signalled = asyncio.Event()
+        self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, signalled.set)
+        if not self.should_exit:
+            await signalled.wait()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        if self._wake:
+            self._wake()

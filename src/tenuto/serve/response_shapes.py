@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tenuto.models.chat.messages import Message, tool_call
 from tenuto.ops.reply import Reply
-from tenuto.serve.bodies import Body, OpenAIBody, Sampling
+from tenuto.serve.bodies import Body, OpenAIBody, Sampling, example
 from tenuto.serve.failures import Refusal, invalid, to_json
 
 Item = dict[str, Any]
@@ -21,6 +21,8 @@ class Text(Body):
 
 
 class NewResponse(OpenAIBody):
+    model_config = example(input="Name a river.", max_output_tokens=32)
+
     input: str | list[dict[str, Any]] = ""
     instructions: str | None = None
     previous_response_id: str | None = None

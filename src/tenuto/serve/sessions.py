@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from tenuto.engine.aio import AsyncSession
 from tenuto.errors import CorruptSnapshot
-from tenuto.serve.bodies import Body, Message, Sampling, Tool
+from tenuto.serve.bodies import Body, Message, Sampling, Tool, example
 from tenuto.serve.failures import Json, invalid
 from tenuto.serve.service import Service, visit_of
 from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event, read_body
@@ -33,6 +33,8 @@ class Settings(Body):
 
 
 class NewSession(Settings):
+    model_config = example(id="ada", system="Be brief.")
+
     id: str | None = None
 
 
@@ -47,6 +49,8 @@ class TurnOptions(Sampling):
 
 
 class NewTurn(TurnOptions):
+    model_config = example(content="Name a river.", max_tokens=32)
+
     content: str | list[str | dict[str, Any]] | None = None
     messages: list[Message] | None = Field(None, description="Such as tool results")
     stream: bool = False

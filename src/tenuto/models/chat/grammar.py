@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -108,8 +109,13 @@ class Grammars:
             if self.vocabulary.is_special_token(token):
                 before, found, after = text.partition(self.vocabulary.decode_str([token]))
                 if found:
-                    parts, text = [*parts, json.dumps(before), f"<[{token}]>"], after
-        return " ".join(part for part in [*parts, json.dumps(text)] if part != '""')
+                    parts, text = [*parts, *_lexemes(before), f"<[{token}]>"], after
+        return " ".join([*parts, *_lexemes(text)])
+
+
+def _lexemes(text: str) -> list[str]:
+    """Cut where JSON is cut: the longest lexeme wins, and would shut out an answer in JSON."""
+    return [json.dumps(part) for part in re.split(r'("[^"]*"|[{}])', text) if part]
 
 
 def _json(schema: dict[str, Any], *, lenient: bool = False) -> str:

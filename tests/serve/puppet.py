@@ -1,0 +1,69 @@
+"""The real server around a decoder that a test can slow down, fail or put words into."""
+
+import threading
+import time
+from collections import deque
+
+from fastapi import Request
+
+import tenuto.serve.app
+from tenuto.cli import main as run_command
+from tenuto.kernels.batch import Logits
+
+PROGRAM = "from tests.serve.puppet import main; main()"
+
+
+class Puppet:
+    def __init__(self, model):
+        self._decoder, self._tokenizer = model.decoder, model.tokenizer
+        self._running = threading.Event()
+        self.direct()
+
+    def __getattr__(self, name):
+        return getattr(self._decoder, name)
+
+    def direct(self, say=None, delay=0, hold=False, fail_after=None):
+        """The next tokens spell `say` and then end. With no arguments, all is as usual."""
+        self._script = deque([] if say is None else self._tokenizer.encode(say + "<|im_end|>"))
+        self._delay, self._fail_after = delay, fail_after
+        (self._running.clear if hold else self._running.set)()
+
+    def step(self, arenas, segments):
+        self._running.wait()
+        if self._delay:
+            time.sleep(self._delay)
+        if self._fail_after is not None:
+            if not self._fail_after:
+                raise RuntimeError("injected")
+            self._fail_after -= 1
+        return [self._scripted(logits) for logits in self._decoder.step(arenas, segments)]
+
+    def _scripted(self, logits):
+        if logits is None or not self._script:
+            return logits
+        token, values = self._script.popleft(), logits.values.copy()
+        values[token] = 1000
+        return Logits(values, token, 1000.0)
+
+
+def main():
+    create_app = tenuto.serve.app.create_app
+
+    def create_with_strings(engine, **options):
+        app = create_app(engine, **options)
+        engine.model.decoder = puppet = Puppet(engine.model)
+
+        @app.post("/puppet", include_in_schema=False)
+        async def direct(request: Request):
+            puppet.direct(**await request.json())
+
+        @app.get("/puppet/pages", include_in_schema=False)
+        async def pages():
+            pool = engine._engine._runtime.pool
+            pool.audit()
+            return pool.held_pages
+
+        return app
+
+    tenuto.serve.app.create_app = create_with_strings
+    run_command()

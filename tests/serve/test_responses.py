@@ -1,0 +1,149 @@
+import json
+
+import openai
+import pytest
+
+from tests.serve.support import CALL, WEATHER, error_of, user
+
+TOOL = {"type": "function", "strict": False, **WEATHER["function"]}
+LOGPROBS = ["message.output_text.logprobs"]
+
+
+def respond(server, input, **options):
+    options = {"temperature": 0, "max_output_tokens": 200} | options
+    return server.client.responses.create(model="m", input=input, **options)
+
+
+def assert_continues_as(server, messages, input, tools=(), **options):
+    """The response has the prompt of a chat completion with these messages, to the bit."""
+    flat = [TOOL] * len(tools)
+    response = respond(server, input, tools=flat, include=LOGPROBS, max_output_tokens=8, **options)
+    chat = server.chat(messages, tools=list(tools), logprobs=True, max_tokens=8)
+    assert response.usage.input_tokens == chat.usage.prompt_tokens
+    scores = response.output[0].content[0].logprobs, chat.choices[0].logprobs.content
+    assert [each.logprob for each in scores[0]] == [each.logprob for each in scores[1]]
+    return response
+
+
+def test_a_chain_keeps_every_item_but_only_the_current_instructions(server):
+    server.direct(say="One")
+    first = respond(server, "First", instructions="Rule A")
+    history = [*user("First"), {"role": "assistant", "content": "One"}, *user("Second")]
+    rule = [{"role": "system", "content": "Rule B"}]
+    chained = {"previous_response_id": first.id}
+    second = assert_continues_as(server, rule + history, "Second", instructions="Rule B", **chained)
+    history += [{"role": "assistant", "content": second.output_text}, *user("Third")]
+    assert_continues_as(server, history, "Third", previous_response_id=second.id)
+
+
+def test_children_of_one_response_are_independent_and_outlive_it(server):
+    server.direct(say="Root")
+    root = respond(server, "Begin")
+    history = [*user("Begin"), {"role": "assistant", "content": "Root"}]
+    for text in ("Left", "Right"):
+        child = assert_continues_as(
+            server, history + user(text), text, previous_response_id=root.id
+        )
+        assert child.usage.input_tokens_details.cached_tokens >= root.usage.total_tokens - 1
+    server.client.responses.delete(root.id)
+    with pytest.raises(openai.NotFoundError, match=root.id):
+        server.client.responses.retrieve(root.id)
+    assert server.client.responses.retrieve(child.id) == child
+    assert respond(server, "On", previous_response_id=child.id).previous_response_id == child.id
+
+
+def test_function_calls_and_outputs_survive_chaining_and_replay(server):
+    server.direct(say=CALL)
+    first = respond(server, "Weather?", tools=[TOOL])
+    (call,) = first.output
+    assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
+    made = {"id": call.call_id, "function": {"name": call.name, "arguments": call.arguments}}
+    messages = [
+        *user("Weather?"),
+        {"role": "assistant", "tool_calls": [made]},
+        {"role": "tool", "tool_call_id": call.call_id, "content": "Snow"},
+    ]
+    output = {"type": "function_call_output", "call_id": call.call_id, "output": "Snow"}
+    assert_continues_as(server, messages, [output], [WEATHER], previous_response_id=first.id)
+    question = user([{"type": "input_text", "text": "Weather?"}])
+    assert_continues_as(server, messages, [*question, call, output], [WEATHER])
+
+
+@pytest.mark.parametrize(
+    ("said", "text", "kinds"),
+    [
+        ("Hello", "Hello", ["message"]),
+        ("", "", ["message"]),
+        (CALL, "", ["function_call"]),
+        (f"Wait{CALL}", "Wait", ["message", "function_call"]),
+    ],
+)
+def test_a_streamed_response_adds_up_to_the_stored_one(server, said, text, kinds):
+    server.direct(say=said)
+    with server.client.responses.stream(model="m", input="hi", tools=[TOOL]) as stream:
+        events = list(stream)
+        final = stream.get_final_response()
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == text
+    stored = server.client.responses.retrieve(final.id)
+    assert (stored.output_text, [item.type for item in stored.output]) == (text, kinds)
+    assert (final.output_text, final.usage) == (text, stored.usage)
+
+
+def test_a_reply_cut_by_its_cap_is_incomplete(server):
+    server.direct(say="Too long")
+    *_, last = respond(server, "hi", max_output_tokens=3, stream=True)
+    assert (last.type, last.response.output_text) == ("response.incomplete", "Too")
+    assert last.response.incomplete_details.reason == "max_output_tokens"
+
+
+def test_a_format_and_a_forced_call_bind_the_reply(server):
+    schema = WEATHER["function"]["parameters"] | {"additionalProperties": False}
+    text = {"format": {"type": "json_schema", "name": "place", "schema": schema}}
+    assert json.loads(respond(server, "hi", text=text).output_text)["city"] in ("Paris", "Oslo")
+    forced = respond(
+        server, "hi", tools=[TOOL], tool_choice={"type": "function", "name": "weather"}
+    )
+    assert [item.type for item in forced.output] == ["function_call"]
+
+
+def test_an_unstored_response_holds_nothing(server):
+    before = server.get("/v1/stats")["resident_bytes"]
+    response = respond(server, "hi", store=False)
+    assert server.get("/v1/stats")["resident_bytes"] == before
+    with pytest.raises(openai.NotFoundError):
+        respond(server, "more", previous_response_id=response.id, stream=True)
+
+
+def test_responses_are_out_of_the_sessions_routes_reach(server):
+    id = respond(server, "hi").id
+    error_of(server.http.get(f"/v1/sessions/{id}"), 404)
+    error_of(server.http.get(f"/v1/responses/{server.post('/v1/sessions')['id']}"), 404)
+
+
+def test_only_the_latest_responses_are_kept(keyed):
+    def store(count):
+        options = {"max_output_tokens": 2, "extra_body": {"ignore_eos": True}}
+        ids = [respond(keyed, f"{n:04}", **options).id for n in range(count)]
+        return ids, keyed.get("/v1/stats")["resident_sessions"]
+
+    (_, sessions), (ids, later) = store(15), store(30)
+    assert later <= sessions
+    assert [keyed.http.get(f"/v1/responses/{id}").is_success for id in ids] == [0] * 20 + [1] * 10
+    with pytest.raises(openai.NotFoundError, match="older than the latest 10"):
+        respond(keyed, "more", previous_response_id=ids[19])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("background", True),
+        ("conversation", "conv_1"),
+        ("input", [{"type": "item_reference", "id": "x"}]),
+        ("tools", [{"type": "web_search"}]),
+        ("truncation", "auto"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(server, name, value):
+    answer = server.http.post("/v1/responses", json={"input": "hi", name: value})
+    assert name in error_of(answer, 400)["message"]
