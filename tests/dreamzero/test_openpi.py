@@ -43,8 +43,8 @@ def exchange(client, frame):
     return client._ws.recv()
 
 
-def reset(client):
-    assert exchange(client, wire.packb({"endpoint": "reset"})) == "reset successful"
+def reset(client, **fields):
+    assert exchange(client, wire.packb({"endpoint": "reset", **fields})) == "reset successful"
 
 
 def eventually(condition):
@@ -243,7 +243,7 @@ def test_finished_episodes_give_back_all_that_they_held(vectors, quick_model, al
         assert (stats.resident_bytes, stats.resident_sessions) == (0, 0)
 
         with robot_at(server.url) as client:
-            with pytest.raises(RuntimeError, match="not_found: session_id '3' was dropped"):
+            with pytest.raises(RuntimeError, match="not_found: session_id '3' has lost"):
                 infer(client, vectors, 1, session_id="3")
             assert infer(client, vectors, 0, session_id="3") == alone[0]
 
@@ -260,6 +260,26 @@ def test_a_stored_or_borrowed_session_is_suspended_instead(
             with robot_at(server.url) as client:
                 assert infer(client, vectors, index, session_id="arm") == alone[index]
             eventually(lambda: server.engine.stats().resident_bytes == 0)
+
+
+@pytest.mark.parametrize("connected", [True, False], ids=["connected", "away"])
+def test_a_robot_whose_session_was_deleted_is_told_unless_it_resets(
+    vectors, quick_model, alone, connected
+):
+    def lose_session():
+        if not connected:
+            infer(client, vectors, 0, session_id="elsewhere")
+        server.engine.session("arm", create=False).delete()
+
+    with serving(quick_model) as server, robot_at(server.url) as client:
+        infer(client, vectors, 0, session_id="arm")
+        lose_session()
+        with pytest.raises(RuntimeError, match="not_found"):
+            infer(client, vectors, 1, session_id="arm")
+        assert infer(client, vectors, 0, session_id="arm") == alone[0]
+        lose_session()
+        reset(client, session_id="arm")
+        assert infer(client, vectors, 0) == alone[0]
 
 
 def test_a_model_that_is_no_robot_policy_says_so(request):

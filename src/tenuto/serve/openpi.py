@@ -21,7 +21,7 @@ HANDOVER_SECONDS = 1.0
 REMEMBERED_IDS = 10_000
 
 _log = logging.getLogger(__name__)
-_Key = tuple[str, str]
+_Key = tuple[str, str | None]
 """A tenant and a session id."""
 
 
@@ -34,6 +34,10 @@ class _Claim:
     session: AsyncSession | None = None
     ending: bool = False
     """Whether a rival should wait for it to end instead of being refused."""
+
+    @property
+    def key(self) -> _Key:
+        return self.tenant, self.id
 
 
 @dataclass(eq=False)
@@ -58,7 +62,8 @@ class OpenPIEndpoint:
         self._waiting: dict[_Key, asyncio.Task[None]] = {}
         self._created: set[_Key] = set()
         """Sessions that someone else made are not this endpoint's to delete."""
-        self._dropped: dict[_Key, None] = {}
+        self._under_way: dict[_Key, None] = {}
+        """Ids in mid-episode, the latest last. To find one with no session is to have lost it."""
 
     async def serve(self, websocket: WebSocket, *, tenant: str = "") -> None:
         """Accept the connection and answer it until it closes."""
@@ -120,16 +125,19 @@ class OpenPIEndpoint:
             if spare:  # Only now, so that a refused message leaves the robot where it was.
                 robot.claim, spare = claim, robot.claim
         except NotFound:
-            claim.session = None  # It is being told, so its next call may start anew.
+            self._forget(claim)  # It is being told, so its next call may start anew.
             raise
         finally:
             if spare:
                 await self._release(spare)
 
     async def _reset(self, websocket: WebSocket, claim: _Claim) -> None:
-        if claim.id is not None:
-            self._dropped.pop((claim.tenant, claim.id), None)
-        await (await self._open(claim)).reset()
+        try:
+            await (await self._open(claim)).reset()
+        except NotFound:  # A lost session is no loss to a robot that wants a new one.
+            self._forget(claim)
+            await self._open(claim)
+        self._under_way.pop(claim.key, None)
         await websocket.send_text("reset successful")
 
     async def _infer(self, websocket: WebSocket, claim: _Claim, request: dict[str, Any]) -> None:
@@ -144,20 +152,27 @@ class OpenPIEndpoint:
                 if session.turns == turns + 1:
                     await session.rewind(to=turns)
             raise
+        if claim.id is not None:
+            self._under_way[claim.key] = self._under_way.pop(claim.key, None)
+            if len(self._under_way) > REMEMBERED_IDS:
+                del self._under_way[next(iter(self._under_way))]
+
+    def _forget(self, claim: _Claim) -> None:
+        claim.session = None
+        self._under_way.pop(claim.key, None)
 
     async def _open(self, claim: _Claim) -> AsyncSession:
         if claim.session is None and claim.id is not None:
-            key = (claim.tenant, claim.id)
             try:
-                claim.session = await self._find(key)
+                claim.session = await self._find(claim.key)
             except NotFound:
-                if key in self._dropped:
-                    del self._dropped[key]
+                if claim.key in self._under_way:
                     raise NotFound(
-                        f"session_id {claim.id!r} was dropped after {GRACE_SECONDS:g} s without a "
-                        "connection; send again to start anew, or serve with a store to keep it"
+                        f"session_id {claim.id!r} has lost its session, which was deleted, expired "
+                        f"or, with no store, {GRACE_SECONDS:g} s without a connection; send again "
+                        "to start anew"
                     ) from None
-                self._created.add(key)
+                self._created.add(claim.key)
         if claim.session is None:
             claim.session = await self._engine.session(claim.id, tenant=claim.tenant)
         return claim.session
@@ -181,9 +196,8 @@ class OpenPIEndpoint:
 
     async def _release(self, claim: _Claim) -> None:
         if claim.id is not None:
-            key = (claim.tenant, claim.id)
-            del self._holders[key]
-            self._waiting[key] = asyncio.create_task(self._end_after_grace(key))
+            del self._holders[claim.key]
+            self._waiting[claim.key] = asyncio.create_task(self._end_after_grace(claim.key))
         elif claim.session:
             with suppress(Conflict):  # The engine has closed, and taken the session with it.
                 await claim.session.delete()
@@ -194,15 +208,10 @@ class OpenPIEndpoint:
         self._holders[key] = _Claim(*key, ending=True)
         try:
             session = await self._find(key)
-            turns = session.turns
-            if key not in self._created or (turns and self._engine.store is not None):
+            if key not in self._created or (session.turns and self._engine.store is not None):
                 await session.suspend()
-                return
-            await session.delete()
-            if turns:
-                self._dropped[key] = None
-                if len(self._dropped) > REMEMBERED_IDS:
-                    del self._dropped[next(iter(self._dropped))]
+            else:
+                await session.delete()
         except (NotFound, Conflict):
             pass  # Deleted or in use by other means, or the engine has closed.
         except TenutoError:
