@@ -282,6 +282,31 @@ def test_a_robot_whose_session_was_deleted_is_told_unless_it_resets(
         assert infer(client, vectors, 0) == alone[0]
 
 
+@pytest.mark.parametrize("robot_returns", [False, True])
+@pytest.mark.parametrize("change", ["continued", "replaced"])
+def test_a_session_that_a_program_took_over_is_not_deleted(
+    vectors, quick_model, alone, monkeypatch, change, robot_returns
+):
+    with serving(quick_model) as server:
+        with robot_at(server.url) as client:
+            infer(client, vectors, 0, session_id="arm")
+            monkeypatch.setattr(openpi, "GRACE_SECONDS", 60 if robot_returns else 0)
+            if robot_returns:
+                reset(client, session_id="elsewhere")
+            arm = server.engine.session("arm")
+            if change == "replaced":
+                backup = arm.fork()
+                arm.delete()
+                arm = backup.fork("arm")
+                backup.delete()
+            play(arm, vectors, [1])
+            if robot_returns:
+                assert infer(client, vectors, 2, session_id="arm") == alone[2]
+                monkeypatch.setattr(openpi, "GRACE_SECONDS", 0)
+        eventually(lambda: server.engine.stats().resident_bytes == 0)
+        assert server.engine.session("arm", create=False).turns == 2 + robot_returns
+
+
 def test_a_model_that_is_no_robot_policy_says_so(request):
     tracker = runpy.run_path(request.config.rootpath / "examples" / "own_model.py")["Tracker"]
     with (

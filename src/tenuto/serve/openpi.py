@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,15 +54,18 @@ class OpenPIEndpoint:
     """Serves an engine's robots. A session id belongs to one connection at a time.
 
     A named session waits `GRACE_SECONDS` for its robot to come back. Then it is suspended, if
-    the engine has a store, and otherwise deleted.
+    the engine has a store or something other than a robot has changed it, and otherwise deleted.
     """
 
     def __init__(self, engine: BaseAsyncEngine) -> None:
         self._engine = engine
         self._holders: dict[_Key, _Claim] = {}
         self._waiting: dict[_Key, asyncio.Task[None]] = {}
-        self._created: set[_Key] = set()
-        """Sessions that someone else made are not this endpoint's to delete."""
+        self._own: dict[_Key, tuple[AsyncSession, float]] = {}
+        """Sessions that only robots have changed, and when. No others may be deleted.
+
+        The handle keeps that time in memory when the session spills.
+        """
         self._under_way: dict[_Key, None] = {}
         """Ids in mid-episode, the latest last. To find one with no session is to have lost it."""
 
@@ -133,7 +137,8 @@ class OpenPIEndpoint:
 
     async def _reset(self, websocket: WebSocket, claim: _Claim) -> None:
         try:
-            await (await self._open(claim)).reset()
+            async with self._changing(claim) as session:
+                await session.reset()
         except NotFound:  # A lost session is no loss to a robot that wants a new one.
             self._forget(claim)
             await self._open(claim)
@@ -141,17 +146,17 @@ class OpenPIEndpoint:
         await websocket.send_text("reset successful")
 
     async def _infer(self, websocket: WebSocket, claim: _Claim, request: dict[str, Any]) -> None:
-        session = await self._open(claim)
-        turns = session.turns
-        try:
-            await websocket.send_bytes(pack((await session.send(request)).actions))
-        except (asyncio.CancelledError, WebSocketDisconnect):
-            claim.ending = True
-            # The call may have committed just as the robot left, and it will send it again.
-            with suppress(TenutoError):
-                if session.turns == turns + 1:
-                    await session.rewind(to=turns)
-            raise
+        async with self._changing(claim) as session:
+            turns = session.turns
+            try:
+                await websocket.send_bytes(pack((await session.send(request)).actions))
+            except (asyncio.CancelledError, WebSocketDisconnect):
+                claim.ending = True
+                # The call may have committed just as the robot left, and it will send it again.
+                with suppress(TenutoError):
+                    if session.turns == turns + 1:
+                        await session.rewind(to=turns)
+                raise
         if claim.id is not None:
             self._under_way[claim.key] = self._under_way.pop(claim.key, None)
             if len(self._under_way) > REMEMBERED_IDS:
@@ -161,20 +166,35 @@ class OpenPIEndpoint:
         claim.session = None
         self._under_way.pop(claim.key, None)
 
+    @asynccontextmanager
+    async def _changing(self, claim: _Claim) -> AsyncIterator[AsyncSession]:
+        session = await self._open(claim)
+        is_own = self._take_own(claim.key, session)
+        try:
+            yield session
+        finally:
+            if is_own:
+                with suppress(NotFound):
+                    self._own[claim.key] = (session, session.info.updated)
+
+    def _take_own(self, key: _Key, session: AsyncSession) -> bool:
+        _, updated = self._own.pop(key, (None, None))
+        return updated == session.info.updated
+
     async def _open(self, claim: _Claim) -> AsyncSession:
         if claim.session is None and claim.id is not None:
-            try:
+            with suppress(NotFound):
                 claim.session = await self._find(claim.key)
-            except NotFound:
-                if claim.key in self._under_way:
-                    raise NotFound(
-                        f"session_id {claim.id!r} has lost its session, which was deleted, expired "
-                        f"or, with no store, {GRACE_SECONDS:g} s without a connection; send again "
-                        "to start anew"
-                    ) from None
-                self._created.add(claim.key)
         if claim.session is None:
+            if claim.key in self._under_way:
+                raise NotFound(
+                    f"session_id {claim.id!r} has lost its session, which was deleted, expired "
+                    f"or, with no store, {GRACE_SECONDS:g} s without a connection; send again to "
+                    "start anew"
+                )
             claim.session = await self._engine.session(claim.id, tenant=claim.tenant)
+            if claim.id is not None:
+                self._own[claim.key] = (claim.session, claim.session.info.updated)
         return claim.session
 
     async def _find(self, key: _Key) -> AsyncSession:
@@ -208,7 +228,8 @@ class OpenPIEndpoint:
         self._holders[key] = _Claim(*key, ending=True)
         try:
             session = await self._find(key)
-            if key not in self._created or (session.turns and self._engine.store is not None):
+            is_stored = session.turns and self._engine.store is not None
+            if is_stored or not self._take_own(key, session):
                 await session.suspend()
             else:
                 await session.delete()
@@ -218,7 +239,7 @@ class OpenPIEndpoint:
             _log.exception("could not put away an idle robot's session")
         finally:
             del self._holders[key], self._waiting[key]
-            self._created.discard(key)
+            self._own.pop(key, None)
 
 
 async def _read(websocket: WebSocket, robot: _Robot) -> None:
