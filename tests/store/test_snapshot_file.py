@@ -41,6 +41,7 @@ def test_every_flipped_lost_or_extra_byte_is_refused(tmp_path):
     whole = (tmp_path / "s").read_bytes()
     for at in range(len(whole)):
         for damaged in (flip(whole, at), whole[:at], whole + whole[: at + 1]):
+            (tmp_path / "s").unlink()  # ext4 flushes a file that is overwritten
             (tmp_path / "s").write_bytes(damaged)
             with pytest.raises(CorruptSnapshot):
                 load(tmp_path / "s")

@@ -1,6 +1,5 @@
 """Where checkpoints are: publishes them to the store, spills them and wakes them."""
 
-import copy
 import threading
 import time
 from collections import OrderedDict
@@ -156,10 +155,8 @@ class Residency:
         if values is not None:
             return values.get(name)
         assert record
-        item = copy.copy(self.loader.objects[name])
-        item.budget = None
         with self.reading(history):
-            return Loader({name: item}).load_object(record, name, self.store.get_all)
+            return self.loader.peek(record, name, self.store.get_all)
 
     def wake(self, history: History) -> Values:
         """The present state of a session that a turn has claimed, in memory."""

@@ -1,5 +1,6 @@
 """Turns values into the store's records and back, for every kind of state object."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from weakref import WeakValueDictionary
@@ -78,10 +79,16 @@ class Loader:
 
     def load(self, checkpoint: CheckpointRecord, read: Read) -> Values:
         self.check_names(checkpoint)
-        loaded = {name: self.load_object(checkpoint, name, read) for name in self.objects}
+        loaded = {name: self._load_object(checkpoint, name, read) for name in self.objects}
         return {name: value for name, value in loaded.items() if value}
 
-    def load_object(self, checkpoint: CheckpointRecord, name: str, read: Read) -> Value | None:
+    def peek(self, checkpoint: CheckpointRecord, name: str, read: Read) -> Value | None:
+        """One object, whose buffers are charged to no budget and shared with no session."""
+        item = copy.copy(self.objects[name])
+        item.budget = None
+        return Loader({name: item}, self._initial)._load_object(checkpoint, name, read)
+
+    def _load_object(self, checkpoint: CheckpointRecord, name: str, read: Read) -> Value | None:
         if (stored := checkpoint.objects.get(name)) is None:
             return self._initial[name]
         if stored.meta == _RESET:
