@@ -155,3 +155,15 @@ def test_container_limits_count_up_the_tree_and_leave_out_droppable_cache(tmp_pa
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert container_headroom(tmp_path) == [500]
+
+
+def test_the_queue_moves_on_when_a_turn_that_waited_for_memory_is_dropped(tiny_model):
+    options = GREEDY | {"max_tokens": 700, "logit_bias": {70: 100}}
+    with Engine(tiny_model, memory=24 * PAGE, prefix_cache=False) as engine:
+        older, younger = (engine.session().stream(text, **options) for text in "ab")
+        while not engine._runtime.scheduler._blocked:
+            next(older)
+            if younger._transaction.task.outputs:
+                next(younger)
+        del older, younger
+        assert [bits(engine.session().send("Hi", **GREEDY))] == cold(tiny_model, ["Hi"])

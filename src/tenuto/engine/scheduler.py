@@ -47,7 +47,8 @@ class Scheduler:
         progressed |= self._look_up()
         plan = self._plan(self._find_room())
         self._run(plan)
-        return progressed or bool(plan) or self._break_deadlock()
+        # A turn that failed or was cancelled may be all that the queue was waiting for.
+        return progressed or bool(plan) or self._break_deadlock() or self._admit()
 
     def preempt(self) -> bool:
         """Free memory for the turn that this thread is serving, at another turn's expense."""
