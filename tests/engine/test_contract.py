@@ -86,3 +86,29 @@ def test_sessions_many_times_the_budget_take_their_turns():
         for session in sessions:
             session.delete()
         assert_empty(engine)
+
+
+class Scripted(Recorder):
+    """Each turn is the generator function that was sent."""
+
+    def turn(self, state, script):
+        return script(state)
+
+
+def test_work_that_fills_a_step_is_not_starved_by_smaller_work():
+    ran = []
+
+    def record(names):
+        ran.extend(names)
+        return names
+
+    def large(state):
+        yield Call(record, "large", cost=Scripted.step_tokens)
+
+    def small(state):
+        for _ in range(50):
+            yield Call(record, "small")
+
+    with Engine(Scripted()) as engine:
+        engine.send_all([(engine.session(), large), (engine.session(), small)])
+    assert ran.index("large") == 1

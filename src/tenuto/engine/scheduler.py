@@ -36,6 +36,8 @@ class Scheduler:
         self.chores: deque[Chore] = deque()
         self._finished_chores: deque[tuple[Task, Any, BaseException | None]] = deque()
         self._blocked: list[Task] = []
+        self._passed_over: Task | None = None
+        """The oldest turn with work ready, if the last step had no room for it."""
         self._local = threading.local()
 
     def step(self) -> bool:
@@ -189,7 +191,8 @@ class Scheduler:
         plan: list[Slice] = []
         left = self.step_tokens
         # A decode costs 1, so this order keeps long prompts from stalling it.
-        for task, work in sorted(ready, key=lambda pair: pair[1].pending > 1):
+        order = sorted(ready, key=lambda r: (r[0] is not self._passed_over, r[1].pending > 1))
+        for task, work in order:
             cost = min(work.pending, left) if work.divisible else work.pending
             if left <= 0 or (cost > left and plan):
                 break
@@ -203,6 +206,8 @@ class Scheduler:
                 self._blocked.append(task)
             except Exception as error:
                 task.end(error)
+        planned = {piece.task for piece in plan}
+        self._passed_over = next((task for task, _ in ready[:1] if task not in planned), None)
         self.counters.computed += self.step_tokens - left
         return plan
 
