@@ -75,3 +75,19 @@ def test_stop_keeps_what_was_read_and_close_keeps_nothing(tiny_model):
                 assert (await stream.stop()).text == piece == chat.messages[-1]["content"]
 
     asyncio.run(main())
+
+
+def test_the_engine_thread_survives_whatever_a_step_raises(tiny_model):
+    class Abort(BaseException):
+        pass
+
+    async def main():
+        async with AsyncEngine(watched(tiny_model)) as engine:
+            chat = await engine.session()
+            engine.model.decoder.fail_after(2, Abort)
+            with pytest.raises(Abort):
+                await chat.send("Never mind.", **GREEDY)
+            engine.model.decoder.heal()
+            return bits(await chat.send("Hi", **GREEDY))
+
+    assert [asyncio.run(main())] == cold(tiny_model, ["Hi"])

@@ -112,3 +112,16 @@ def test_work_that_fills_a_step_is_not_starved_by_smaller_work():
     with Engine(Scripted()) as engine:
         engine.send_all([(engine.session(), large), (engine.session(), small)])
     assert ran.index("large") == 1
+
+
+def test_malformed_work_fails_only_its_own_turn():
+    def bad(state):
+        yield Call(list, 1, rows=[(state.kv, None)])
+
+    def good(state):
+        return (yield Call(list, 1))
+
+    with Engine(Scripted()) as engine:
+        turns = [(engine.session(), bad), (engine.session(), good)]
+        error, reply = engine.send_all(turns, return_exceptions=True)
+    assert (type(error), reply) == (TypeError, 1)

@@ -42,15 +42,17 @@ class Scheduler:
 
     def step(self) -> bool:
         """Move the turns on. False means that nothing will happen until a caller acts."""
-        if self._retire():
-            return True  # Whoever cancelled need not wait for a batch.
-        progressed = self._resume_waiting()
-        progressed |= self._admit()
-        progressed |= self._look_up()
-        plan = self._plan(self._find_room())
-        self._run(plan)
-        # A turn that failed or was cancelled may be all that the queue was waiting for.
-        return progressed or bool(plan) or self._break_deadlock() or self._admit()
+        try:
+            return self._step()
+        except BaseException as error:
+            in_main = threading.current_thread() is threading.main_thread()
+            if not isinstance(error, Exception) and in_main:
+                raise  # A signal handler is ending the program.
+            # No one turn is to blame, and raising would leave them all waiting for ever.
+            for task in self.active:
+                if not (task.done or task.in_chore):
+                    task.end(error)
+            return True
 
     def preempt(self) -> bool:
         """Free memory for the turn that this thread is serving, at another turn's expense."""
@@ -68,6 +70,17 @@ class Scheduler:
             yield
         finally:
             del self._local.victims
+
+    def _step(self) -> bool:
+        if self._retire():
+            return True  # Whoever cancelled need not wait for a batch.
+        progressed = self._resume_waiting()
+        progressed |= self._admit()
+        progressed |= self._look_up()
+        plan = self._plan(self._find_room())
+        self._run(plan)
+        # A turn that failed or was cancelled may be all that the queue was waiting for.
+        return progressed or bool(plan) or self._break_deadlock() or self._admit()
 
     def _retire(self) -> bool:
         waiting = (*self.active, *self.queue.copy())
@@ -151,8 +164,8 @@ class Scheduler:
         loading = [task.awaiting for task in self.active if task.in_chore]
         promised = sum(each.nbytes for each in loading if isinstance(each, Wake))
         for task, work in self._runnable():
-            needed = work.nbytes if isinstance(work, Wake) else work.bytes_needed()
             try:
+                needed = work.nbytes if isinstance(work, Wake) else work.bytes_needed()
                 if needed and not self._make_room(task, work, needed, promised):
                     self._blocked.append(task)
                     continue
