@@ -91,3 +91,16 @@ def test_the_engine_thread_survives_whatever_a_step_raises(tiny_model):
             return bits(await chat.send("Hi", **GREEDY))
 
     assert [asyncio.run(main())] == cold(tiny_model, ["Hi"])
+
+
+def test_a_turn_that_begins_as_the_engine_closes_is_refused(tiny_model):
+    async def main():
+        engine = AsyncEngine(tiny_model)
+        chat = await engine.session()
+        await chat.suspend()
+        transaction = chat._session._turn("Hi", GREEDY, streaming=False)
+        await engine.close()
+        with pytest.raises(Conflict, match="closed"):
+            transaction.begin()
+
+    asyncio.run(main())

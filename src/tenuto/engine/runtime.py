@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +16,7 @@ from tenuto.engine.residency import Residency
 from tenuto.engine.scheduler import Scheduler
 from tenuto.engine.stats import Counters, Stats
 from tenuto.engine.storage import Storage
+from tenuto.engine.task import Task
 from tenuto.errors import Conflict, InvalidInput, TenutoError
 from tenuto.identity import digest
 from tenuto.memory.pool import PagePool
@@ -42,6 +44,7 @@ class Runtime:
         self.model = model
         self.keep_turns = keep_turns
         self.closed = False
+        self._closing = threading.Lock()
         self.callers_drive = True
         """False under `AsyncEngine`, whose own threads run the scheduler."""
         self.counters = Counters()
@@ -68,9 +71,17 @@ class Runtime:
         self._namespace = digest((self.residency.identity, model.arithmetic))
 
     def require_open(self) -> None:
+        self._refuse_if_closed()
+        self.registry.sweep()
+
+    def enqueue(self, task: Task) -> None:
+        with self._closing:  # Nothing would run a turn that joined after `close` had looked.
+            self._refuse_if_closed()
+            self.scheduler.queue.append(task)
+
+    def _refuse_if_closed(self) -> None:
         if self.closed:
             raise Conflict("this engine is closed; create another")
-        self.registry.sweep()
 
     def wait(self, until: Callable[[], object]) -> None:
         self.driver.drive(until, steps=self.callers_drive, chores=self.callers_drive)
@@ -129,9 +140,10 @@ class Runtime:
 
     def close(self) -> None:
         """Roll back running turns and store what should last. If that fails, stay open."""
-        if self.closed:
-            return
-        self.closed = True
+        with self._closing:
+            if self.closed:
+                return
+            self.closed = True
         tasks = [*self.scheduler.queue.copy(), *self.scheduler.active]
         for task in tasks:
             task.cancelled = True

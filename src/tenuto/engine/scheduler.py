@@ -130,7 +130,8 @@ class Scheduler:
                 break
             task.admitted = True
             moving.append(task)
-            self.active.append(self.queue.popleft())
+            self.active.append(task)
+            self.queue.popleft()  # Only now, so that `close` finds it in one or the other.
             self._resume(task)
         return len(moving) > before
 

@@ -32,9 +32,9 @@ class Transaction:
         with interrupts_deferred(), history.lock:
             history.require_idle()
             self.task.state_bytes = history.state_bytes
+            runtime.enqueue(self.task)
             history.task, self._begun = self.task, True
             runtime.residency.touch(history)
-            runtime.scheduler.queue.append(self.task)
         runtime.driver.poke()
 
     @property
