@@ -122,7 +122,7 @@ def test_identity_names_what_changed(tmp_path):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"head_dim": 15}, "head_dim"),
-        ({"head_dim": 10**12}, "head_dim"),
+        ({"head_dim": 10**12}, "q_proj"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"intermediate_size": 127}, "gate_proj"),
         ({"num_hidden_layers": 3}, "lacks"),

@@ -1,5 +1,6 @@
 """A decoder-only transformer as data: what any set of kernels needs to know to run it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -28,6 +29,26 @@ ReadWeight = Callable[[Role, int], torch.Tensor]
 
 
 @dataclass(frozen=True)
+class Rope:
+    """Rotary position embedding, whose pairs may be slowed down by `factor`."""
+
+    theta: float
+    factor: float = 1.0
+    ramp: tuple[int, float, float] | None = None
+    """Llama 3's (context, low, high): pairs that make fewer than `low` turns in that context are
+    slowed, those that make more than `high` are not, and those between are in part."""
+
+    def frequencies(self, head_dim: int) -> torch.Tensor:
+        """Radians a position for each pair, in float32 as in training: the rounding adds up."""
+        plain: torch.Tensor = 1 / self.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
+        if self.ramp is None:
+            return plain / self.factor
+        context, low, high = self.ramp
+        kept = ((context / (2 * math.pi / plain) - low) / (high - low)).clamp(0, 1)
+        return (1 - kept) * plain / self.factor + kept * plain
+
+
+@dataclass(frozen=True)
 class Architecture:
     """Pre-norm layers of rotary, grouped-query attention and a SwiGLU MLP."""
 
@@ -40,8 +61,7 @@ class Architecture:
     vocab_size: int
     max_context: int
     norm_eps: float
-    frequencies: tuple[float, ...]
-    """The radians that each of a head's rotary pairs turns from one position to the next."""
+    rope: Rope
     tied: bool
     """Whether the embedding is also the head."""
 

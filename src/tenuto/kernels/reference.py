@@ -67,7 +67,7 @@ class ReferenceDecoder:
         return mixed.transpose(0, 1).flatten(1)
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        angles = positions[:, None, None] * torch.tensor(self._shape.frequencies)
+        angles = positions[:, None, None] * self._shape.rope.frequencies(heads.shape[-1])
         cos, sin = angles.cos(), angles.sin()
         first, second = heads.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -11,7 +11,7 @@ from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 
 from tenuto.errors import InvalidInput, NotFound
-from tenuto.kernels.architecture import Architecture, Role
+from tenuto.kernels.architecture import Architecture, Role, Rope
 from tenuto.kernels.batch import Decoder
 
 _NAMES: dict[Role, str] = {
@@ -28,8 +28,6 @@ _NAMES: dict[Role, str] = {
     "final_norm": "model.norm.weight",
     "head": "lm_head.weight",
 }
-
-_MAX_HEAD_DIM = 1 << 16
 
 # Settings that would change the arithmetic, and the only value of each that the kernels have.
 _SUPPORTED: dict[str, object] = {
@@ -59,9 +57,10 @@ def load_decoder(
     from tenuto.kernels.cpu.decoder import FusedDecoder  # Numba is slow to import.
 
     decoder = FusedDecoder(shape, checkpoint.read, kv_dtype, int8=weights == "int8")
+    settings = {name: value for name, value in asdict(shape).items() if name != "max_context"}
     return decoder, {
         "weights": checkpoint.digest(),
-        "config": blake3(json.dumps(asdict(shape), sort_keys=True).encode()).hexdigest(),
+        "config": blake3(json.dumps(settings, sort_keys=True).encode()).hexdigest(),
         "dtype": f"kv={str(kv_dtype).removeprefix('torch.')} weights={weights}",
     }
 
@@ -132,7 +131,7 @@ def _locate_tensors(folder: Path) -> dict[str, Path]:
         if not isinstance(shards, dict):
             raise InvalidInput(f"{index} has no weight_map; download the model again")
         paths = [folder / name for name in sorted(set(map(str, shards.values())))]
-    files = {}
+    files: dict[str, Path] = {}
     for path in paths:
         try:
             with safe_open(path, "pt") as file:
@@ -155,8 +154,8 @@ def _architecture(config: dict[str, Any]) -> Architecture:
     head_dim = _size(config, "head_dim", hidden // heads)
     if heads % kv_heads:
         raise _unsupported("num_key_value_heads", kv_heads, f"a divisor of the {heads} heads")
-    if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
-        raise _unsupported("head_dim", head_dim, f"an even number up to {_MAX_HEAD_DIM}")
+    if head_dim % 2:
+        raise _unsupported("head_dim", head_dim, "an even number, as RoPE turns pairs")
     return Architecture(
         layers=_size(config, "num_hidden_layers"),
         hidden=hidden,
@@ -167,13 +166,12 @@ def _architecture(config: dict[str, Any]) -> Architecture:
         vocab_size=_size(config, "vocab_size"),
         max_context=_size(config, "max_position_embeddings", 2048),
         norm_eps=_positive(config, "rms_norm_eps", 1e-6),
-        frequencies=tuple(_frequencies(config, head_dim).tolist()),
+        rope=_rope(config),
         tied=bool(config.get("tie_word_embeddings")),
     )
 
 
-def _frequencies(config: dict[str, Any], head_dim: int) -> torch.Tensor:
-    """In float32, like the training code: its rounding adds up over thousands of positions."""
+def _rope(config: dict[str, Any]) -> Rope:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise _unsupported("RoPE settings", rope, "an object")
@@ -183,20 +181,18 @@ def _frequencies(config: dict[str, Any], head_dim: int) -> torch.Tensor:
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise _unsupported("partial_rotary_factor", rope["partial_rotary_factor"], "1")
     theta = _positive(rope, "rope_theta", _positive(config, "rope_theta", 10000.0))
-    plain: torch.Tensor = 1 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     match rope.get("rope_type", rope.get("type", "default")):
         # Dynamic scaling begins past max_position_embeddings, where no sequence goes.
         case "default" | "dynamic":
-            return plain
+            return Rope(theta)
         case "linear":
-            return plain / _positive(rope, "factor")
+            return Rope(theta, _positive(rope, "factor"))
         case "llama3":
             low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
             if high <= low:
                 raise _unsupported("high_freq_factor", high, f"more than low_freq_factor, {low}")
-            turns = _size(rope, "original_max_position_embeddings") / (2 * math.pi / plain)
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            return (1 - kept) * plain / _positive(rope, "factor") + kept * plain
+            context = _size(rope, "original_max_position_embeddings")
+            return Rope(theta, _positive(rope, "factor"), (context, low, high))
         case other:
             raise _unsupported("rope_type", other, "default, dynamic, linear or llama3")
 

@@ -61,19 +61,18 @@ def _locate(cache: Cache, plane: int) -> tuple[int, int, int]:
 
 @kernel
 def _rotate(
-    qkv: Floats, row: int, head: int, dim: int, turns: Floats, scale: float, out: Floats, to: int
+    qkv: Floats, row: int, head: int, dim: int, turns: Floats, scale: float, out: Floats
 ) -> None:
     """`turns` holds cosines, then sines. Up to a vector past the head's end is overwritten."""
     half, start = dim // 2, head * dim
     for i in range(0, half, LANES):
         first, second = load(qkv, row, start + i), load(qkv, row, start + half + i)
-        store(
-            out, to, i, (first * load(turns, row, i) - second * load(turns, row, half + i)) * scale
-        )
+        turned = first * load(turns, row, i) - second * load(turns, row, half + i)
+        store(out, i, turned * scale)
     for i in range(0, half, LANES):
         first, second = load(qkv, row, start + i), load(qkv, row, start + half + i)
         turned = second * load(turns, row, i) + first * load(turns, row, half + i)
-        store(out, to, half + i, turned * scale)
+        store(out, half + i, turned * scale)
 
 
 @kernel
@@ -94,7 +93,7 @@ def remember(
         index, slot = tokens[row, POSITION] // WIDTH, tokens[row, POSITION] % WIDTH
         page = cache.tables[tokens[row, TABLE] + index] * cache.page_bytes
         keys, values, size = _locate(cache, layer * cache.heads + head)
-        _rotate(qkv, row, heads + head, dim, turns, 1.0, scratch, np.int64(0))
+        _rotate(qkv, row, heads + head, dim, turns, 1.0, scratch[0])
         for i in range(dim):
             write_number(keys + page + (i * WIDTH + slot) * size, cache.format, scratch[0, i])
             value = qkv[row, (heads + cache.heads + head) * dim + i]
@@ -195,7 +194,8 @@ def attend(
         plane, rows = layer * cache.heads + head, len(block) * group
         for row in range(rows):
             query = head * group + row % group
-            _rotate(qkv, block[row // group], query, dim, turns, 1 / np.sqrt(dim), vectors, row)
+            _rotate(qkv, block[row // group], query, dim, turns, 1 / np.sqrt(dim), vectors[row])
+        # For a plain False and True, Numba would compile two copies.
         _sweep(cache, plane, tokens, block, group, np.bool_(False), vectors, scores)
         for row in range(rows):
             seen = tokens[block[row // group], POSITION] + 1

@@ -28,7 +28,7 @@ REGISTER = 16 if HAS_AVX512 else 4 if IS_ARM else 8
 """How many 32-bit numbers the multiply treats as one register."""
 
 # Kernels allocate nothing, so they do without reference counts, which threads would fight over.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def _digest_build() -> str:
@@ -45,7 +45,7 @@ BUILD = _digest_build()
 
 def kernel(function: Function) -> Function:
     """Make a function callable from compiled code, and only from there."""
-    return cast(Function, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(Function, njit(**_OPTIONS | {"no_cpython_wrapper": True})(function))
 
 
 def compile_entry(function: Function, *example: object) -> Function:
@@ -62,7 +62,7 @@ def compile_entry(function: Function, *example: object) -> Function:
         return cast(Function, dispatcher.compile(tuple(map(typeof, example))))
 
 
-class _Progress(event.Listener):  # type: ignore[misc]
+class _Progress(event.Listener):
     """Prints a dot for each function compiled. A cache hit compiles none, and prints nothing."""
 
     def __init__(self, name: str) -> None:

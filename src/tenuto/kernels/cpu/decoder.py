@@ -29,7 +29,7 @@ class FusedDecoder:
         self.cache_groups = shape.cache_groups(kv_dtype)
         self.max_context = shape.max_context
         self.vocab_size = shape.vocab_size
-        self.arithmetic = f"cpu/{BUILD}/{'int8' if int8 else 'float'}"
+        self.arithmetic = f"cpu/{BUILD}/{torch.__version__}/{'int8' if int8 else 'float'}"
         self._shape = shape
         self._packer = Packer(int8=int8)
         self._model = _pack(shape, read, self._packer)
@@ -47,7 +47,7 @@ class FusedDecoder:
         if not segments:
             return answers
         # Sorting by table puts sequences that share a prefix side by side.
-        order = sorted(range(len(segments)), key=lambda i: segments[i].tables[0])
+        order = sorted(range(len(segments)), key=lambda i: list(segments[i].tables[0]))
         batch, tables = self._lay_out([segments[i] for i in order])
         self._check(arena, batch, tables)
         cache, results = self._cache(arena.flat.data_ptr(), tables), self._new_results(batch)
@@ -165,7 +165,7 @@ def _pack(shape: Architecture, read: ReadWeight, packer: Packer) -> Model:
         matrices=np.array(matrices, MATRIX),
         ends=np.array([embedding, head], MATRIX),
         gains=gains,
-        frequencies=np.array(shape.frequencies, np.float32),
+        frequencies=shape.rope.frequencies(shape.head_dim).numpy(),
         hidden=shape.hidden,
         heads=shape.heads,
         vocab_size=shape.vocab_size,

@@ -48,10 +48,12 @@ def prepare(builder: ir.IRBuilder, weights: Value) -> list[Value]:
 
 def dot(builder: ir.IRBuilder, total: Value, inputs: Value, weights: Value) -> Value:
     """Add to each int32 lane the products of the small integers in that lane of both operands."""
+    if _HAS_VNNI:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER}"
+        return emit.call(builder, name, total.type, total, weights, inputs)
     if _HAS_BYTE_DOT:
-        vnni, sdot = f"x86.avx512.vpdpbusd.{32 * REGISTER}", "aarch64.neon.sdot.v4i32.v16i8"
         pair = (builder.bitcast(v, ir.VectorType(I8, QUAD * REGISTER)) for v in (weights, inputs))
-        return emit.call(builder, f"llvm.{vnni if _HAS_VNNI else sdot}", total.type, total, *pair)
+        return emit.call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *pair)
     inputs = builder.bitcast(inputs, weights.type)
     if "avx2" in FEATURES:
         name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"

@@ -76,7 +76,7 @@ class _Tile(NamedTuple):
         sources = self._parts(self.right.at(builder, step), column, size)
         if self.format == BFLOAT16:
             # A pair's halves widen in one instruction each, as an even and an odd column.
-            right = []
+            right: list[Value] = []
             for source in sources[::2]:
                 pairs = emit.read(builder, source, I32, REGISTER)
                 even = builder.shl(pairs, emit.constant(pairs, 16))
@@ -121,12 +121,11 @@ class _Tile(NamedTuple):
         return [self.builder.gep(first, [I64(i * REGISTER * size)]) for i in range(self.parts)]
 
     def _reorder(self, parts: list[Value], order: list[int]) -> list[Value]:
+        """With bfloat16, the sums are kept as even and odd columns."""
         if self.format != BFLOAT16:
             return parts
-        pairs, halves = (
-            zip(parts[::2], parts[1::2], strict=True),
-            (order[:REGISTER], order[REGISTER:]),
-        )
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        halves = order[:REGISTER], order[REGISTER:]
         return [pick(self.builder, half, *pair) for pair in pairs for half in halves]
 
     def _pin(self, value: Value) -> Value:
@@ -181,12 +180,9 @@ def multiply(
     tiles = 1 if rows <= most else (rows + most - 1) // most
     pace = (_CACHE_LINE + tiles - 1) // tiles
     step_bytes = WEIGHT_GROUP_BYTES if format == INT8 else (4 if format == FLOAT32 else 2) * WIDTH
-    row = 0
+    (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
     for remaining in range(tiles, 0, -1):
-        height = (rows - row) // remaining
-        _tile(
-            out[0] + row * out[1], out[1], left[0] + row * left[1], left[1], right[0], right[1],
-            ahead, pace, format, height, steps, add,
-        )  # fmt: skip
-        row += height
+        height = rows // remaining
+        _tile(c, c_stride, a, a_stride, b, b_stride, ahead, pace, format, height, steps, add)
+        c, a, rows = c + height * c_stride, a + height * a_stride, rows - height
         ahead += steps * step_bytes // _CACHE_LINE * pace

@@ -23,7 +23,7 @@ _FLOATS = ir.VectorType(F32, LANES)
 _INTEGERS = ir.VectorType(I32, LANES)
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class _VectorType(types.Type):
     """Numba's type for a vector."""
 
 
