@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tenuto.errors import ContextOverflow, InvalidInput
 from tenuto.kernels.batch import Segment
+from tenuto.kernels.cpu import team
 from tenuto.memory.layout import Arena, CacheGroup
 from tenuto.models.llama import load_decoder
 from tests.kernels.harness import ODD, Pages, bits, error, prompt, reference
@@ -209,3 +210,21 @@ def test_an_arena_of_another_shape_is_refused(decoder):
 
 def test_an_empty_batch_has_no_logits(decoder):
     assert Pages(decoder).step() == []
+
+
+def test_an_interrupt_while_waking_helpers_leaves_none_writing(decoder, threads, monkeypatch):
+    threads(3)
+    whole, interrupted = Pages(decoder), Pages(decoder)
+    segment = Segment(prompt(300), 0, [whole.table(300)], True)
+    whole.step(segment)
+    inbox = team._helpers.inbox
+
+    def interrupt_the_second(number):
+        if number == 2:
+            raise KeyboardInterrupt
+        return inbox(number)
+
+    monkeypatch.setattr(team._helpers, "inbox", interrupt_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        interrupted.step(segment)
+    assert torch.equal(interrupted.arena.flat.view(torch.int16), whole.arena.flat.view(torch.int16))

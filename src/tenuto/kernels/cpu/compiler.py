@@ -45,7 +45,8 @@ BUILD = _digest_build()
 
 def kernel(function: Function) -> Function:
     """Make a function callable from compiled code, and only from there."""
-    return cast(Function, njit(**_OPTIONS | {"no_cpython_wrapper": True})(function))
+    options: dict[str, Any] = {"no_cpython_wrapper": True, **_OPTIONS}
+    return cast(Function, njit(**options)(function))
 
 
 def compile_entry(function: Function, *example: object) -> Function:

@@ -43,13 +43,14 @@ class FusedDecoder:
 
     def step(self, arenas: Sequence[Arena], segments: Sequence[Segment]) -> list[Logits | None]:
         (arena,) = arenas
+        if (arena.group,) != self.cache_groups:
+            raise InvalidInput(f"this decoder needs {self.cache_groups[0]}, not {arena.group}")
         answers: list[Logits | None] = [None] * len(segments)
         if not segments:
             return answers
         # Sorting by table puts sequences that share a prefix side by side.
         order = sorted(range(len(segments)), key=lambda i: list(segments[i].tables[0]))
-        batch, tables = self._lay_out([segments[i] for i in order])
-        self._check(arena, batch, tables)
+        batch, tables = self._lay_out([segments[i] for i in order], arena.keys.shape[0])
         cache, results = self._cache(arena.flat.data_ptr(), tables), self._new_results(batch)
         threads = torch.get_num_threads()
         longest = max(segment.start + len(segment.tokens) for segment in segments)
@@ -63,7 +64,8 @@ class FusedDecoder:
             answers[i] = row
         return answers
 
-    def _lay_out(self, segments: Sequence[Segment]) -> tuple[Batch, Integers]:
+    def _lay_out(self, segments: Sequence[Segment], pages: int) -> tuple[Batch, Integers]:
+        """Also refuses whatever is out of bounds, which the kernels do not check."""
         tokens: list[int] = []
         tables: list[int] = []
         wanted: list[int] = []
@@ -86,6 +88,12 @@ class FusedDecoder:
                 wanted.append(len(tokens) // 3 - 1)
             tables += table
             previous = table
+        for name, given, limit in (
+            ("token", tokens[::3], self.vocab_size),
+            ("page", tables, pages),
+        ):
+            if min(given) < 0 or max(given) >= limit:
+                raise InvalidInput(f"{name} ids must be from 0 to {limit - 1}")
         described = np.array(tokens, np.int64).reshape(-1, 3)
         everyone = self._queries(range(len(described)), runs)
         batch = Batch(described, everyone, self._queries(wanted, wanted_runs))
@@ -95,18 +103,6 @@ class FusedDecoder:
         spans = pairwise([*runs, len(rows)])
         cuts = [cut for first, end in spans for cut in range(first, end, self._block_tokens)]
         return Queries(np.array(rows, np.int64), np.array([*cuts, len(rows)], np.int64))
-
-    def _check(self, arena: Arena, batch: Batch, tables: Integers) -> None:
-        """Compiled code checks no bounds."""
-        if (arena.group,) != self.cache_groups:
-            raise InvalidInput(f"this decoder needs {self.cache_groups[0]}, not {arena.group}")
-        limits = (
-            ("token", batch.tokens[:, attention.TOKEN], self.vocab_size),
-            ("page", tables, arena.keys.shape[0]),
-        )
-        for name, ids, limit in limits:
-            if ids.view(np.uint64).max() >= limit:  # Unsigned, a negative id is a huge one.
-                raise InvalidInput(f"{name} ids must be from 0 to {limit - 1}")
 
     def _cache(self, address: int, tables: Integers) -> Cache:
         (group,) = self.cache_groups

@@ -18,7 +18,7 @@ from tenuto.kernels.cpu.layers import (
     summarise,
 )
 from tenuto.kernels.cpu.packing import unpack_row
-from tenuto.kernels.cpu.team import Member, TeamFunction, deal, join
+from tenuto.kernels.cpu.team import Member, TeamFunction, deal
 from tenuto.kernels.cpu.vectors import LANES, load, store
 
 QKV, OUTPUT, GATE_UP, DOWN = range(4)
@@ -72,8 +72,6 @@ class Results(NamedTuple):
 def forward(
     team: Member, model: Model, cache: Cache, batch: Batch, work: Workspace, results: Results
 ) -> None:
-    if not join(team):
-        return
     x, wanted_x, normed, qkv, mixed, gated, turns, spare, all_vectors, all_scores = work
     vectors, scores = all_vectors[team.number], all_scores[team.number]
     matrices, ends, gains, frequencies, hidden, heads, vocab_size, eps = model

@@ -13,7 +13,7 @@ from torch import Tensor
 from tenuto.kernels.cpu.compiler import kernel
 from tenuto.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32, INT8
 from tenuto.kernels.cpu.int8 import GROUP, QUAD
-from tenuto.kernels.cpu.team import Member, TeamFunction, deal, join
+from tenuto.kernels.cpu.team import Member, TeamFunction, deal
 from tenuto.kernels.cpu.tiles import WEIGHT_GROUP_BYTES, WIDTH
 from tenuto.kernels.cpu.vectors import read_number, write_number
 
@@ -92,8 +92,6 @@ def _in_group(column: int, i: int) -> int:
 @TeamFunction
 def _packing(team: Member, panels: NDArray[np.int64], inputs: int, matrices: NDArray[Any]) -> None:
     """Compiled, because thousands of small PyTorch calls crawl when its threads lack cores."""
-    if not join(team):
-        return
     matrix = matrices[0]
     format, step_bytes = matrix.format, matrix.step_bytes
     for panel in deal(team, len(panels)):

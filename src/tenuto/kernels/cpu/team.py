@@ -23,7 +23,7 @@ from tenuto.kernels.cpu.emit import I32, I64, Value, primitive
 from tenuto.kernels.cpu.vectors import address
 
 # A thread's row of the board. Others write the first two, so each has cache lines to itself.
-_TICKET, _ALL_DONE, _FIRST_TICKET, _STARTED, _COLUMNS = 0, 16, 32, 33, 48
+_TICKET, _ALL_DONE, _FIRST_TICKET, _COLUMNS = 0, 16, 32, 48
 _SPINS = 4000
 _NAP_MICROSECONDS = 20
 
@@ -62,19 +62,6 @@ def _pause(builder: ir.IRBuilder) -> None:
 @primitive(types.void())
 def _nap(builder: ir.IRBuilder) -> None:
     emit.call(builder, "usleep", I32, I32(_NAP_MICROSECONDS))
-
-
-@kernel
-def join(member: Member) -> bool:
-    """Whether to take part. An interrupt can stop the caller after it has woken the helpers."""
-    started = address(member.board, 0, _STARTED)
-    if member.number == 0:
-        _increase(started, 1)
-    for _ in range(_SPINS):
-        if _peek(started):
-            return True
-        _pause()
-    return False
 
 
 @kernel
@@ -119,9 +106,13 @@ class TeamFunction:
         with _helpers.lock:
             if self._compiled is None:
                 self._compiled = compile_entry(self._function, Member(board, 0), *arguments)
-            for number in range(1, threads):
-                _helpers.inbox(number).put((self._compiled, Member(board, number), *arguments))
-            self._compiled(Member(board, 0), *arguments)
+            own = (Member(board, 0), *arguments)
+            try:
+                for number in range(1, threads):
+                    _helpers.inbox(number).put((self._compiled, Member(board, number), *arguments))
+            finally:
+                # Even after Ctrl-C: no helper may still be writing once this has returned.
+                self._compiled(*own)
 
 
 class _Helpers:

@@ -1,0 +1,110 @@
+"""How near the decoder comes to this machine's limits, both measured in the same run.
+
+python benchmarks/limits.py [MODEL]
+"""
+
+import sys
+import time
+from math import prod
+from pathlib import Path
+from statistics import median
+
+import torch
+from huggingface_hub import snapshot_download
+from rich.console import Console
+from rich.progress import track
+
+from tenuto.kernels.batch import Segment
+from tenuto.kernels.cpu.packing import reserve
+from tenuto.memory.layout import PAGE_TOKENS, Arena
+from tenuto.models.llama import Checkpoint, load_decoder
+
+CONTEXT, ROUNDS, MATRIX_SIZE = 512, 9, 2048
+
+
+def rate(amount, call, repeats):
+    """Billions of `amount` a second, in the median call."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    time.sleep(0.03)  # PyTorch's threads spin for a while, on the cores of whatever comes next.
+    return amount / median(times) / 1e9
+
+
+def weights_in(shape, *roles):
+    return sum(prod(shape.shape(role)) for role in roles)
+
+
+def prefill_flops(shape):
+    """Only the work that is done: in the last layer, one token goes past the projections."""
+    projections = weights_in(shape, "query", "key", "value")
+    rest = weights_in(shape, "output", "gate", "up", "down")
+    per_key = 2 * shape.heads * shape.head_dim
+    full_layer = CONTEXT * (projections + rest + per_key * (CONTEXT + 1) // 2)
+    last_layer = CONTEXT * projections + rest + per_key * CONTEXT
+    return 2 * ((shape.layers - 1) * full_layer + last_layer + weights_in(shape, "head"))
+
+
+def decoder_probes(folder, weights):
+    checkpoint = Checkpoint(folder)
+    shape = checkpoint.architecture
+    decoder, _ = load_decoder(folder, kv_dtype=torch.float16, weights=weights)
+    tables = [list(range(CONTEXT // PAGE_TOKENS + 1))]
+    arenas = [Arena(decoder.cache_groups[0], len(tables[0]))]
+    prompt = [Segment([7 * i % shape.vocab_size for i in range(CONTEXT)], 0, tables, True)]
+    following = [Segment([1], CONTEXT, tables, True)]
+
+    layer = weights_in(shape, "query", "key", "value", "output", "gate", "up", "down")
+    # 32 int8 weights share a two-byte scale.
+    each = 34 / 32 if weights == "int8" else checkpoint.read("down", 0).element_size()
+    kv_bytes = 2 * 2 * shape.layers * shape.kv_heads * shape.head_dim * CONTEXT
+    decode_bytes = each * (shape.layers * layer + weights_in(shape, "head")) + kv_bytes
+    return {
+        f"prefill, {weights}": (prefill_flops(shape), lambda: decoder.step(arenas, prompt), 1),
+        f"decode, {weights}": (decode_bytes, lambda: decoder.step(arenas, following), 15),
+    }
+
+
+def machine_probes():
+    """PyTorch has two float32 multiplies, and which is the faster depends on the CPU."""
+    memory = torch.from_numpy(reserve(1 << 30)).view(torch.float32).fill_(1)
+    matrix = torch.randn(MATRIX_SIZE, MATRIX_SIZE)
+    probes = {
+        "read": (memory.nbytes, memory.sum, 3),
+        "matmul": (2 * MATRIX_SIZE**3, lambda: matrix @ matrix, 3),
+    }
+    if torch.backends.mkldnn.is_available():
+        blocked, linear = matrix.to_mkldnn(), torch.nn.functional.linear
+        probes["matmul, oneDNN"] = (2 * MATRIX_SIZE**3, lambda: linear(blocked, blocked), 3)
+    return probes
+
+
+def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    folder = Path(model)
+    if not folder.is_dir():
+        files = {"allow_patterns": ["*.json", "model*.safetensors"], "ignore_patterns": "*/*"}
+        folder = Path(snapshot_download(model, **files))
+    probes = machine_probes() | decoder_probes(folder, "auto") | decoder_probes(folder, "int8")
+    rounds = [
+        {name: rate(*probe) for name, probe in probes.items()}
+        for _ in track(range(ROUNDS), "Measuring", console=Console(stderr=True), auto_refresh=False)
+    ]
+    rates = {name: median(measured[name] for measured in rounds) for name in probes}
+    limits = {
+        "decode": rates["read"],
+        "prefill": max(value for name, value in rates.items() if name.startswith("matmul")),
+    }
+    print(f"{model}, {CONTEXT} tokens, {torch.get_num_threads()} threads, median of {ROUNDS}")
+    for name, value in rates.items():
+        kind = name.split(",")[0]
+        line = f"{name:16}{value:7.1f} {'GB/s' if kind in ('read', 'decode') else 'GFLOP/s':8}"
+        if kind in limits:
+            tokens = (CONTEXT if kind == "prefill" else 1) * value * 1e9 / probes[name][0]
+            line += f"{value / limits[kind]:5.0%} of the limit {tokens:7.0f} tokens/s"
+        print(line)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
