@@ -102,5 +102,16 @@ def test_given_prompts_win_over_the_folders(folder, tmp_path):
     path.write_text(json.dumps({"template": "{a} {instruction}", "negative": "blur"}))
     assert load(folder, path).identity == load(folder, json.loads(path.read_text())).identity
     assert load(folder, path).identity != load(folder).identity
-    with pytest.raises(InvalidInput, match="placeholder"):
-        load(folder, {"template": "Do it.", "negative": ""})
+
+
+@pytest.mark.parametrize(
+    ("prompts", "cause"),
+    [
+        ({"template": "Do {task}.", "negative": ""}, "template has no {instruction}"),
+        ({"template": "{instruction}", "negative": None}, 'no string named "negative"'),
+        ({"Template": "{instruction}", "negative": ""}, 'no string named "template"'),
+    ],
+)
+def test_what_is_wrong_with_the_prompts_is_named(vectors, prompts, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        load(vectors.checkpoint, prompts)

@@ -62,7 +62,13 @@ def _read_strings(folder: Path, source: PromptSource | None) -> tuple[str, str]:
     match strings:
         case {"template": str(template), "negative": str(negative)} if _PLACEHOLDER in template:
             return template, negative
-    raise InvalidInput(f"{name} must hold two strings, one with the placeholder: {_FORMAT}")
+        case {"template": str(), "negative": str()}:
+            cause = f"its template has no {_PLACEHOLDER}"
+        case {"template": str()}:
+            cause = 'it has no string named "negative"'
+        case _:
+            cause = 'it has no string named "template"'
+    raise InvalidInput(f"cannot use {name}: {cause}; it should hold {_FORMAT}")
 
 
 def _find_tokenizer(folder: Path) -> Path:
