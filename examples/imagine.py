@@ -16,6 +16,7 @@ import tenuto
 from tenuto.models.dreamzero import write_mp4
 
 CAMERAS = ("exterior_image_0_left", "exterior_image_1_left", "wrist_image_left")
+FRAMES_A_CALL = 8
 
 
 def read_frames(path, count):
@@ -33,7 +34,6 @@ def imagine(engine, clips, instructions, seeds):
     last = min(map(len, clips)) - 1
     robot = engine.session()
     robot.send(observe(0, instructions[0]))
-    robot.clear_video()
 
     # Each fork shares all that the robot has seen; one with a new instruction starts a new window.
     now = np.linspace(0, last, 4, dtype=int)
@@ -45,9 +45,7 @@ def imagine(engine, clips, instructions, seeds):
     )
     for (instruction, seed), reply in zip(futures, replies, strict=True):
         print(f"{instruction!r}, seed {seed}: ends at {reply.actions[-1].round(2)}")
-    videos = [fork.video() for fork in forks]
-    longest = max(map(len, videos))
-    return np.concatenate([v[np.linspace(0, len(v) - 1, longest, dtype=int)] for v in videos], 2)
+    return np.concatenate([fork.video()[-FRAMES_A_CALL:] for fork in forks], axis=2)
 
 
 def main(arguments=None):
@@ -67,7 +65,7 @@ def main(arguments=None):
             write_mp4(args.out, imagine(engine, clips, args.instruction, args.seeds))
     except (OSError, av.FFmpegError, tenuto.TenutoError) as error:
         sys.exit(f"error: {error}")
-    print(f"wrote {args.out}")
+    print(f"wrote {args.out}, with those futures from left to right")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ def test_imagine_writes_different_futures_side_by_side(shared, vectors, tmp_path
     runpy.run_path(ROOT / "examples" / "imagine.py")["main"](list(map(str, arguments)))
 
     video = read_mp4(tmp_path / "out.mp4").astype(int)
-    assert video.shape == (9, 64, 4 * 96, 3)
+    assert video.shape == (8, 64, 4 * 96, 3)
+    steps = np.abs(np.diff(video, axis=0)).reshape(7, 64, 4, 96, 3).mean((1, 3, 4))
+    assert steps.min() > steps.max() / 4  # No future repeats a frame to keep up with the others.
     first, *others = np.split(video, 4, axis=2)
     assert all(np.abs(first - other).mean() > 1 for other in others)
     assert len({line.partition("ends at")[2] for line in capsys.readouterr().out.split("\n")}) == 5
