@@ -7,13 +7,38 @@ import pytest
 import torch
 
 import tenuto
+from tenuto.identity import digest
 from tenuto.models import dreamzero
 from tenuto.models.dreamzero import observation
+from tenuto.models.dreamzero.vae import VideoVAE
 from tests.dreamzero.test_mp4 import read_mp4
 from tests.dreamzero.vectors import assert_within
 
 RUNS = [(0, 1, 2, 3, 4, 5, 6, 7), (9, 10), (11, 12, 13)]
 """The episode's messages, split where it starts from a new session's state."""
+
+
+@pytest.fixture(scope="module")
+def encoded_clips():
+    return {}
+
+
+@pytest.fixture
+def clips_encoded_once(encoded_clips, monkeypatch):
+    """The float32 VAE takes most of a call, and the episode's clips are the same in each test."""
+    encode = VideoVAE.encode
+
+    def encode_one(vae, clip):
+        if (key := digest(clip)) not in encoded_clips:
+            encoded_clips[key] = encode(vae, clip)
+        return encoded_clips[key]
+
+    monkeypatch.setattr(
+        VideoVAE, "encode", lambda vae, clips: torch.cat([encode_one(vae, c[None]) for c in clips])
+    )
+
+
+reusing_clips = pytest.mark.usefixtures("clips_encoded_once")
 
 
 def play_together(engine, vectors):
@@ -34,6 +59,7 @@ def watch_passes(engine):
     return passes
 
 
+@reusing_clips
 def test_the_episode_matches_upstream(vectors, monkeypatch):
     to_actions = Mock(wraps=observation.to_actions)
     monkeypatch.setattr(observation, "to_actions", to_actions)
@@ -55,12 +81,14 @@ def test_the_episode_matches_upstream(vectors, monkeypatch):
 
 
 @pytest.mark.parametrize("schedule", ["all16", "dynamic"])
+@reusing_clips
 def test_the_other_schedules_match_upstream(vectors, schedule):
     with tenuto.Engine(vectors.checkpoint, prompts=vectors.prompts, schedule=schedule) as engine:
         for index, reply in play_together(engine, vectors):
             assert_within(reply.actions, vectors.actions(index, f"_{schedule}"))
 
 
+@reusing_clips
 def test_the_dynamic_schedule_runs_upstreams_steps(vectors):
     with tenuto.Engine(vectors.checkpoint, prompts=vectors.prompts, schedule="dynamic") as engine:
         robot, passes = engine.session(), watch_passes(engine)
@@ -73,6 +101,7 @@ def test_the_dynamic_schedule_runs_upstreams_steps(vectors):
             assert [int(one.times[0]) for one in passes[1:]] == expected.tolist()
 
 
+@reusing_clips
 def test_a_window_longer_than_its_guide_matches_upstream(vectors, tmp_path):
     def lengthen(head):
         head["diffusion_model_cfg"]["max_chunk_size"] = 5
@@ -104,6 +133,7 @@ def test_bfloat16_stays_near_float32(vectors):
         assert robot.view("kv")[0][0].dtype == torch.bfloat16
 
 
+@reusing_clips
 def test_the_seed_changes_the_actions_and_not_what_is_remembered(vectors, engine):
     robot = engine.session()
     seeded = robot.send(vectors.observation(0), seed=7)
@@ -124,6 +154,7 @@ def test_video_outlives_a_window_but_not_an_instruction(vectors, quick_model, tm
     assert read_mp4(tmp_path / "out.mp4").shape == frames.shape == (17, 16, 16, 3)
 
 
+@reusing_clips
 def test_video_is_the_decoded_predictions(vectors, engine, networks):
     robot = engine.session()
     robot.send(vectors.observation(0))
@@ -131,6 +162,7 @@ def test_video_is_the_decoded_predictions(vectors, engine, networks):
     assert_within(robot.video().astype(np.float32), expected, 0.6)
 
 
+@reusing_clips
 def test_clearing_the_video_leaves_the_actions_alone(vectors, engine):
     robot = engine.session()
     robot.send(vectors.observation(0))
@@ -141,6 +173,7 @@ def test_clearing_the_video_leaves_the_actions_alone(vectors, engine):
     assert len(robot.video()) == 5
 
 
+@reusing_clips
 def test_the_streaming_vae_encodes_every_fourth_newest_frame(vectors, networks):
     model = dreamzero.load(vectors.checkpoint, prompts=vectors.prompts, streaming_vae=True)
     robot, newest, counts = tenuto.Engine(model).session(), [], []

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 import tenuto
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.models.dreamzero import checkpoint
+from tests.dreamzero.vectors import resize_views
 
 GIB = 2**30
 WIDENED = {  # For each part: its layers, and the real size for each of the tiny one's.
@@ -46,9 +47,7 @@ def test_the_real_layout_loads_and_has_the_documented_sizes(vectors, tmp_path, m
         head["diffusion_model_cfg"].update(dim=5120, num_heads=40, num_layers=40, frame_seqlen=880)
 
     folder = vectors.copy_checkpoint(tmp_path / "real", widen)
-    conf = folder / "experiment_cfg" / "conf.yaml"
-    text = re.sub(r"(image_resolution_height): \d+", r"\1: 176", conf.read_text())
-    conf.write_text(re.sub(r"(image_resolution_width): \d+", r"\1: 320", text))
+    resize_views(folder, 176, 320)
     tensors = real_tensors(folder)
 
     @contextmanager

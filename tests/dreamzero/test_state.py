@@ -172,8 +172,8 @@ RESUME = """
 import sys, pathlib, numpy, tenuto
 from tests.dreamzero.vectors import Vectors
 vectors, folder = Vectors(pathlib.Path(sys.argv[1])), pathlib.Path(sys.argv[2])
-options = {"prompts": vectors.prompts, "streaming_vae": True, "store": folder / "store"}
-with tenuto.Engine(vectors.checkpoint, **options) as engine:
+options = {"schedule": "mask5", "streaming_vae": True, "store": folder / "store"}
+with tenuto.Engine(folder / "checkpoint", **options) as engine:
     robots = [engine.session("arm", create=False), engine.load(folder / "arm.tenuto")]
     actions = [[r.send(vectors.observation(i)).actions for i in (3, 4, 5)] for r in robots]
     numpy.savez(folder / "out.npz", actions=actions, video=robots[0].video())
@@ -181,7 +181,9 @@ with tenuto.Engine(vectors.checkpoint, **options) as engine:
 
 
 def test_a_stored_or_saved_robot_goes_on_in_a_new_process(vectors, tmp_path, request):
-    model = dreamzero.load(vectors.checkpoint, prompts=vectors.prompts, streaming_vae=True)
+    # Large enough for the stored attention cache to span pages.
+    checkpoint = vectors.shrunk_checkpoint(tmp_path / "checkpoint", 16, 32)
+    model = dreamzero.load(checkpoint, schedule="mask5", streaming_vae=True)
     with tenuto.Engine(model, store=tmp_path / "store") as engine:
         robot = engine.session("arm")
         play(robot, vectors, range(3))

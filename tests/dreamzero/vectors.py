@@ -52,15 +52,20 @@ class Vectors:
             (folder / "config.json").write_text(json.dumps(config))
         return folder
 
-    def shrunk_checkpoint(self, folder):
-        """The same weights over frames of 16 x 16, for tests that need many calls."""
+    def shrunk_checkpoint(self, folder, height=8, width=8):
+        """The same weights over smaller views, for tests that need many calls."""
         self.copy_checkpoint(folder, lambda head: head["diffusion_model_cfg"].update(text_len=64))
-        conf = folder / "experiment_cfg" / "conf.yaml"
-        conf.write_text(re.sub(r"(image_resolution_\w+): \d+", r"\1: 8", conf.read_text()))
+        resize_views(folder, height, width)
         return folder
 
     def actions(self, index, setting=""):
         return self.episode[f"{index}.actions{setting}"]
+
+
+def resize_views(folder, height, width):
+    conf = folder / "experiment_cfg" / "conf.yaml"
+    text = re.sub(r"(image_resolution_height): \d+", rf"\1: {height}", conf.read_text())
+    conf.write_text(re.sub(r"(image_resolution_width): \d+", rf"\1: {width}", text))
 
 
 def assert_within(actual, expected, tolerance=EPISODE_TOLERANCE):
