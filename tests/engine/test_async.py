@@ -104,3 +104,29 @@ def test_a_turn_that_begins_as_the_engine_closes_is_refused(tiny_model):
             transaction.begin()
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("pieces", [0, 3])
+@pytest.mark.parametrize("verb", ["stop", "close"])
+def test_another_task_can_end_a_stream_that_is_being_read(tiny_model, verb, pieces):
+    async def main():
+        async with AsyncEngine(tiny_model) as engine:
+            chat, heard = await engine.session(), []
+            stream = chat.stream("Hi", max_tokens=4000, logit_bias={70: 100})
+
+            async def read():
+                async for piece in stream:
+                    heard.append(piece)
+
+            reader = asyncio.create_task(read())
+            await asyncio.sleep(0)
+            while len(heard) < pieces:
+                await asyncio.sleep(0)
+            await getattr(stream, verb)()
+            await reader
+            said = [message["content"] for message in chat.messages]
+            assert said == (["Hi", "".join(heard)] if verb == "stop" else [])
+            await chat.delete()
+            assert_empty(engine)
+
+    asyncio.run(main())

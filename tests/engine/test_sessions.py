@@ -1,9 +1,11 @@
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tenuto import Conflict, ContextOverflow, Engine, InvalidInput, NotFound
-from tests.engine.support import GREEDY, assert_empty, bits, cold
+from tests.engine.support import GREEDY, assert_empty, bits, cold, watched
 
 LETTERS = {"logit_bias": dict.fromkeys(range(67, 93), 50)}
 
@@ -163,3 +165,19 @@ def test_an_engine_starts_no_thread_and_closing_rolls_back(tiny_model):
     with pytest.raises(Conflict, match="closed"):
         chat.send("Hi")
     assert_empty(engine)
+
+
+def test_another_thread_can_stop_a_stream_that_is_being_read(tiny_model):
+    with Engine(watched(tiny_model)) as engine, ThreadPoolExecutor(1) as pool:
+        chat, decoder, stops = engine.session(), engine.model.decoder, []
+        stream = chat.stream("Hi", **GREEDY, **LETTERS)
+
+        def stop_during_the_third_step(segments):
+            if len(decoder.batches) == 3:
+                stops.append(pool.submit(stream.stop))
+                while not stream._transaction.task.stopped:
+                    time.sleep(0.001)
+
+        decoder.before_step = stop_during_the_third_step
+        assert "".join(stream) == stops[0].result().text == stream.reply.text
+        assert (chat.turns, engine.stats().rollbacks) == (1, 0)

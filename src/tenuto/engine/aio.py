@@ -160,6 +160,7 @@ class AsyncStream(StreamBase):
         self._session = session
         self._make_turn = make_turn
         self._changed = asyncio.Event()
+        self._finishing = asyncio.Lock()  # `stop` may come while another task reads.
         self._commit: asyncio.Future[Any] | None = None
 
     def __aiter__(self) -> Self:
@@ -173,19 +174,19 @@ class AsyncStream(StreamBase):
             task = transaction.task
             transaction.pull()
             await self._wait(lambda: task.outputs or task.done)
-            if task.outputs and not task.cancelled:
+            if task.outputs and not (task.cancelled or task.stopped):
                 return transaction.read()
         except BaseException:
             await self.close()
             raise
-        await self._run()
+        await self._finish()
         raise StopAsyncIteration
 
     async def stop(self) -> Any:
         """End the turn here, keep what was read so far, and return the reply."""
         if not self._ended:
             (await self._begin()).stop()
-            await self._run()
+            await self._finish()
         return self.reply
 
     async def close(self) -> None:
@@ -212,24 +213,34 @@ class AsyncStream(StreamBase):
             transaction = await asyncio.to_thread(self._make_turn)
             transaction.task.notify = partial(_set, asyncio.get_running_loop(), self._changed)
             async with self._session_lock():
-                transaction.begin()
-            self._transaction = transaction
+                if self._transaction is None:
+                    transaction.begin()
+                    self._transaction = transaction
+            if self._ended:  # Another task closed the stream meanwhile.
+                await self.close()
         return self._transaction
 
     async def _run(self) -> Any:
-        try:
-            transaction = await self._begin()
-            await self._wait(lambda: transaction.task.done)
-            if transaction.writes_on_commit and not transaction.task.error:
-                self._commit = asyncio.ensure_future(asyncio.to_thread(transaction.commit))
-                self._reply = (await asyncio.shield(self._commit),)
-            else:
-                # On the loop itself, so that no cancellation can fall between commit and return.
-                async with self._session_lock():
-                    self._reply = (transaction.commit(),)
-            return self.reply
-        finally:
-            await self.close()
+        await self._finish()
+        return self.reply
+
+    async def _finish(self) -> None:
+        async with self._finishing:
+            try:
+                transaction = await self._begin()
+                await self._wait(lambda: transaction.task.done)
+                if not self._ended:
+                    self._reply = (await self._publish(transaction),)
+            finally:
+                await self.close()
+
+    async def _publish(self, transaction: Transaction) -> Any:
+        if transaction.writes_on_commit and not transaction.task.error:
+            self._commit = asyncio.ensure_future(asyncio.to_thread(transaction.commit))
+            return await asyncio.shield(self._commit)
+        # On the loop itself, so that no cancellation can fall between commit and return.
+        async with self._session_lock():
+            return transaction.commit()
 
     async def _wait(self, until: Callable[[], object]) -> None:
         while not until():

@@ -1,5 +1,6 @@
 """A turn whose output is read as it comes."""
 
+import threading
 from typing import Any, Self
 
 from tenuto.engine.transaction import Transaction
@@ -32,6 +33,7 @@ class Stream(StreamBase):
     def __init__(self, transaction: Transaction, session: object) -> None:
         self._transaction = transaction
         self._session = session  # A temporary session lasts only as long as its handle.
+        self._finishing = threading.Lock()  # `stop` may come while another thread reads.
         transaction.begin()
 
     def __iter__(self) -> Self:
@@ -44,7 +46,7 @@ class Stream(StreamBase):
         try:
             self._transaction.pull()
             self._transaction.wait(lambda: task.outputs or task.done)
-            if task.outputs and not task.cancelled:
+            if task.outputs and not (task.cancelled or task.stopped):
                 return self._transaction.read()
         except BaseException:
             self.close()
@@ -71,8 +73,10 @@ class Stream(StreamBase):
         self.close()
 
     def _finish(self) -> None:
-        try:
-            self._transaction.wait(lambda: self._transaction.task.done)
-            self._reply = (self._transaction.commit(),)
-        finally:
-            self.close()
+        with self._finishing:
+            try:
+                self._transaction.wait(lambda: self._transaction.task.done)
+                if not self._ended:
+                    self._reply = (self._transaction.commit(),)
+            finally:
+                self.close()
