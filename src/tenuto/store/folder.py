@@ -37,6 +37,11 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
+def _advise(file: BinaryIO, advice: str) -> None:
+    with suppress(AttributeError, OSError):  # Not every system takes advice.
+        os.posix_fadvise(file.fileno(), 0, 0, getattr(os, advice))
+
+
 class Folder:
     """See `Backend`."""
 
@@ -99,7 +104,9 @@ class Folder:
                         file.write(objects[name])
                         file.flush()
                         files.append(file)
-                    # Syncing after the last write lets the files share a journal commit.
+                        if durable:  # On dirty pages this starts the writing and does not wait.
+                            _advise(file, "POSIX_FADV_DONTNEED")
+                    # Syncing after the last write lets the files' waits overlap.
                     for file in files if durable else ():
                         os.fsync(file.fileno())
             if durable and area != STAGING:
@@ -128,10 +135,10 @@ class Folder:
 
     def stream(self, read: Callable[[ChunkRef], R], refs: Sequence[ChunkRef]) -> Iterator[R]:
         # The kernel reads ahead; threads would lose more to the interpreter's lock than they gain.
-        for ref in refs if hasattr(os, "posix_fadvise") else ():
+        for ref in refs:
             if ref.name:
                 with suppress(OSError), (self._areas[CHUNKS] / ref.name).open("rb", 0) as file:
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+                    _advise(file, "POSIX_FADV_WILLNEED")
         return map(read, refs)
 
     def load(self, key: str) -> Slot:
