@@ -1,10 +1,11 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tenuto import AsyncEngine, Conflict, InvalidInput
-from tests.engine.support import GREEDY, assert_empty, bits, cold, watched
+from tests.engine.support import GREEDY, PAGE, assert_empty, bits, cold, watched
 
 
 def test_every_verb_is_awaited_and_gives_the_same_bits(tiny_model, tmp_path):
@@ -128,5 +129,25 @@ def test_another_task_can_end_a_stream_that_is_being_read(tiny_model, verb, piec
             assert said == (["Hi", "".join(heard)] if verb == "stop" else [])
             await chat.delete()
             assert_empty(engine)
+
+    asyncio.run(main())
+
+
+def test_calls_that_wait_for_a_turns_memory_do_not_keep_it_from_committing(tiny_model, tmp_path):
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        model, memory = watched(tiny_model), 12 * PAGE + 2500
+        async with AsyncEngine(model, memory=memory, store=tmp_path) as engine:
+            chat, go_on = await engine.session("ada"), threading.Event()
+            model.decoder.before_step = lambda _: len(model.decoder.batches) < 2 or go_on.wait(10)
+            turn = asyncio.create_task(chat.send("x" * 340, **GREEDY))
+            while len(model.decoder.batches) < 2:
+                await asyncio.sleep(0.001)
+            creation = asyncio.create_task(engine.session(system="s" * 3000))
+            await asyncio.sleep(0.05)
+            assert not creation.done()
+            go_on.set()
+            await asyncio.gather(turn, creation)
+            assert chat.turns == 1
 
     asyncio.run(main())

@@ -6,6 +6,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
@@ -236,7 +237,10 @@ class AsyncStream(StreamBase):
 
     async def _publish(self, transaction: Transaction) -> Any:
         if transaction.writes_on_commit and not transaction.task.error:
-            self._commit = asyncio.ensure_future(asyncio.to_thread(transaction.commit))
+            # Not in the loop's pool, which may be full of calls that wait for this turn's memory.
+            thread = ThreadPoolExecutor(1, "tenuto-commit")
+            self._commit = asyncio.wrap_future(thread.submit(transaction.commit))
+            thread.shutdown(wait=False)
             return await asyncio.shield(self._commit)
         # On the loop itself, so that no cancellation can fall between commit and return.
         async with self._session_lock():
