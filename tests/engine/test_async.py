@@ -151,3 +151,21 @@ def test_calls_that_wait_for_a_turns_memory_do_not_keep_it_from_committing(tiny_
             assert chat.turns == 1
 
     asyncio.run(main())
+
+
+def test_a_cancelled_rewind_does_not_land_after_its_caller_has_moved_on(tiny_model):
+    async def main():
+        async with AsyncEngine(tiny_model) as engine:
+            chat = await engine.session()
+            await chat.send("Hi", **GREEDY)
+            with chat._session._history.lock:  # As a slow spill would.
+                rewind = asyncio.create_task(chat.rewind())
+                await asyncio.sleep(0.01)
+                rewind.cancel()
+                await asyncio.sleep(0.01)
+                assert not rewind.done()
+            with pytest.raises(asyncio.CancelledError):
+                await rewind
+            assert chat.turns == 0
+
+    asyncio.run(main())

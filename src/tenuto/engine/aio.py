@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Itera
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tenuto.engine.engine import BaseEngine, raise_first, unpack_turn
 from tenuto.engine.session import Session
@@ -18,6 +18,8 @@ from tenuto.engine.stream import StreamBase
 from tenuto.engine.transaction import Transaction
 
 CHORE_THREADS = 4
+
+Result = TypeVar("Result")
 
 
 class BaseAsyncEngine:
@@ -34,7 +36,7 @@ class BaseAsyncEngine:
             thread.start()
 
     async def session(self, id: str | None = None, **settings: Any) -> AsyncSession:
-        return AsyncSession(await asyncio.to_thread(self._engine.session, id, **settings))
+        return AsyncSession(await _to_the_end(self._engine.session, id, **settings))
 
     async def sessions(self, *, tenant: str = "") -> list[SessionInfo]:
         return await asyncio.to_thread(self._engine.sessions, tenant=tenant)
@@ -42,7 +44,7 @@ class BaseAsyncEngine:
     async def load(
         self, path: str | os.PathLike[str], id: str | None = None, *, tenant: str = ""
     ) -> AsyncSession:
-        return AsyncSession(await asyncio.to_thread(self._engine.load, path, id, tenant=tenant))
+        return AsyncSession(await _to_the_end(self._engine.load, path, id, tenant=tenant))
 
     async def send_all(
         self, turns: Iterable[Sequence[Any]], *, return_exceptions: bool = False, **options: Any
@@ -62,7 +64,7 @@ class BaseAsyncEngine:
         return alive and runtime.driver.step_seconds < stall_after
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
+        await _to_the_end(self._close)
 
     async def __aenter__(self) -> Self:
         return self
@@ -121,28 +123,28 @@ class AsyncSession:
         return AsyncStream(self._session, make_turn)
 
     async def fork(self, id: str | None = None, *, at: int | None = None) -> AsyncSession:
-        return AsyncSession(await asyncio.to_thread(self._session.fork, id, at=at))
+        return AsyncSession(await _to_the_end(self._session.fork, id, at=at))
 
     async def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
-        await asyncio.to_thread(self._session.rewind, turns, to=to)
+        await _to_the_end(self._session.rewind, turns, to=to)
 
     async def reset(self) -> None:
-        await asyncio.to_thread(self._session.reset)
+        await _to_the_end(self._session.reset)
 
     async def suspend(self) -> None:
-        await asyncio.to_thread(self._session.suspend)
+        await _to_the_end(self._session.suspend)
 
     async def save(self, path: str | os.PathLike[str]) -> None:
-        await asyncio.to_thread(self._session.save, path)
+        await _to_the_end(self._session.save, path)
 
     async def delete(self) -> None:
-        await asyncio.to_thread(self._session.delete)
+        await _to_the_end(self._session.delete)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await asyncio.to_thread(self._session.__exit__)
+        await _to_the_end(self._session.__exit__)
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
         make_turn = vars(self)["_session"]._verb(name)
@@ -261,6 +263,16 @@ class AsyncStream(StreamBase):
             yield
         finally:
             lock.release()
+
+
+async def _to_the_end(call: Callable[..., Result], /, *arguments: Any, **options: Any) -> Result:
+    """A thread cannot be cancelled, so its caller waits: no change lands after it has moved on."""
+    running = asyncio.ensure_future(asyncio.to_thread(call, *arguments, **options))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        await asyncio.gather(running, return_exceptions=True)
+        raise
 
 
 def _set(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
