@@ -167,3 +167,26 @@ def test_the_queue_moves_on_when_a_turn_that_waited_for_memory_is_dropped(tiny_m
                 next(younger)
         del older, younger
         assert [bits(engine.session().send("Hi", **GREEDY))] == cold(tiny_model, ["Hi"])
+
+
+def test_turns_that_end_together_in_a_full_pool_both_commit(tiny_model):
+    texts = ["a" * 30, "b" * 30]
+    with Engine(tiny_model, memory=4 * PAGE + 400, prefix_cache=False) as engine:
+        chats = [engine.session(), engine.session()]
+        engine.send_all(zip(chats, texts, strict=True), **GREEDY)
+        for chat, text in zip(chats, texts, strict=True):
+            assert bits(chat.send("More", **GREEDY)) == cold(tiny_model, [text, "More"])[1]
+
+
+def test_waking_finds_room_for_pages_that_a_spilled_fork_had_shared(tiny_model):
+    with Engine(tiny_model, memory=15 * PAGE, prefix_cache=False) as engine:
+        chat = engine.session()
+        chat.send("x" * 150, **GREEDY)
+        twin = chat.fork()
+        chat.send("y" * 50, **GREEDY)
+        chat.suspend()
+        with engine.session().stream("z" * 220, **GREEDY) as unread:
+            next(unread)
+            reply = chat.send("More", **GREEDY)
+        assert not twin.resident
+        assert bits(reply) == cold(tiny_model, ["x" * 150, "y" * 50, "More"])[2]

@@ -99,11 +99,8 @@ class Scheduler:
         while self._finished_chores:
             task, result, error = self._finished_chores.popleft()
             task.in_chore, progressed = False, True
-            if isinstance(error, OverBudget) and any(
-                other is not task and isinstance(other.awaiting, Work) and not other.paused
-                for other in self.active
-            ):
-                continue  # A running turn took the room meanwhile, so this one asks again.
+            if isinstance(error, OverBudget) and len(self.active) > 1:
+                continue  # Another turn took the room meanwhile, so this one asks again.
             if error:
                 task.end(error)
             elif isinstance(task.awaiting, Wake):
@@ -163,25 +160,24 @@ class Scheduler:
         ready: list[tuple[Task, Work]] = []
         self._blocked = []
         loading = [task.awaiting for task in self.active if task.in_chore]
-        promised = sum(each.nbytes for each in loading if isinstance(each, Wake))
+        promised = sum(each.bytes_needed() for each in loading if isinstance(each, Wake))
         for task, work in self._runnable():
             try:
-                needed = work.nbytes if isinstance(work, Wake) else work.bytes_needed()
-                if needed and not self._make_room(task, work, needed, promised):
+                if work.bytes_needed() and not self._make_room(task, work, promised):
                     self._blocked.append(task)
                     continue
+                promised += work.bytes_needed()
             except Exception as error:
                 task.end(error)
                 continue
-            promised += needed
             if isinstance(work, Wake):
                 self._start_chore(task, work.load)
             else:
                 ready.append((task, work))
         return ready
 
-    def _make_room(self, task: Task, work: Work | Wake, needed: int, promised: int) -> bool:
-        peak = needed if isinstance(work, Wake) else work.peak_bytes()
+    def _make_room(self, task: Task, work: Work | Wake, promised: int) -> bool:
+        peak = work.bytes_needed() if isinstance(work, Wake) else work.peak_bytes()
         if peak > self.budget.limit:
             raise OverBudget(
                 f"this turn needs {format_size(peak)} of state, but the whole budget is "
@@ -196,10 +192,11 @@ class Scheduler:
             return [t for i, t in enumerate(self.active) if i > rank or t.paused]
 
         with self._preempting(victims):
-            if self.budget.make_room(promised + needed):
-                return True
-        # Spilling the others who held its last page may have saved it a copy.
-        return isinstance(work, Work) and promised + work.bytes_needed() <= self.budget.available
+            # What others let go of changes the need: it saves a copy, or is more to load.
+            while (needed := promised + work.bytes_needed()) > self.budget.available:
+                if needed > self.budget.limit or not self.budget.relieve():
+                    break
+        return promised + work.bytes_needed() <= self.budget.available
 
     def _plan(self, ready: list[tuple[Task, Work]]) -> list[Slice]:
         plan: list[Slice] = []
@@ -257,7 +254,8 @@ class Scheduler:
         return [pair for piece in batch for pair in self._compute([piece])]
 
     def _resume(self, task: Task, value: Any = None) -> None:
-        with self._preempting(lambda: [other for other in self.active if other is not task]):
+        # Its own rows go last: turns that wait to commit may hold all the rest.
+        with self._preempting(lambda: sorted(self.active, key=lambda other: other is not task)):
             task.resume(value)
 
     def _start_chore(self, task: Task, chore: Chore) -> None:
@@ -280,9 +278,7 @@ class Scheduler:
         task = self._blocked.pop(0)
         work = task.awaiting
         assert isinstance(work, Work | Wake)
-        if isinstance(work, Wake):
-            task.end(self.budget.refusal(work.nbytes))
-        elif not work.start_over():
+        if isinstance(work, Wake) or not work.start_over():
             task.end(self.budget.refusal(work.bytes_needed()))
         return True
 

@@ -17,10 +17,11 @@ RUN_AHEAD = 64
 
 @dataclass
 class Wake:
-    """Yielded by the engine, before the model's turn, to load state that takes `nbytes`."""
+    """Yielded by the engine, before the model's turn, to load state."""
 
     load: Chore
-    nbytes: int
+    bytes_needed: Callable[[], int]
+    """It rises when a session that shares the state spills."""
 
 
 class Task:

@@ -1,6 +1,7 @@
 """A turn wakes, runs on a working copy, and is then committed or rolled back by its caller."""
 
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any
 
 from tenuto.engine.driver import interrupts_deferred
@@ -131,7 +132,6 @@ def _wake(runtime: Runtime, history: History) -> Turn[Values]:
     present = history.live[-1]
     if present.values is not None and not runtime.needs_writing_ahead(growth):
         return present.values
-    missing = runtime.residency.missing_bytes(present)
-    del present
+    missing = partial(runtime.residency.missing_bytes, present)
     values: Values = yield Wake(lambda: runtime.wake(history, growth), missing)
     return values
