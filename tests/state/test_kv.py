@@ -1,3 +1,4 @@
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from tenuto import ContextOverflow, InvalidInput, OverBudget
 from tenuto.memory.budget import parse_size
 from tenuto.memory.sequence import SequenceDescriptor
-from tenuto.state import CacheGroup, PagedKV, PagePool
+from tenuto.state import CacheGroup, PagedKV, PagePool, State
 from tenuto.state.base import Value
 
 GROUP = CacheGroup(layers=2, heads=2, head_dim=6)
@@ -159,3 +160,17 @@ def test_sizes_read_as_people_write_them():
     for bad in ("", "lots", "-1GiB", "0", 0, True, None):
         with pytest.raises(InvalidInput, match="2GiB"):
             parse_size(bad)
+
+
+@pytest.mark.parametrize("verb", ["truncate", "drop_front"])
+def test_a_count_of_tokens_is_any_kind_of_integer_and_nothing_else(verb, tmp_path):
+    state = State(kv=PagedKV(PagePool(GROUP)))
+    state.kv.commit(rows(range(4)))
+    for bad in (1.5, -1, "2"):
+        with pytest.raises(InvalidInput, match="integer"):
+            getattr(state.kv, verb)(bad)
+    assert spelt(state.kv) == [0, 1, 2, 3]
+    with state.turn():
+        getattr(state.kv, verb)(np.int64(2))
+    state.save(tmp_path / "state")
+    assert len(state.load(tmp_path / "state").kv) == 2

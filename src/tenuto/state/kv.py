@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, islice
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -76,13 +77,11 @@ class PagedKV(StateObject):
 
     def truncate(self, tokens: int) -> None:
         """Stage keeping only the oldest `tokens`."""
-        if tokens < 0:
-            raise InvalidInput(f"cannot keep {tokens} tokens")
-        self.sequence.truncate(self.sequence.start + tokens)
+        self.sequence.truncate(self.sequence.start + _count(tokens))
 
     def drop_front(self, tokens: int) -> None:
         """Stage dropping the oldest `tokens`."""
-        self.sequence.drop_front(tokens)
+        self.sequence.drop_front(_count(tokens))
 
     def __len__(self) -> int:
         meta = self._committed.meta if self._committed else None
@@ -113,6 +112,12 @@ class PagedKV(StateObject):
         self._sequence = _descriptor_of(value, self.pool) if value else None
         self.origin: str | None = value.meta["origin"] if value else None
         """The namespace in which every row was computed; only that one may reuse them."""
+
+
+def _count(tokens: object) -> int:
+    if not isinstance(tokens, Integral) or int(tokens) < 0:
+        raise InvalidInput(f"tokens are counted by an integer from 0 up, not {tokens!r}")
+    return int(tokens)
 
 
 def _value_of(sequence: SequenceDescriptor, origin: str | None) -> Value:
