@@ -174,3 +174,12 @@ def test_a_count_of_tokens_is_any_kind_of_integer_and_nothing_else(verb, tmp_pat
         getattr(state.kv, verb)(np.int64(2))
     state.save(tmp_path / "state")
     assert len(state.load(tmp_path / "state").kv) == 2
+
+
+def test_rewinding_past_a_move_to_another_pool_reads_the_first_again():
+    state = State(kv=PagedKV(PagePool(GROUP)))
+    state.kv.commit(rows([7, 8]))
+    with state.turn():
+        state.kv.allocate(PagePool(GROUP))
+    state.rewind()
+    assert spelt(state.kv) == [7, 8]

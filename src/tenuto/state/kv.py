@@ -109,6 +109,8 @@ class PagedKV(StateObject):
 
     @_working.setter
     def _working(self, value: Value | None) -> None:
+        if value and value.chunks:  # A rollback may undo an `allocate` in another pool.
+            self.pool = value.chunks[0].page.pool
         self._sequence = _descriptor_of(value, self.pool) if value else None
         self.origin: str | None = value.meta["origin"] if value else None
         """The namespace in which every row was computed; only that one may reuse them."""
