@@ -125,3 +125,11 @@ def test_malformed_work_fails_only_its_own_turn():
         turns = [(engine.session(), bad), (engine.session(), good)]
         error, reply = engine.send_all(turns, return_exceptions=True)
     assert (type(error), reply) == (TypeError, 1)
+
+
+def test_keyed_work_may_be_any_callable():
+    def script(state):
+        return (yield Call(torch.nn.Identity(), 3, key=3)).view()
+
+    with Engine(Scripted()) as engine:
+        assert engine.session().send(script) == 3

@@ -120,7 +120,8 @@ class Call(Work):
     def look_up(self, scope: Scope) -> None:
         self._scope = scope
         if self._inputs and not self._rows:
-            self._key = digest((scope.namespace, self._function.__qualname__, self._inputs))
+            name = getattr(self._function, "__qualname__", type(self._function).__qualname__)
+            self._key = digest((scope.namespace, name, self._inputs))
             if (known := scope.results.get(self._key)) is not None:
                 self.result, self._pending = known, 0
 
