@@ -1,6 +1,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from signal import SIGINT, raise_signal
 
 import pytest
 
@@ -181,3 +182,12 @@ def test_another_thread_can_stop_a_stream_that_is_being_read(tiny_model):
         decoder.before_step = stop_during_the_third_step
         assert "".join(stream) == stops[0].result().text == stream.reply.text
         assert (chat.turns, engine.stats().rollbacks) == (1, 0)
+
+
+def test_ctrl_c_as_a_stream_begins_leaves_the_session_idle(engine, monkeypatch):
+    chat = engine.session()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept:
+        patch.setattr(engine._runtime.residency, "touch", lambda _: raise_signal(SIGINT))
+        chat.stream("Never mind.", **GREEDY)
+    chat.send("Hi", **GREEDY)
+    assert (chat.turns, kept.type) == (1, KeyboardInterrupt)

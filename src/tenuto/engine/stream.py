@@ -34,7 +34,11 @@ class Stream(StreamBase):
         self._transaction = transaction
         self._session = session  # A temporary session lasts only as long as its handle.
         self._finishing = threading.Lock()  # `stop` may come while another thread reads.
-        transaction.begin()
+        try:
+            transaction.begin()
+        except BaseException:  # A Ctrl-C lands once the turn has begun, and no one gets the stream.
+            transaction.cancel()
+            raise
 
     def __iter__(self) -> Self:
         return self
