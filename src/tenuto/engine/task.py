@@ -82,7 +82,8 @@ class Task:
                         self.notify()
                 yielded = self.generator.send(not self.stopped)
         except StopIteration as returned:
-            self.result = returned.value
+            # The caller may commit and delete at once, and the exception would keep the state.
+            self.result, returned.value, returned.args = returned.value, None, ()
             self.end()
         except BaseException as error:
             self.end(error)
