@@ -190,3 +190,16 @@ def test_waking_finds_room_for_pages_that_a_spilled_fork_had_shared(tiny_model):
             reply = chat.send("More", **GREEDY)
         assert not twin.resident
         assert bits(reply) == cold(tiny_model, ["x" * 150, "y" * 50, "More"])[2]
+
+
+def test_an_unread_stream_gives_its_memory_to_a_call_outside_any_turn(tiny_model):
+    with Engine(tiny_model, memory=10 * PAGE) as engine:
+        chat = engine.session()
+        chat.send("x" * 150, **GREEDY)
+        chat.send("More", **GREEDY)
+        with engine.session().stream("z" * 250, **GREEDY) as unread:
+            next(unread)
+            chat.rewind()
+            list(unread)
+        assert [bits(unread.reply)] == cold(tiny_model, ["z" * 250])
+        assert chat.turns == 1

@@ -75,6 +75,18 @@ class Driver:
             with self._changed:
                 self._changed.wait_for(lambda: until() or has_chore() or can_step())
 
+    def between_steps(self, action: Callable[[], bool]) -> bool:
+        """Run `action`, which may touch the scheduler's turns, in the place of a step."""
+        with interrupts_deferred():
+            with self._changed:
+                self._changed.wait_for(lambda: self._step_began is None)
+                self._step_began = time.monotonic()
+            try:
+                return action()
+            finally:
+                self._step_began = None
+                self.poke()
+
     def _do(self, chore: Chore | None) -> None:
         """Run the chore, or else a step."""
         self._local.driving = progressed = True

@@ -93,9 +93,10 @@ class Runtime:
             return self.scheduler.preempt()
         # A call outside any turn, such as a rewind, outwaits the turns that hold the memory.
         moving = [task for task in self.scheduler.active if not (task.closed or task.paused)]
-        if moving:
-            self.wait(lambda: any(task.closed or task.paused for task in moving))
-        return bool(moving)
+        if not moving:
+            return self.driver.between_steps(self.scheduler.preempt_paused)
+        self.wait(lambda: any(task.closed or task.paused for task in moving))
+        return True
 
     def scope(self, tenant: str) -> Scope:
         recall = self._stored_prefixes.recall if self._stored_prefixes else lambda *_: None

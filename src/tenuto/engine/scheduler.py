@@ -63,6 +63,10 @@ class Scheduler:
                 return True
         return False
 
+    def preempt_paused(self) -> bool:
+        with self._preempting(lambda: [task for task in self.active if task.paused]):
+            return self.preempt()
+
     @contextmanager
     def _preempting(self, victims: Callable[[], list[Task]]) -> Iterator[None]:
         self._local.victims = victims
