@@ -17,7 +17,7 @@ _Includable = Literal["message.output_text.logprobs", "reasoning.encrypted_conte
 
 
 class Text(Body):
-    format: dict[str, Any] = Field({"type": "text"})
+    format: dict[str, Any] = Field(default={"type": "text"})
 
 
 class NewResponse(OpenAIBody):
