@@ -288,18 +288,23 @@ def test_an_interrupted_collection_is_finished_by_the_next(location):
     assert store.backend.names(CONDEMNED) == []
 
 
-def test_collections_fall_due_with_garbage_and_ever_more_rarely(folder, monkeypatch):
+def test_a_collection_falls_due_with_garbage_in_proportion_to_the_store(folder, monkeypatch):
     monkeypatch.setattr("tenuto.store.store.GC_BYTES", 2**18)
-    store, head, due = Store(folder, sync=False), None, []
-    for turn in range(200):
-        write(store, f"kept {turn}", None, page(-turn, 2**16))
-        assert not store.gc_due()
-        head = write(store, "a", head, page(turn, 2**16), keep=2)
-        if store.gc_due():
-            assert store.gc().chunks_removed >= 4
-            due.append(turn)
-    assert len(due) >= 4
-    assert due[-1] - due[-2] > 4 * (due[1] - due[0])
+
+    def chunks_at_first_collection():
+        store, head = Store(folder, sync=False), Store(folder).read("t", "a")
+        for turn in count(1):
+            head = write(store, "a", head, page(turn, 2**16))
+            if report := store.gc_if_due():
+                return report.chunks_removed
+        return None
+
+    assert chunks_at_first_collection() == 4
+    store = Store(folder, sync=False)
+    for number in range(49):
+        write(store, f"kept {number}", None, page(number, 2**16))
+    assert not store.gc_due()
+    assert chunks_at_first_collection() == 100
 
 
 def test_the_garbage_of_brief_processes_adds_up(location, monkeypatch):
@@ -307,7 +312,6 @@ def test_the_garbage_of_brief_processes_adds_up(location, monkeypatch):
     for run in range(12):
         store = Store(location)
         write(store, "a", store.read("t", "a"), page(run, 2**16))
-        if store.gc_due():
-            store.gc()
+        store.gc_if_due()
         store.close()
         assert len(chunk_names(store)) <= 4

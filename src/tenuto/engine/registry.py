@@ -115,11 +115,9 @@ class Registry:
                         self.find(tenant, id)
 
     def _collect(self) -> None:
-        store = self._residency.store
         # Garbage can wait for the next attempt, and a newer release's store is its to collect.
         with suppress(StoreError, CorruptSnapshot):
-            if store.gc_due():
-                store.gc()
+            self._residency.store.gc_if_due()
 
     def _has_expired(self, updated: float) -> bool:
         return self._expire_after is not None and time.time() - updated > self._expire_after

@@ -22,7 +22,7 @@ from tenuto.store.writer import SessionWriter, changed
 # which makes its cost for each write constant.
 GC_BYTES = 64 * 2**20
 # Reading a session's head costs a collection about as much as this many bytes of chunks.
-SESSION_BYTES = 64 * 1024
+SESSION_BYTES = 256 * 1024
 
 
 def open_backend(location: str | os.PathLike[str], *, sync: bool, create: bool) -> Backend:
@@ -131,6 +131,13 @@ class Store:
     def gc_due(self) -> bool:
         """Does no I/O."""
         return self._garbage + (self._inherited_garbage or 0) >= self._garbage_limit
+
+    def gc_if_due(self) -> Collected | None:
+        if self.gc_due():
+            # Before its first collection, a process does not know how large the store is.
+            weight = len(self.backend.names(HEADS)) * SESSION_BYTES
+            self._garbage_limit = max(self._garbage_limit, weight // 2)
+        return self.gc() if self.gc_due() else None
 
     def gc(self, *, expire_after: float | None = None) -> Collected:
         """Remove chunks that no session needs, and sessions unwritten for that many seconds."""
