@@ -138,6 +138,8 @@ def test_bad_arguments_are_refused(engine, tiny_folder):
     calls += [lambda: chat.rewind(-1), lambda: chat.fork(at=1), lambda: chat.view("nothing")]
     calls += [lambda: engine.session(""), lambda: engine.session(7), lambda: engine.send_all(["x"])]
     calls += [lambda: engine.session(sytem="x"), lambda: engine.session(system=object())]
+    calls += [lambda: engine.send_all(chat), lambda: chat.view([])]
+    calls += [lambda: Engine(tiny_folder, memory="9" * 400)]
     for call in calls:
         with pytest.raises(InvalidInput):
             call()
@@ -147,7 +149,7 @@ def test_bad_arguments_are_refused(engine, tiny_folder):
             Engine(tiny_folder, **{name: bad})
 
 
-@pytest.mark.parametrize("name", ["./no/such/folder", "not a valid name!", "."])
+@pytest.mark.parametrize("name", ["./no/such/folder", "not a valid name!", ".", "~no-one/x"])
 def test_an_unknown_model_is_named(name):
     with pytest.raises(NotFound) as caught:
         Engine(name)

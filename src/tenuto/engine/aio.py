@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from tenuto.engine.engine import BaseEngine, raise_first, unpack_turn
+from tenuto.engine.engine import BaseEngine, raise_first, unpack_turns
 from tenuto.engine.session import Session
 from tenuto.engine.stats import SessionInfo, Stats
 from tenuto.engine.stream import StreamBase
@@ -49,7 +49,7 @@ class BaseAsyncEngine:
     async def send_all(
         self, turns: Iterable[Sequence[Any]], *, return_exceptions: bool = False, **options: Any
     ) -> list[Any]:
-        requests = [unpack_turn(turn, AsyncSession, options) for turn in turns]
+        requests = unpack_turns(turns, AsyncSession, options)
         calls = [session.send(content, **merged) for session, content, merged in requests]
         results = await asyncio.gather(*calls, return_exceptions=True)
         return results if return_exceptions else raise_first(results)

@@ -123,7 +123,7 @@ class BaseEngine:
         Replies come in input order. Each turn commits on its own: if one fails the others still
         finish, and then the first error is raised, or with `return_exceptions` returned.
         """
-        requests = [unpack_turn(turn, Session, options) for turn in turns]
+        requests = unpack_turns(turns, Session, options)
         results: list[Any] = [None] * len(requests)
         running: dict[int, Transaction] = {}
         finished: deque[int] = deque()
@@ -167,17 +167,20 @@ class BaseEngine:
         self.close()
 
 
-def unpack_turn(
-    turn: object, kind: type, shared: dict[str, Any]
-) -> tuple[Any, Any, dict[str, Any]]:
-    match turn:
-        case (session, content) if isinstance(session, kind):
-            return session, content, shared
-        case (session, content, dict(own)) if isinstance(session, kind):
-            return session, content, shared | own
-    raise InvalidInput(
-        f"send_all takes (session, content) or (session, content, options), not {turn!r:.80}"
-    )
+def unpack_turns(
+    turns: object, kind: type, shared: dict[str, Any]
+) -> list[tuple[Any, Any, dict[str, Any]]]:
+    def unpack(turn: object) -> tuple[Any, Any, dict[str, Any]]:
+        match turn:
+            case (session, content) if isinstance(session, kind):
+                return session, content, shared
+            case (session, content, dict(own)) if isinstance(session, kind):
+                return session, content, shared | own
+        raise InvalidInput(
+            f"send_all takes a list of (session, content[, options]), but got {turn!r:.80}"
+        )
+
+    return list(map(unpack, turns if isinstance(turns, Iterable) else [turns]))
 
 
 def raise_first(results: list[Any]) -> list[Any]:

@@ -61,7 +61,7 @@ class Session:
         """The committed contents of one of the model's state objects. Loads no other."""
         self._runtime.require_open()
         objects = objects_of(self._runtime.template)
-        if name not in objects:
+        if not isinstance(name, str) or name not in objects:
             raise InvalidInput(f"this model's state has {', '.join(objects)}, but no {name!r}")
         item = copy.copy(objects[name])
         item.thaw(self._runtime.residency.load_object(self._history, name))

@@ -11,8 +11,12 @@ _FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.yaml"]
 
 def find_folder(name: str | os.PathLike[str]) -> Path:
     """A folder as it is; for a hub name, the cached copy, downloaded if there is none."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
+    try:
+        folder = Path(name).expanduser()
+        is_folder = folder.is_dir()
+    except (OSError, RuntimeError) as error:  # No such home, no permission, or too long a name.
+        raise NotFound(f"cannot look for the model {os.fspath(name)!r:.200}: {error}") from error
+    if not is_folder:
         if not isinstance(name, str) or name.startswith((".", "/", "~")) or folder.exists():
             raise NotFound(f"there is no model folder {os.fspath(name)!r}")
         folder = _from_hub(name)
