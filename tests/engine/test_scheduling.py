@@ -203,3 +203,13 @@ def test_an_unread_stream_gives_its_memory_to_a_call_outside_any_turn(tiny_model
             list(unread)
         assert [bits(unread.reply)] == cold(tiny_model, ["z" * 250])
         assert chat.turns == 1
+
+
+def test_a_spill_does_not_list_every_idle_session(tiny_model, monkeypatch):
+    with Engine(tiny_model, memory=6 * PAGE) as engine, monkeypatch.context() as patch:
+        oldest = engine.session()
+        oldest.send("x" * 120, **GREEDY)
+        chats = [engine.session() for _ in range(200)]
+        patch.setattr(engine._runtime.residency, "sessions", pytest.fail)
+        chats[0].send("y" * 50, **GREEDY)
+        assert not oldest.resident

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 from tenuto.engine.history import Checkpoint, Checkpoints, History
@@ -94,7 +95,7 @@ class Residency:
 
     def spill_one(self) -> bool:
         """Spill the least recently used session that has anything to give: its history first."""
-        for history in self.sessions():
+        for history in self._oldest_first():
             # A session that lost to another writer has nowhere to go, and stays.
             with history.lock, suppress(Conflict):
                 if any(each.values is not None for each in history.checkpoints[:-1]):
@@ -111,7 +112,7 @@ class Residency:
 
     def write_ahead(self, nbytes: int) -> None:
         """Publish the sessions that freeing `nbytes` would spill, so that no step waits on it."""
-        for history in self.sessions():
+        for history in self._oldest_first():
             if nbytes <= 0:
                 return
             if not history.pinned:
@@ -213,6 +214,13 @@ class Residency:
 
     def manifest(self, info: Mapping[str, Any], records: Iterable[CheckpointRecord]) -> Manifest:
         return Manifest(self.identity, info, tuple(records))
+
+    def _oldest_first(self) -> Iterator[History]:
+        """Most searches end among the first few, and need no list of every idle session."""
+        with self._order:
+            first = dict.fromkeys(islice(self._resident, 64))
+        yield from first
+        yield from (history for history in self.sessions() if history not in first)
 
     def _follow_store(self, history: History) -> None:
         history.follow(self.read(history.tenant, history.id))
