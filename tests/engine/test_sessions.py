@@ -96,6 +96,7 @@ def test_a_dropped_stream_rolls_back(engine):
     chat = engine.session()
     for _ in chat.stream("Hi", **GREEDY):
         break
+    assert_empty(engine)
     chat.send("Hello", **GREEDY)
     assert [message["content"] for message in chat.messages][::2] == ["Hello"]
 

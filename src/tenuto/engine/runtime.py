@@ -128,6 +128,10 @@ class Runtime:
 
     def stats(self) -> Stats:
         self.registry.sweep()
+        if self.callers_drive and not self.driver.is_driving:
+            # A dropped stream holds its memory until a step, which no one else may be due to run.
+            dropped = [task for task in self.scheduler.active if task.cancelled]
+            self.wait(lambda: all(task.closed for task in dropped))
         return Stats(
             **asdict(self.counters),
             budget_bytes=self.pool.budget.limit,
