@@ -120,7 +120,7 @@ def run(model, store, seconds):
             server.post("/v1/responses", input="", max_output_tokens=1)["id"] for _ in range(20)
         ]:
             server.http.delete(f"/v1/responses/{id}").raise_for_status()
-        while sessions := server.get("/v1/sessions")["data"]:
+        while sessions := server.get("/v1/sessions?limit=1000")["data"]:
             for session in sessions:
                 server.http.delete(f"/v1/sessions/{session['id']}").raise_for_status()
         server.wait_for(resident_bytes=0, resident_sessions=0)
