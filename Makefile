@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# For `make bench`: more servers to race, as NAME=URL, and where to draw the result.
+PEERS ?=
+CHART ?= $(if $(PEERS),docs,build)/race.png
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint bench
 
 setup: .venv/ready
 
@@ -23,3 +26,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python benchmarks/race.py tenuto=serve $(PEERS) --chart $(CHART)
+	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/overhead.py
