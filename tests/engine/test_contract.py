@@ -60,6 +60,17 @@ def test_indivisible_work_batches_within_the_step_and_keyed_work_runs_once():
         assert len(model.encoded) == 3
 
 
+def test_two_functions_with_one_name_and_key_share_nothing():
+    class Twice(Recorder):
+        def turn(self, state, number):
+            double = yield Call(lambda items: [2 * x for x in items], number, key=number)
+            square = yield Call(lambda items: [x * x for x in items], number, key=number)
+            return double.view(), square.view()
+
+    with Engine(Twice()) as engine:
+        assert engine.session().send(5) == (10, 25)
+
+
 def test_a_verb_is_a_turn_only_if_it_changes_the_state():
     with Engine(Recorder()) as engine:
         session = engine.session()

@@ -56,6 +56,10 @@ def test_neither_inputs_nor_views_alias_the_state():
     assert (view["tensor"].sum(), view["array"].sum(), view["list"]) == (0, 0, [1])
 
 
+def test_plain_numbers_are_counted_too():
+    assert FixedState([0.25] * 1000).nbytes_by_device() == {"cpu": 4000}
+
+
 def test_a_bad_item_changes_nothing():
     buffer = LatentBuffer()
     with pytest.raises(TypeError, match="object"):

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict
 from typing import Any
 from weakref import WeakValueDictionary
@@ -67,7 +67,7 @@ class Runtime:
         self._stored_prefixes = None
         if self._prefixes and store is not None:
             self._stored_prefixes = StoredPrefixes(self._prefixes, self.storage.open())
-        self._results: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
+        self._results: WeakValueDictionary[Hashable, Blob] = WeakValueDictionary()
         self._namespace = digest((self.residency.identity, model.arithmetic))
 
     def require_open(self) -> None:

@@ -23,7 +23,7 @@ class Scope(NamedTuple):
     namespace: bytes
     pool: PagePool
     prefixes: PrefixIndex | None
-    results: WeakValueDictionary[bytes, Blob]
+    results: WeakValueDictionary[Hashable, Blob]
     recall: Callable[[Lineage, int], Chore | None]
     """A chore that loads a lineage's stored pages, from the given one on, if there are any."""
 
@@ -111,7 +111,7 @@ class Call(Work):
         self._pending = max(cost, 1)
         self._rows = [(kv.sequence, tokens) for kv, tokens in rows]
         self._inputs = None if key is None else digest(key)
-        self._key: bytes | None = None
+        self._key: Hashable | None = None
 
     @property
     def pending(self) -> int:
@@ -120,8 +120,7 @@ class Call(Work):
     def look_up(self, scope: Scope) -> None:
         self._scope = scope
         if self._inputs and not self._rows:
-            name = getattr(self._function, "__qualname__", type(self._function).__qualname__)
-            self._key = digest((scope.namespace, name, self._inputs))
+            self._key = scope.namespace, self.batch, self._inputs
             if (known := scope.results.get(self._key)) is not None:
                 self.result, self._pending = known, 0
 

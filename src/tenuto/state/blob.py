@@ -142,8 +142,8 @@ def _inflate(skeleton: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _text_bytes(skeleton: Any) -> int:
-    if isinstance(skeleton, str):
-        return len(skeleton)
+    """Plain data weighs what its characters and digits do, which its stored size bounds."""
     if isinstance(skeleton, dict):
-        skeleton = list(skeleton.values())
-    return sum(map(_text_bytes, skeleton)) if isinstance(skeleton, list) else 0
+        is_pointer = _tag(skeleton) in ("$tensor", "$array", "$bytes")
+        skeleton = [] if is_pointer else list(skeleton.values())
+    return sum(map(_text_bytes, skeleton)) if isinstance(skeleton, list) else len(str(skeleton))
