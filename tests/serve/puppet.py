@@ -7,6 +7,7 @@ from collections import deque
 from fastapi import Request
 
 import tenuto.serve.app
+import tenuto.serve.gate
 from tenuto.cli import main as run_command
 from tenuto.kernels.batch import Logits
 
@@ -22,10 +23,11 @@ class Puppet:
     def __getattr__(self, name):
         return getattr(self._decoder, name)
 
-    def direct(self, say=None, delay=0, hold=False, fail_after=None):
+    def direct(self, say=None, delay=0, hold=False, fail_after=None, patience=60):
         """The next tokens spell `say` and then end. With no arguments, all is as usual."""
         self._script = deque([] if say is None else self._tokenizer.encode(say + "<|im_end|>"))
         self._delay, self._fail_after = delay, fail_after
+        tenuto.serve.gate.PATIENCE_SECONDS = patience
         (self._running.clear if hold else self._running.set)()
 
     def step(self, arenas, segments):

@@ -1,5 +1,8 @@
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import openai
 import pytest
@@ -41,6 +44,23 @@ def test_a_reader_that_takes_nothing_is_paused_and_stalls_no_one(server):
         assert server.get("/v1/stats")["running"] == 1
         assert server.http.get("/healthz").is_success
     server.wait_for(running=0)
+
+
+def test_a_reader_that_stays_stalled_loses_its_turn_and_its_place(server):
+    body = {"messages": user("hi"), "stream": True, "logprobs": True, "top_logprobs": 20}
+    rollbacks = server.wait_for(running=0)["rollbacks"]
+    server.direct(patience=0.2)
+    with server.unread_request(CHAT, **body, **ENDLESS):
+        server.wait_for(running=0, rollbacks=rollbacks + 1)
+
+
+def test_an_upload_that_stalls_is_given_up(server):
+    server.direct(patience=0.2)
+    address = server.http.base_url
+    with closing(HTTPConnection(address.host, address.port, timeout=15)) as connection:
+        connection.request("PUT", "/v1/sessions/stalled/snapshot", b"x", {"Content-Length": "9"})
+        answer = connection.getresponse()
+        assert (answer.status, json.load(answer)["error"]["code"]) == (408, "client_stalled")
 
 
 def test_a_full_queue_answers_429_until_it_has_room(keyed):

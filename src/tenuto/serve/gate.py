@@ -4,7 +4,9 @@ import asyncio
 import logging
 import re
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 from starlette.datastructures import Headers
@@ -16,9 +18,13 @@ from tenuto.serve.failures import Refusal, as_refusal
 from tenuto.serve.metrics import Metrics
 
 CLIENT_LEFT = 499
+PATIENCE_SECONDS = 60
+"""How long a client may send none of its body, or take none of its answer."""
 _PUBLIC = re.compile(r"/|/healthz|/openapi\.json|/docs|/(docs|static)/[^/]+")
 
 _log = logging.getLogger("tenuto.serve")
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -106,17 +112,31 @@ async def _refuse(refusal: Refusal, scope: Scope, receive: Receive, send: Send) 
 
 
 async def _until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Run the app, and cancel it if the client hangs up after sending its body."""
+    """Run the app, and cancel it if the client stalls, or hangs up after sending its body."""
     visit: Visit = scope["tenuto.visit"]
     watcher: asyncio.Task[None] | None = None
+    reason: Exception | None = None
+
+    def give_up(why: Exception) -> None:
+        nonlocal reason
+        if reason is None:
+            reason = why
+            leaving.reschedule(0)
+
+    async def from_client(transfer: Awaitable[Result]) -> Result:
+        timer = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, lambda: give_up(_stalled()))
+        try:
+            return await transfer
+        finally:
+            timer.cancel()
 
     async def watch() -> None:
         await receive()  # After the body, all that can come is the disconnect.
-        leaving.reschedule(0)
+        give_up(ClientDisconnect())
 
     async def receive_then_watch() -> Message:
         nonlocal watcher
-        message = await receive()
+        message = await (receive() if watcher else from_client(receive()))
         if not message.get("more_body") and watcher is None:
             watcher = asyncio.create_task(watch())
         return message
@@ -126,15 +146,20 @@ async def _until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, sen
             visit.status = message["status"]
         elif watcher and not message.get("more_body"):
             watcher.cancel()
-        await send(message)
+        await from_client(send(message))
 
     try:
         async with asyncio.timeout(None) as leaving:
             await app(scope, receive_then_watch, send_and_note)
     except TimeoutError:
-        if not leaving.expired():
+        if reason is None:
             raise
-        raise ClientDisconnect from None
+        raise reason from None
     finally:
         if watcher:
             watcher.cancel()
+
+
+def _stalled() -> Refusal:
+    message = f"the client made no progress for {PATIENCE_SECONDS} seconds; send the request again"
+    return Refusal(408, "client_stalled", message, headers={"Connection": "close"})
