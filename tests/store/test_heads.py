@@ -74,6 +74,17 @@ def test_deltas_are_compacted_so_that_a_head_stays_small(folder):
     assert Store(folder).read("t", "a").manifest == head.manifest
 
 
+def test_many_chunks_are_read_in_order_up_to_a_damaged_one(location):
+    store, pages = Store(location), [page(seed) for seed in range(10)]
+    refs = refs_of(write(store, "a", None, *pages))
+    for length in range(11):
+        assert list(store.get_all(refs[:length])) == pages[:length]
+    overwrite(store, CHUNKS, refs[7].name, flip)
+    with pytest.raises(CorruptSnapshot, match=refs[7].name):
+        list(store.get_all(refs))
+    assert not any(thread.name.startswith("tenuto-bucket") for thread in threading.enumerate())
+
+
 def test_a_large_write_is_not_buffered_whole(folder):
     store = Store(folder, sync=False)
     with store.writing("t", "a", None) as writer:
