@@ -24,7 +24,7 @@ from tenuto.kernels.cpu.vectors import address
 
 # A thread's row of the board. Others write the first two, so each has cache lines to itself.
 _TICKET, _ALL_DONE, _FIRST_TICKET, _COLUMNS = 0, 16, 32, 48
-_SPINS = 4000
+_SPINS = _YIELDS = 1000
 _NAP_MICROSECONDS = 20
 
 
@@ -60,6 +60,11 @@ def _pause(builder: ir.IRBuilder) -> None:
 
 
 @primitive(types.void())
+def _offer_core(builder: ir.IRBuilder) -> None:
+    emit.call(builder, "sched_yield", I32)
+
+
+@primitive(types.void())
 def _nap(builder: ir.IRBuilder) -> None:
     emit.call(builder, "usleep", I32, I32(_NAP_MICROSECONDS))
 
@@ -89,8 +94,12 @@ def deal(member: Member, tasks: int) -> Iterator[int]:
         spins += 1
         if spins < _SPINS:
             _pause()
+        elif spins < _SPINS + _YIELDS:
+            # The last task's thread may be waiting for this core. Sleeping at once would hide
+            # that from the system, which would then leave both threads here.
+            _offer_core()
         else:
-            _nap()  # Whoever holds the last task has lost its core, and may have this one.
+            _nap()
 
 
 class TeamFunction:
