@@ -10,6 +10,7 @@ import tenuto.serve.app
 import tenuto.serve.gate
 from tenuto.cli import main as run_command
 from tenuto.kernels.batch import Logits
+from tenuto.store.folder import Folder
 
 PROGRAM = "from tests.serve.puppet import main; main()"
 
@@ -17,18 +18,19 @@ PROGRAM = "from tests.serve.puppet import main; main()"
 class Puppet:
     def __init__(self, model):
         self._decoder, self._tokenizer = model.decoder, model.tokenizer
-        self._running = threading.Event()
+        self._running, self.storing = threading.Event(), threading.Event()
         self.direct()
 
     def __getattr__(self, name):
         return getattr(self._decoder, name)
 
-    def direct(self, say=None, delay=0, hold=False, fail_after=None, patience=60):
+    def direct(self, say=None, delay=0, hold=False, fail_after=None, patience=60, hold_store=False):
         """The next tokens spell `say` and then end. With no arguments, all is as usual."""
         self._script = deque([] if say is None else self._tokenizer.encode(say + "<|im_end|>"))
         self._delay, self._fail_after = delay, fail_after
         tenuto.serve.gate.PATIENCE_SECONDS = patience
         (self._running.clear if hold else self._running.set)()
+        (self.storing.clear if hold_store else self.storing.set)()
 
     def step(self, arenas, segments):
         self._running.wait()
@@ -54,6 +56,8 @@ def main():
     def create_with_strings(engine, **options):
         app = create_app(engine, **options)
         engine.model.decoder = puppet = Puppet(engine.model)
+        swap = Folder.swap
+        Folder.swap = lambda *arguments: puppet.storing.wait() and swap(*arguments)
 
         @app.post("/puppet", include_in_schema=False)
         async def direct(request: Request):

@@ -115,16 +115,46 @@ def test_unknown_routes_and_methods_fail_in_openais_shape(server):
     assert error_of(server.http.get(CHAT), 405)["code"] == "method_not_allowed"
 
 
+def assert_becomes_unhealthy(server):
+    for _ in range(300):
+        if not (health := server.http.get("/healthz")).is_success:
+            break
+        time.sleep(0.05)
+    assert error_of(health, 503)["code"] == "stalled"
+
+
+def test_a_store_that_hangs_fails_the_health_check_until_it_answers(server):
+    session = f"/v1/sessions/{server.post('/v1/sessions')['id']}"
+    server.direct(hold_store=True)
+    with ThreadPoolExecutor() as pool:
+        suspended = pool.submit(server.post, f"{session}/suspend")
+        try:
+            assert_becomes_unhealthy(server)
+        finally:
+            server.direct()
+    assert not suspended.result()["resident"] and server.http.get("/healthz").is_success
+
+
+@pytest.mark.parametrize("waiting_for", ["engine", "client"])
+def test_a_long_reply_or_a_slow_client_does_not_fail_the_health_check(server, waiting_for):
+    address = server.http.base_url
+    body = json.dumps({"messages": user("hi"), **ENDLESS})
+    length = len(body) + (waiting_for == "client")
+    server.direct(delay=0.02)
+    with closing(HTTPConnection(address.host, address.port)) as connection:
+        connection.request("POST", CHAT, body, {"Content-Length": str(length)})
+        for _ in range(10):  # Well past twice this server's --stall-after.
+            time.sleep(0.25)
+            assert server.http.get("/healthz").is_success
+    server.wait_for(running=0)
+
+
 def test_a_stuck_step_holds_up_no_route_and_fails_the_health_check(server):
     server.direct(hold=True)
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(server.chat, "hi")
         try:
-            for _ in range(600):
-                if not (health := server.http.get("/healthz")).is_success:
-                    break
-                time.sleep(0.05)
-            assert error_of(health, 503)["code"] == "stalled"
+            assert_becomes_unhealthy(server)
             assert server.post("/v1/sessions")["turns"] == 0
             assert server.http.get("/metrics").is_success and not reply.done()
         finally:

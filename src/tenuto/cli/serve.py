@@ -52,7 +52,7 @@ def serve(
     max_queue: Annotated[int, Option(min=1, help="Turns running or waiting, before 429.")] = 256,
     max_responses: Annotated[int, Option(min=1, help="Responses kept for each tenant.")] = 1000,
     stall_after: Annotated[
-        float, Option(min=0.001, metavar="SECONDS", help="A step this long fails /healthz.")
+        float, Option(min=0.001, metavar="SECONDS", help="A stall this long fails /healthz.")
     ] = 300,
     drain: Annotated[
         int, Option(min=0, metavar="SECONDS", help="How long requests may run after SIGTERM.")

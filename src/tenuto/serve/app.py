@@ -20,6 +20,7 @@ from tenuto.serve import completions, pages, responses, sessions
 from tenuto.serve.access import Access
 from tenuto.serve.failures import Json, Refusal, as_refusal
 from tenuto.serve.gate import Gate
+from tenuto.serve.health import Health
 from tenuto.serve.openpi import OpenPIEndpoint
 from tenuto.serve.service import Service, visit_of
 
@@ -40,14 +41,14 @@ def create_app(
         raise InvalidInput("max_queue, max_responses and stall_after must be above 0")
     if isinstance(engine, BaseEngine):
         engine = BaseAsyncEngine(engine)
-    service = Service(engine, name, max_queue)
+    service, health = Service(engine, name, max_queue), Health(engine, stall_after)
 
     app = FastAPI(title="tenuto", version="1", docs_url=None, redoc_url=None)
     app.openapi = partial(pages.describe_api, app.openapi, needs_key=api_keys is not None)  # type: ignore[method-assign]
     app.include_router(completions.routes(service))
     app.include_router(responses.routes(service, max_responses))
     app.include_router(sessions.routes(service))
-    _add_status_routes(app, service, stall_after)
+    _add_status_routes(app, service, health)
     pages.add_to(app)
     robots = OpenPIEndpoint(engine)
 
@@ -57,7 +58,7 @@ def create_app(
 
     for kind in (TenutoError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _answer_failure)
-    app.add_middleware(Gate, access=access, metrics=service.metrics)
+    app.add_middleware(Gate, access=access, metrics=service.metrics, visits=health.visits)
     if access.origins:
         everything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)
@@ -68,7 +69,7 @@ async def _answer_failure(request: Request, error: Exception) -> Response:
     return as_refusal(error).response()
 
 
-def _add_status_routes(app: FastAPI, service: Service, stall_after: float) -> None:
+def _add_status_routes(app: FastAPI, service: Service, health: Health) -> None:
     engine, metrics = service.engine, service.metrics
     model = {"id": service.name, "object": "model", "created": int(time.time())}
     model["owned_by"] = "tenuto"
@@ -84,9 +85,9 @@ def _add_status_routes(app: FastAPI, service: Service, stall_after: float) -> No
         return Json(model)
 
     @app.get("/healthz", tags=["status"])
-    async def health() -> Response:
-        """503 once the engine has closed, lost a thread, or spent too long on one step."""
-        if not engine.is_healthy(stall_after):
+    async def healthz() -> Response:
+        """503 once the engine has closed, lost a thread, or stopped making progress."""
+        if not await health.is_good():
             raise Refusal(503, "stalled", "the engine has stopped making progress")
         return Json({"status": "ok"})
 

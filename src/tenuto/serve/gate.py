@@ -27,7 +27,7 @@ _log = logging.getLogger("tenuto.serve")
 Result = TypeVar("Result")
 
 
-@dataclass
+@dataclass(eq=False)
 class Visit:
     """One request, as the routes and the log see it."""
 
@@ -35,11 +35,15 @@ class Visit:
     status: int = 0
     notes: dict[str, object] = field(default_factory=dict)
     began: float = field(default_factory=time.perf_counter)
+    transfers: int = 0
+    """Reads and writes that are waiting for the client."""
+    moved: float = field(default_factory=time.perf_counter)
+    """When the last of them ended."""
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
-        self._app, self._access, self._metrics = app, access, metrics
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, visits: set[Visit]) -> None:
+        self._app, self._access, self._metrics, self._visits = app, access, metrics, visits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -50,6 +54,7 @@ class Gate:
         try:
             self._admit(scope, visit)
             if scope["type"] == "http":
+                self._visits.add(visit)
                 await _until_client_leaves(self._app, scope, receive, send)
             else:
                 visit.status = 101
@@ -63,6 +68,7 @@ class Gate:
         except Exception as error:
             await _refuse(as_refusal(error), scope, receive, send)
         finally:
+            self._visits.discard(visit)
             self._record(scope, visit)
 
     def _admit(self, scope: Scope, visit: Visit) -> None:
@@ -125,9 +131,12 @@ async def _until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, sen
 
     async def from_client(transfer: Awaitable[Result]) -> Result:
         timer = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, lambda: give_up(_stalled()))
+        visit.transfers += 1
         try:
             return await transfer
         finally:
+            visit.transfers -= 1
+            visit.moved = time.perf_counter()
             timer.cancel()
 
     async def watch() -> None:
