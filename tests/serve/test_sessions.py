@@ -98,8 +98,10 @@ def test_a_turn_retried_with_its_key_runs_once(server):
 
     first = send("one").json()
     assert send("two").json() != first
+    generated = server.get("/v1/stats")["generated_tokens"]
     assert send("one").json() == events(send("one", stream=True))[-2]["reply"] == first
     assert "another request" in error_of(send("one", content="bye"), 409)["message"]
+    assert server.get("/v1/stats")["generated_tokens"] == generated
     assert server.get(path)["turns"] == 2
 
 

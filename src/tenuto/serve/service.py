@@ -55,23 +55,27 @@ class Service:
         on_piece: OnPiece | None = None,
     ) -> Reply:
         """Streams whether or not the client does, so that the metrics are the same either way."""
-        metrics, first, pieces = self.metrics, None, 0
+        metrics, first, counted = self.metrics, None, 0
         async with session.stream(**arguments) as stream:
+            turns = session.turns
             async for piece in stream:
+                # Each later piece is one token or more; the end of the turn makes up the rest.
+                if first:
+                    counted += 1
+                    metrics.generated_tokens += 1
                 first = first or self._note_first_text(visit)
-                # A piece is one token or more; the end of the turn makes up the difference.
-                pieces += 1
-                metrics.generated_tokens += 1
                 if on_piece:
                     await on_piece(piece)
         reply: Reply = stream.reply
+        if session.turns == turns:  # Its idempotency key found the reply, and nothing ran.
+            return reply
         usage = reply.usage
-        metrics.generated_tokens += max(usage.completion_tokens - pieces, 0)
+        metrics.generated_tokens += usage.completion_tokens - counted
         metrics.prompt_tokens += usage.prompt_tokens
         metrics.cached_tokens += usage.cached_tokens
         if first is None:
             self._note_first_text(visit)
-        elif pieces > 1:
+        elif counted:
             seconds = time.perf_counter() - first
             metrics.token_rate.observe((usage.completion_tokens - 1) / seconds)
         visit.notes |= vars(usage)
