@@ -65,6 +65,13 @@ def test_a_streamed_turn_sends_deltas_and_then_the_reply(server):
     assert (bits(last["reply"]), done) == (bits(whole), "[DONE]")
 
 
+def test_an_option_given_twice_must_agree(server):
+    path = new(server)
+    body = {"content": "hi", "max_tokens": 2, "options": {"max_tokens": 4}}
+    assert error_of(server.http.post(f"{path}/turns", json=body), 400)["param"] == "max_tokens"
+    assert turn(server, path, options=GREEDY)["usage"]["completion_tokens"]
+
+
 def test_a_stop_string_stays_out_of_the_history(server):
     server.direct(say="one END two")
     turn(server, path := new(server), stop="END")

@@ -56,6 +56,13 @@ class NewTurn(TurnOptions):
     stream: bool = False
     options: TurnOptions | None = Field(None, description="Options may stand here or beside it")
 
+    def arguments(self) -> dict[str, Any]:
+        given = self.given(TurnOptions)
+        for name, value in (self.options.given() if self.options else {}).items():
+            if given.setdefault(name, value) != value:
+                raise invalid(f"{name} differs from options.{name}; give only one of them", name)
+        return given | {"content": self.content, "messages": self.messages}
+
 
 class NewFork(Body):
     id: str | None = None
@@ -117,8 +124,7 @@ def routes(service: Service) -> APIRouter:
     ) -> Response:
         """With `stream`, events of `{"delta"}`, then `{"reply"}`, then `[DONE]`."""
         visit, session = visit_of(request), await find(request, id)
-        arguments = body.given(TurnOptions) | (body.options.given() if body.options else {})
-        arguments |= {"content": body.content, "messages": body.messages}
+        arguments = body.arguments()
         if idempotency_key is not None:
             arguments["idempotency_key"] = idempotency_key
 
