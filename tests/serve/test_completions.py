@@ -92,6 +92,7 @@ def test_developer_and_content_parts_make_the_same_prompt_as_plain_messages(serv
 def test_null_fields_and_labels_change_nothing(server):
     nulls = dict.fromkeys(["n", "stop", "tools", "tool_choice", "stream", "audio", "logit_bias"])
     labels = {"user": "ada", "metadata": {"a": "b"}, "store": False, "modalities": ["text"]}
+    labels |= {"verbosity": "medium", "prompt_cache_retention": "in_memory"}
     messages = [{"role": "user", "content": "hi", "name": None, "tool_calls": None}]
     assert text_of(server.chat(messages, extra_body=nulls | labels)) == text_of(server.chat("hi"))
 

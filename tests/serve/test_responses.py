@@ -107,6 +107,12 @@ def test_a_format_and_a_forced_call_bind_the_reply(server):
     assert [item.type for item in forced.output] == ["function_call"]
 
 
+@pytest.mark.parametrize("reasoning", [{}, {"effort": "none", "summary": None}])
+def test_settings_that_ask_for_what_is_done_anyway_change_nothing(server, reasoning):
+    usual = {"reasoning": reasoning, "text": {"verbosity": "medium"}, "truncation": "disabled"}
+    assert_continues_as(server, user("hi"), "hi", **usual)
+
+
 def test_an_unstored_response_holds_nothing(server):
     before = server.get("/v1/stats")["resident_bytes"]
     response = respond(server, "hi", store=False)
@@ -140,6 +146,8 @@ def test_only_the_latest_responses_are_kept(keyed):
         ("background", True),
         ("conversation", "conv_1"),
         ("input", [{"type": "item_reference", "id": "x"}]),
+        ("reasoning", {"effort": "high"}),
+        ("text", {"verbosity": "low"}),
         ("tools", [{"type": "web_search"}]),
         ("truncation", "auto"),
     ],

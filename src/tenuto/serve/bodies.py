@@ -85,6 +85,7 @@ class OpenAIBody(Sampling):
     parallel_tool_calls: bool | None = None
     top_logprobs: int | None = None
     service_tier: Literal["auto", "default"] = "auto"
+    prompt_cache_retention: Literal["in_memory"] = "in_memory"
     metadata: dict[str, str] | None = Field(None, description="A label")
     user: str | None = Field(None, description="A label")
     safety_identifier: str | None = Field(None, description="A label")

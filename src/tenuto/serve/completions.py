@@ -32,6 +32,7 @@ class NewCompletion(OpenAIBody):
     store: Literal[False] = False
     modalities: list[Literal["text"]] | None = None
     reasoning_effort: Literal["none"] = "none"
+    verbosity: Literal["medium"] = "medium"
 
     def arguments(self, choice: int) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:

@@ -18,6 +18,11 @@ _Includable = Literal["message.output_text.logprobs", "reasoning.encrypted_conte
 
 class Text(Body):
     format: dict[str, Any] = Field(default={"type": "text"})
+    verbosity: Literal["medium"] = "medium"
+
+
+class Reasoning(Body):
+    effort: Literal["none"] = "none"
 
 
 class NewResponse(OpenAIBody):
@@ -28,6 +33,7 @@ class NewResponse(OpenAIBody):
     previous_response_id: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     text: Text = Text()
+    reasoning: Reasoning = Reasoning()
     store: bool = True
     include: list[_Includable] = Field([])
     truncation: Literal["disabled"] = "disabled"
