@@ -127,6 +127,12 @@ def test_responses_are_out_of_the_sessions_routes_reach(server):
     error_of(server.http.get(f"/v1/responses/{server.post('/v1/sessions')['id']}"), 404)
 
 
+@pytest.mark.parametrize("id", ["", "x" * 600], ids=["empty", "long"])
+def test_an_id_that_no_response_could_have_is_not_found(server, id):
+    with pytest.raises(openai.NotFoundError, match="there is no response"):
+        respond(server, "more", previous_response_id=id)
+
+
 def test_only_the_latest_responses_are_kept(keyed):
     def store(count):
         options = {"max_output_tokens": 2, "extra_body": {"ignore_eos": True}}

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
+from tenuto.engine.registry import MAX_NAME
 from tenuto.errors import CorruptSnapshot, NotFound
 from tenuto.ops.reply import Piece
 from tenuto.serve.failures import Json, invalid
@@ -60,6 +61,8 @@ class Shelf:
                 await self.delete(tenant, oldest)
 
     async def _find(self, tenant: str, id: str) -> AsyncSession:
+        if not 0 < len(id) <= MAX_NAME:
+            raise NotFound(id)
         return await self._engine.session(id, create=False, tenant=_namespace(tenant))
 
     @contextmanager
