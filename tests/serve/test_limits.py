@@ -121,6 +121,7 @@ def assert_becomes_unhealthy(server):
             break
         time.sleep(0.05)
     assert error_of(health, 503)["code"] == "stalled"
+    assert server.http.head("/healthz").status_code == 503
 
 
 def test_a_store_that_hangs_fails_the_health_check_until_it_answers(server):

@@ -84,6 +84,7 @@ def _add_status_routes(app: FastAPI, service: Service, health: Health) -> None:
             raise Refusal(404, "model_not_found", f"this server has only {service.name!r}")
         return Json(model)
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["status"])
     async def healthz() -> Response:
         """503 once the engine has closed, lost a thread, or stopped making progress."""

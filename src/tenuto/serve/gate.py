@@ -86,7 +86,7 @@ class Gate:
         # Probes and the dashboard ask every second or so, which would drown the rest.
         is_poll = status == 200 and route in ("/healthz", "/metrics", "/v1/stats", "/v1/sessions")
         _log.log(
-            logging.DEBUG if is_poll and scope["method"] == "GET" else logging.INFO,
+            logging.DEBUG if is_poll and scope["method"] != "POST" else logging.INFO,
             "%s %s %d %.0fms%s",
             scope.get("method", "WebSocket"),
             quote(scope["path"][:200], safe="/%", errors="replace"),
