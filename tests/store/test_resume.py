@@ -225,6 +225,26 @@ def test_chunks_that_another_writer_let_go_are_a_conflict_not_damage(tiny_model,
         assert say(stale, TEXTS[2]) == unbroken[2]
 
 
+def test_a_turn_begun_on_a_stale_copy_never_replaces_the_winners(tiny_model, folder, tmp_path):
+    with (
+        tenuto.Engine(tiny_model, store=folder, keep_turns=1) as one,
+        tenuto.Engine(tiny_model, store=folder) as two,
+    ):
+        winner = one.session("a")
+        say(winner, TEXTS[0]), say(winner, TEXTS[1])
+        stale = two.session("a")
+        with stale.stream("A turn on a stale copy.", **OPTIONS) as stream:
+            next(stream)
+            say(winner, TEXTS[2]), say(winner, TEXTS[3])
+            store_of(one).gc()
+            with pytest.raises(Conflict):  # This makes the copy follow the store.
+                stale.save(tmp_path / "a")
+            with pytest.raises(Conflict, match="another writer"):
+                list(stream)
+        assert [message["content"] for message in one.session("a").messages[::2]] == TEXTS
+        assert stale.messages == winner.messages
+
+
 def test_unwritten_turns_that_lose_a_race_can_be_kept_in_a_fork(tiny_model, folder, unbroken):
     with (
         tenuto.Engine(tiny_model, store=folder) as winner,

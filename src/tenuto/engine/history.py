@@ -43,6 +43,8 @@ class History:
         """What the store held when it was last read or written."""
         self.unsettled: set[str] = set()
         """Versions that were written since, and may have landed though the writes failed."""
+        self.follows = 0
+        """How often it has given way to the store. A turn from before that cannot commit."""
         self.dirty = False
         """Whether the store is behind."""
         self.updated = time.time()
@@ -99,6 +101,7 @@ class History:
     def follow(self, head: Head | None) -> None:
         """Become what the store holds, with nothing in memory."""
         self.head, self.dirty, self.unsettled = head, False, set()
+        self.follows += 1
         records = head.manifest.checkpoints if head else ()
         self.checkpoints = tuple(Checkpoint(record.turn, None, record) for record in records)
         if head:

@@ -26,6 +26,7 @@ class Transaction:
         self.task = Task(_run(runtime, history, body), runtime.scope(history.tenant), streaming)
         self.task.growth = growth
         self._begun = False
+        self._follows = history.follows
 
     def begin(self) -> None:
         """Claim the session and join the queue."""
@@ -35,6 +36,7 @@ class Transaction:
             self.task.state_bytes = history.state_bytes
             runtime.enqueue(self.task)
             history.task, self._begun = self.task, True
+            self._follows = history.follows
             runtime.residency.touch(history)
         runtime.driver.poke()
 
@@ -101,6 +103,11 @@ class Transaction:
                 raise Conflict("the turn was rolled back, because its stream or engine was closed")
             values, reply = outcome
             if values is not None:
+                if history.follows != self._follows:
+                    raise Conflict(
+                        f"session {history.id!r} was changed or deleted by another writer during "
+                        "the turn; try again to continue from what is stored"
+                    )
                 present = Checkpoint(history.live[-1].turn + 1, values)
                 try:
                     kept = (*history.live, present)[-runtime.keep_turns - 1 :]
