@@ -211,7 +211,10 @@ def test_of_two_engines_one_wins_and_the_other_catches_up(tiny_model, location, 
         assert say(two.session("a"), TEXTS[1]) == unbroken[1]
 
 
-def test_chunks_that_another_writer_let_go_are_a_conflict_not_damage(tiny_model, folder, unbroken):
+@pytest.mark.parametrize("use", [lambda chat: chat, lambda chat: chat.fork()], ids=["send", "fork"])
+def test_chunks_that_another_writer_let_go_are_a_conflict_not_damage(
+    tiny_model, folder, unbroken, use
+):
     with (
         tenuto.Engine(tiny_model, store=folder, keep_turns=0) as one,
         tenuto.Engine(tiny_model, store=folder) as two,
@@ -221,8 +224,8 @@ def test_chunks_that_another_writer_let_go_are_a_conflict_not_damage(tiny_model,
         say(one.session("a"), TEXTS[1])
         assert store_of(one).gc().chunks_removed
         with pytest.raises(Conflict):
-            say(stale, TEXTS[2])
-        assert say(stale, TEXTS[2]) == unbroken[2]
+            say(use(stale), TEXTS[2])
+        assert say(use(stale), TEXTS[2]) == unbroken[2]
 
 
 def test_a_turn_begun_on_a_stale_copy_never_replaces_the_winners(tiny_model, folder, tmp_path):
@@ -264,6 +267,30 @@ def test_unwritten_turns_that_lose_a_race_can_be_kept_in_a_fork(tiny_model, fold
         ("a", 2),
         ("rescued", 3),
     ]
+
+
+@pytest.mark.parametrize("way", ["fork", "save"])
+def test_unwritten_turns_can_be_kept_once_their_history_is_collected(
+    tiny_model, folder, unbroken, tmp_path, way
+):
+    with tenuto.Engine(tiny_model, store=folder, durability="suspend") as engine:
+
+        def rescue():
+            if way == "fork":
+                return chat.fork("rescued")
+            chat.save(tmp_path / "a")
+            return engine.load(tmp_path / "a", id="rescued")
+
+        chat = engine.session("a")
+        say(chat, TEXTS[0]), say(chat, TEXTS[1])
+        chat.suspend()
+        say(chat, TEXTS[2])
+        assert Store(folder).gc(expire_after=0).sessions_expired == 1
+        with pytest.raises(Conflict, match="older history"):
+            rescue()
+        assert say(rescue(), TEXTS[3]) == unbroken[3]
+        chat.delete()
+    assert [(each.id, each.turns) for each in Store(folder).sessions()] == [("rescued", 4)]
 
 
 @pytest.mark.parametrize("stored", [True, False])

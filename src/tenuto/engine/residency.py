@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from tenuto.engine.history import Checkpoint, Checkpoints, History
@@ -136,11 +136,17 @@ class Residency:
             if head is None or self.store.is_current(history.tenant, history.id, head):
                 raise
             with history.lock:
-                if not history.dirty:
+                if history.dirty:
+                    # Its own turns are in memory, and can be rescued without the older ones.
+                    held = takewhile(lambda each: each.values is not None, history.live[::-1])
+                    history.checkpoints = tuple(held)[::-1]
+                    outcome = "go on without this copy's older history"
+                else:
                     self._follow_store(history)
+                    outcome = "continue from what is stored"
             raise Conflict(
                 f"session {history.id!r} was changed or deleted by another writer; try again to "
-                "continue from what is stored"
+                f"{outcome}"
             ) from error
 
     def load(self, history: History, checkpoint: Checkpoint) -> Values:

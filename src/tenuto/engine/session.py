@@ -82,7 +82,11 @@ class Session:
         checkpoints = history.live if at is None else history.up_to(None, at)
         parent = None if history.temporary else history.id
         info = {**history.info, "parent": parent, "forked_at": checkpoints[-1].turn}
-        with interrupts_deferred(), runtime.registry.creating(history.tenant, id, info) as twin:
+        with (
+            interrupts_deferred(),
+            runtime.residency.reading(history),
+            runtime.registry.creating(history.tenant, id, info) as twin,
+        ):
             runtime.residency.replace(twin, checkpoints)
             return Session(runtime, twin)
 
