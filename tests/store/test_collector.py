@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tenuto.errors import Conflict, CorruptSnapshot, StoreError
+from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, StoreError
 from tenuto.store import Store, collector
 from tenuto.store.backend import CHUNKS, CLAIMS, CONDEMNED, HEADS, OWNERS
 from tenuto.store.head import head_key
@@ -51,6 +51,26 @@ def test_files_that_are_not_the_stores_are_left_alone(folder):
         (folder / area / "notes.txt").write_text("mine")
     assert store.gc() == (0, 0, 0, 0, 0, ())
     assert len(list(folder.glob("*/notes.txt"))) == 3
+
+
+@pytest.mark.parametrize("area", [CHUNKS, CLAIMS, "staging"])
+def test_a_folder_whose_own_files_could_pass_for_garbage_is_refused(folder, area):
+    (folder / area).mkdir(parents=True)
+    (theirs := folder / area / f"{'ab' * 16}-0").write_text("mine")
+    with pytest.raises(InvalidInput, match=f"files of its own under {area}/"):
+        Store(folder)
+    assert sorted(folder.rglob("*")) == [theirs.parent, theirs]
+    theirs.rename(folder / "notes.txt")
+    Store(folder).gc()
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_bucket_whose_own_files_could_pass_for_garbage_is_refused(bucket):
+    Store(bucket).backend._store.put(f"theirs/{CHUNKS}/{'ab' * 16}-0", b"mine")
+    with pytest.raises(InvalidInput, match="files of its own under chunks/"):
+        Store(f"{bucket}/theirs")
+    Store(f"{bucket}/ours").backend.put(CHUNKS, {f"{'ab' * 16}-0": b"of a first write that died"})
+    assert Store(f"{bucket}/ours").gc().chunks_removed == 1
 
 
 def test_a_chunk_collected_since_it_was_known_is_written_again(location):

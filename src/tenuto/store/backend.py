@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+from tenuto.errors import InvalidInput
 from tenuto.store.records import Bytes, ChunkRef
 
 HEADS = "heads"
@@ -32,11 +33,23 @@ NAMES = {
     TALLIES: TALLY_NAME,
 }
 
+# Where a collection deletes what no session needs.
+COLLECTED = (CHUNKS, CLAIMS, OWNERS, CONDEMNED, TALLIES)
+
 # A bucket cannot delete on a condition, so it overwrites a head with this and a nonce.
 TOMBSTONE = b"deleted "
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def refuse_to_adopt(place: object, areas: Collection[str]) -> None:
+    """A collection would take others' files there for garbage, if they had names like ours."""
+    if areas:
+        raise InvalidInput(
+            f"{place} is not a store, and has files of its own under {min(areas)}/; give the "
+            "store a place to itself"
+        )
 
 
 class Entry(NamedTuple):

@@ -12,7 +12,17 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import S3Store
 
 from tenuto.errors import InvalidInput, StoreError
-from tenuto.store.backend import HEADS, NAMES, TOMBSTONE, Entry, R, Slot, T
+from tenuto.store.backend import (
+    COLLECTED,
+    HEADS,
+    NAMES,
+    TOMBSTONE,
+    Entry,
+    R,
+    Slot,
+    T,
+    refuse_to_adopt,
+)
 from tenuto.store.records import Bytes, ChunkRef
 
 REQUESTS_AT_ONCE = 16
@@ -40,7 +50,10 @@ class Bucket:
                 retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=30)},
             )
             # To a read, a bucket that does not exist looks like an empty one.
-            self._store.list_with_delimiter()
+            top = self._store.list_with_delimiter()
+        found = {*top["common_prefixes"], *(each["path"] for each in top["objects"])}
+        if found.isdisjoint((HEADS, "lock")):
+            refuse_to_adopt(url, found.intersection(COLLECTED))
 
     def entries(self, area: str) -> list[Entry]:
         with self._errors():
@@ -73,6 +86,8 @@ class Bucket:
             # A crash would leave the parts of a multipart upload where no listing finds them.
             self._store.put(f"{area}/{name}", bytes(objects[name]), use_multipart=False)
 
+        if area in COLLECTED:
+            self._check_conditions()  # Its `lock` also tells later engines that this is a store.
         with self._errors():
             self.map(put_one, objects)
 

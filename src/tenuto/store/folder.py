@@ -10,7 +10,19 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tenuto.errors import NotFound, StoreError
-from tenuto.store.backend import CHUNKS, HEADS, NAMES, NONCE, TOMBSTONE, Entry, R, Slot, T
+from tenuto.store.backend import (
+    CHUNKS,
+    COLLECTED,
+    HEADS,
+    NAMES,
+    NONCE,
+    TOMBSTONE,
+    Entry,
+    R,
+    Slot,
+    T,
+    refuse_to_adopt,
+)
 from tenuto.store.records import Bytes, ChunkRef, checksum
 
 STAGING = "staging"
@@ -54,6 +66,10 @@ class Folder:
             if not create and not self._areas[HEADS].is_dir():
                 raise NotFound(f"there is no store at {self.root}; give the folder that holds one")
             missing = [path for path in self._areas.values() if not path.is_dir()]
+            if self._areas[HEADS] in missing:
+                used = [area for area in (*COLLECTED, STAGING) if any(self._areas[area].glob("*"))]
+                if not self._areas[HEADS].is_dir():  # Or another process has just made the store.
+                    refuse_to_adopt(self.root, used)
             made = [path for path in (self.root, *self.root.parents) if not path.exists()]
             # Sessions are people's conversations.
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
