@@ -336,6 +336,12 @@ def test_what_is_not_a_store_is_refused(location):
         Store(location)
 
 
+def test_sessions_are_private_even_in_a_folder_that_is_not(folder):
+    folder.mkdir(mode=0o755)
+    Store(folder)
+    assert {path.stat().st_mode & 0o077 for path in folder.iterdir()} == {0}
+
+
 def test_a_missing_or_unusable_place_is_reported(tmp_path, bucket):
     with pytest.raises(NotFound, match="no store"):
         Store(tmp_path / "typo", create=False)

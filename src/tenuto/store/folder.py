@@ -74,7 +74,7 @@ class Folder:
             # Sessions are people's conversations.
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             for path in missing:
-                path.mkdir(exist_ok=True)
+                path.mkdir(mode=0o700, exist_ok=True)
             if sync:
                 for parent in {path.parent for path in missing + made}:
                     sync_folder(parent)
