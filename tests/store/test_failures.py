@@ -288,6 +288,17 @@ CLAIMS = {
 }
 
 
+def forge(original, path, name, change):
+    """Copy a snapshot with one object changed, and every checksum true."""
+    with open_snapshot(original) as source, writing_snapshot(path) as writer:
+        (point,) = source.manifest.checkpoints
+        for ref in point.refs():
+            writer.add(lambda ref=ref: source.get(ref))
+        changed = change(point.objects[name], lambda data: writer.add(lambda: data))
+        point = point._replace(objects=point.objects | {name: changed})
+        writer.commit(source.manifest._replace(checkpoints=(point,)))
+
+
 @pytest.mark.parametrize("claim", CLAIMS)
 def test_a_snapshot_with_true_checksums_and_absurd_claims_is_refused(claim, tmp_path):
     name, change = CLAIMS[claim]
@@ -295,13 +306,47 @@ def test_a_snapshot_with_true_checksums_and_absurd_claims_is_refused(claim, tmp_
         with engine.session() as session:
             session.send(1)
             session.save(tmp_path / "a")
-        with open_snapshot(tmp_path / "a") as source, writing_snapshot(tmp_path / "b") as writer:
-            (point,) = source.manifest.checkpoints
-            for ref in point.refs():
-                writer.add(lambda ref=ref: source.get(ref))
-            changed = change(point.objects[name], lambda data: writer.add(lambda: data))
-            point = point._replace(objects=point.objects | {name: changed})
-            writer.commit(source.manifest._replace(checkpoints=(point,)))
+        forge(tmp_path / "a", tmp_path / "b", name, change)
         with pytest.raises(OverBudget if name == "frames" else CorruptSnapshot):
             engine.load(tmp_path / "b")
         assert engine.stats().resident_bytes == 0
+
+
+def holding(value):
+    return lambda each, add: each._replace(chunks=(add(codec.pack(value, {})),))
+
+
+def described(**meta):
+    return lambda each, add: each._replace(meta=each.meta | meta)
+
+
+def without_origin(each, add):
+    return each._replace(meta={key: each.meta[key] for key in each.meta.keys() - {"origin"}})
+
+
+NOT_A_CHAT = {
+    "no origin": ("kv", without_origin),
+    "a context that is text": ("kv", described(max_context="")),
+    "pages to spare": ("kv", lambda each, add: each._replace(chunks=each.chunks * 2)),
+    "dropped rows": ("kv", described(start=40)),
+    "no attention": ("kv", lambda each, add: each._replace(meta={"reset": True}, chunks=())),
+    "reset, with chunks": ("tokens", lambda each, add: each._replace(meta={"reset": True})),
+    "a number for a message": ("messages", holding(5)),
+    "a message without content": ("messages", holding({"role": "assistant"})),
+    "a tag of the wrong shape": ("messages", holding({"$dict": 5})),
+    "text for tokens": ("tokens", holding("abc")),
+    "a number for a tool": ("tools", holding([1])),
+    "an empty receipt": ("receipts", holding(["key", "request", {}])),
+}
+
+
+@pytest.mark.parametrize("fault", NOT_A_CHAT)
+def test_a_snapshot_with_true_checksums_that_no_chat_made_is_refused(fault, tiny_model, tmp_path):
+    with tenuto.Engine(tiny_model, keep_turns=0) as engine:
+        with engine.session() as chat:
+            say(chat, TEXTS[0])
+            chat.save(tmp_path / "a")
+        forge(tmp_path / "a", tmp_path / "b", *NOT_A_CHAT[fault])
+        with pytest.raises(CorruptSnapshot):
+            engine.load(tmp_path / "b", id="b")
+        assert (engine.sessions(), engine.stats().resident_bytes) == ([], 0)

@@ -17,7 +17,7 @@ from tenuto.engine.scheduler import Scheduler
 from tenuto.engine.stats import Counters, Stats
 from tenuto.engine.storage import Storage
 from tenuto.engine.task import Task
-from tenuto.errors import Conflict, InvalidInput, TenutoError
+from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, TenutoError
 from tenuto.identity import digest
 from tenuto.memory.pool import PagePool
 from tenuto.memory.prefix import PrefixIndex
@@ -27,6 +27,7 @@ from tenuto.state.base import Values
 from tenuto.state.blob import Blob
 from tenuto.state.snapshot import Loader
 from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
+from tenuto.store.deltas import MALFORMED
 
 
 class Runtime:
@@ -54,7 +55,7 @@ class Runtime:
             item.budget = self.pool.budget
 
         self.storage = Storage(store)
-        loader = Loader(objects_of(self.template), freeze(self.template))
+        loader = Loader(objects_of(self.template), freeze(self.template), self._check_loaded)
         self.residency = Residency(
             self.storage, loader, model.identity, self.counters, every_turn=every_turn
         )
@@ -107,6 +108,14 @@ class Runtime:
         state = self.template.fork()
         thaw(state, values)
         return state
+
+    def _check_loaded(self, values: Values) -> None:
+        try:
+            self.model.check_state(self.working_copy(values))
+        except (*MALFORMED, Conflict) as error:
+            raise CorruptSnapshot(
+                f"the stored state is not one that this model makes ({error}); save it again"
+            ) from error
 
     def first_checkpoint(self, settings: Mapping[str, Any]) -> Checkpoint:
         state = self.template.fork()

@@ -47,6 +47,9 @@ class Model(ABC):
         """Write the JSON settings of a new session into its state."""
         refuse_unknown("session setting", settings, ())
 
+    def check_state(self, state: Any, /) -> None:  # noqa: B027 (optional)
+        """Raise ValueError if state from a store or a snapshot is not what `turn` can rely on."""
+
     def prepare(self, content: Any, /, **options: Any) -> Any:
         """Check the arguments of `send`, on the caller's thread. `turn` gets the result."""
         refuse_unknown("option", options, ())

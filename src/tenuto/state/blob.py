@@ -14,6 +14,7 @@ from tenuto.identity import require_dense
 from tenuto.memory.budget import Budget
 from tenuto.state import codec
 from tenuto.store import ChunkRef
+from tenuto.store.deltas import MALFORMED, parsing
 
 
 class Blob:
@@ -56,7 +57,8 @@ class Blob:
     @classmethod
     def decode(cls, document: bytes | memoryview, budget: Budget | None) -> Blob:
         skeleton, raw = codec.unpack(document)
-        blob = cls(skeleton, sum(tensor.data.nbytes for tensor in raw.values()), budget)
+        with parsing("a chunk"):
+            blob = cls(skeleton, sum(tensor.data.nbytes for tensor in raw.values()), budget)
         blob._tensors = [tensor.copy() for tensor in raw.values()]
         return blob
 
@@ -67,7 +69,7 @@ class Blob:
         """The value. Arrays are read-only; torch has no such flag, so tensors are copies."""
         try:
             return _inflate(self._skeleton, self._tensors)
-        except (LookupError, TypeError, ValueError) as error:
+        except MALFORMED as error:
             raise CorruptSnapshot(f"a chunk does not describe a value: {error}") from error
 
     def storages(self) -> Iterator[tuple[int, str, int]]:

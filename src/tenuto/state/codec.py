@@ -14,6 +14,7 @@ import torch
 
 from tenuto.errors import CorruptSnapshot
 from tenuto.identity import tensor_bytes
+from tenuto.store.deltas import MALFORMED
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -79,7 +80,7 @@ def unpack(document: bytes | memoryview) -> tuple[Any, dict[str, RawTensor]]:
                 dtype, shape, np.frombuffer(document, np.uint8, nbytes, offset)
             )
             offset += nbytes
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except MALFORMED as error:
         raise CorruptSnapshot(f"a chunk is not a valid tensor document: {error}") from error
     return meta, tensors
 

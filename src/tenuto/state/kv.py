@@ -99,9 +99,15 @@ class PagedKV(StateObject):
     def is_valid(self, value: Value) -> bool:
         try:
             sequence = _descriptor_of(value, self.pool)
+            named = sum(value.meta["pages"])
         except (LookupError, TypeError, ValueError, CorruptSnapshot):
             return False
-        return all(_covers(sequence, group) for group in range(len(self.pool.groups)))
+        return (
+            isinstance(value.meta.get("origin", 0), str | None)
+            and isinstance(sequence.max_context, int | None)
+            and named == len(value.chunks)
+            and all(_covers(sequence, group) for group in range(len(self.pool.groups)))
+        )
 
     @property
     def _working(self) -> Value | None:
@@ -144,8 +150,7 @@ def _descriptor_of(value: Value, pool: PagePool) -> SequenceDescriptor:
 def _covers(sequence: SequenceDescriptor, group: int) -> bool:
     """Whether a table holds just the rows that it should: the kernels trust it blindly."""
     start, seen = sequence.start, sequence.seen
-    numbers = (start, seen, sequence.max_context or 0)
-    if any(type(n) is not int for n in numbers) or not 0 <= start <= seen:
+    if type(start) is not int or type(seen) is not int or not 0 <= start <= seen:
         return False
     if len(sequence.tables) != len(sequence.pool.groups):
         return False

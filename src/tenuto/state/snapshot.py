@@ -37,11 +37,17 @@ class Loader:
     """Loads checkpoints so that chunks with equal bytes are one chunk in memory too.
 
     An object that a checkpoint lacks takes its value from `initial`, so that a model can gain
-    objects and still open its old sessions.
+    objects and still open its old sessions. `check` may refuse what was loaded.
     """
 
-    def __init__(self, objects: Objects, initial: Values | None = None) -> None:
+    def __init__(
+        self,
+        objects: Objects,
+        initial: Values | None = None,
+        check: Callable[[Values], None] = lambda values: None,
+    ) -> None:
         self.objects = objects
+        self._check = check
         self._initial = initial or {}
         self._live: WeakValueDictionary[tuple[str, bytes], Chunk] = WeakValueDictionary()
 
@@ -80,7 +86,9 @@ class Loader:
     def load(self, checkpoint: CheckpointRecord, read: Read) -> Values:
         self.check_names(checkpoint)
         loaded = {name: self._load_object(checkpoint, name, read) for name in self.objects}
-        return {name: value for name, value in loaded.items() if value}
+        values = {name: value for name, value in loaded.items() if value}
+        self._check(values)
+        return values
 
     def peek(self, checkpoint: CheckpointRecord, name: str, read: Read) -> Value | None:
         """One object, whose buffers are charged to no budget and shared with no session."""
@@ -91,7 +99,7 @@ class Loader:
     def _load_object(self, checkpoint: CheckpointRecord, name: str, read: Read) -> Value | None:
         if (stored := checkpoint.objects.get(name)) is None:
             return self._initial[name]
-        if stored.meta == _RESET:
+        if stored.meta == _RESET and not stored.chunks:
             return None
         item = self.objects[name]
         chunks = {ref.digest: self._live.get((item.kind, ref.digest)) for ref in stored.chunks}
@@ -101,6 +109,6 @@ class Loader:
             chunk.ref = ref
             chunks[ref.digest] = self._live.setdefault((item.kind, ref.digest), chunk)
         value = Value(stored.meta, tuple(chunks[ref.digest] for ref in stored.chunks))
-        if not item.is_valid(value):
+        if stored.meta == _RESET or not item.is_valid(value):
             raise CorruptSnapshot(f"the stored {name!r} does not agree with its own description")
         return value

@@ -16,6 +16,9 @@ EMPTY = Manifest({}, {}, ())
 # Runs let a short delta describe a vast manifest.
 MAX_REFS = 2**24
 
+# What Python raises when data has the wrong shape.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
+
 T = TypeVar("T")
 
 
@@ -32,7 +35,7 @@ def parsing(what: str) -> Iterator[None]:
     """Report JSON of the wrong shape as damage."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, RecursionError) as error:
+    except MALFORMED as error:
         raise CorruptSnapshot(
             f"{what} is malformed ({error}); restore it from a backup, or delete it"
         ) from error

@@ -13,7 +13,7 @@ from tenuto.models.chat.draft import Draft
 from tenuto.models.chat.grammar import Grammars
 from tenuto.models.chat.messages import Message, parse_messages, parse_text
 from tenuto.models.chat.options import Options
-from tenuto.models.chat.receipts import KEPT_RECEIPTS, Receipt
+from tenuto.models.chat.receipts import KEPT_RECEIPTS, Receipt, stored_reply
 from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.chat.tools import CallReader, Tool, ToolTemplate, parse_tools
 from tenuto.ops.forward import Forward
@@ -81,6 +81,16 @@ class ChatModel(Model):
         if tools := parse_tools(settings.get("tools", [])):
             self.grammars.constraint(Options(), tools)
             state.tools.commit(tools)
+
+    def check_state(self, state: ChatState, /) -> None:
+        messages, tools = list(state.messages.view()), state.tools.view() or []
+        if parse_messages(messages) != messages or parse_tools(tools) != tools:
+            raise ValueError("its messages or tools are not in their stored form")
+        tokens = state.tokens.view()
+        if not isinstance(tokens, np.ndarray) or tokens.ndim != 1 or state.kv.sequence.start:
+            raise ValueError("its tokens do not describe its attention state")
+        for _, _, reply in state.receipts.view():
+            stored_reply(reply)
 
     def prepare(self, content: Any, /, **options: Any) -> Request:
         given = options.pop("messages", None)

@@ -1,7 +1,7 @@
 """Replies kept by idempotency key. They are state, so they commit and move with their turns."""
 
 from dataclasses import asdict
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tenuto.errors import Conflict
 from tenuto.identity import digest
@@ -33,8 +33,12 @@ class Receipt(NamedTuple):
                     "turn its own key"
                 )
             if key == self.key:
-                return Reply(**reply | {"usage": Usage(**reply["usage"])})
+                return stored_reply(reply)
         return None
 
     def keep(self, receipts: LatentBuffer, reply: Reply) -> None:
         receipts.append([self.key, self.request, asdict(reply)])
+
+
+def stored_reply(fields: dict[str, Any]) -> Reply:
+    return Reply(**fields | {"usage": Usage(**fields["usage"])})
