@@ -345,6 +345,15 @@ def test_any_id_is_just_a_name(tiny_model, tmp_path):
     assert [*tmp_path.iterdir(), *tmp_path.glob("in/*")] == [tmp_path / "in", tmp_path / "in/store"]
 
 
+def test_a_temporary_sessions_id_does_not_open_it_once_spilled(tiny_model, folder, unbroken):
+    with tenuto.Engine(tiny_model, store=folder) as engine, engine.session() as chat:
+        say(chat, TEXTS[0])
+        chat.suspend()
+        assert engine.session(chat.id).turns == 0
+        assert say(chat, TEXTS[1]) == unbroken[1]
+        chat.suspend()
+
+
 def other_vocabulary(folder):
     path = tiny_llama(folder) / "tokenizer.json"
     path.write_text(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
 import time
 from collections.abc import Mapping
@@ -37,6 +38,8 @@ class History:
         self, tenant: str, id: str, info: Mapping[str, Any], *, temporary: bool = False
     ) -> None:
         self.tenant, self.id, self.info, self.temporary = tenant, id, info, temporary
+        self.key = tenant, secrets.token_hex(16) if temporary else id
+        """Its tenant and id in the store. A temporary session cannot be opened by its own id."""
         self.checkpoints: Checkpoints = ()
         """Oldest first; the last is the present. Empty once the session is gone."""
         self.head: Head | None = None

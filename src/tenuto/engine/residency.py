@@ -133,7 +133,7 @@ class Residency:
             yield
         except CorruptSnapshot as error:
             head = history.head
-            if head is None or self.store.is_current(history.tenant, history.id, head):
+            if head is None or self.store.is_current(*history.key, head):
                 raise
             with history.lock:
                 if history.dirty:
@@ -199,7 +199,7 @@ class Residency:
         with history.lock:
             if history.head is None or history.dirty or history.busy:
                 return
-            if not self.store.is_current(history.tenant, history.id, history.head):
+            if not self.store.is_current(*history.key, history.head):
                 self._follow_store(history)
 
     def delete(self, history: History) -> None:
@@ -208,7 +208,7 @@ class Residency:
             self._settle(history)
             try:
                 if history.head:
-                    self.store.delete(history.tenant, history.id, history.head)
+                    self.store.delete(*history.key, history.head)
             except Conflict:
                 self._follow_store(history)
                 raise
@@ -229,13 +229,13 @@ class Residency:
         yield from (history for history in self.sessions() if history not in first)
 
     def _follow_store(self, history: History) -> None:
-        history.follow(self.read(history.tenant, history.id))
+        history.follow(self.read(*history.key))
         self.touch(history)
 
     def _settle(self, history: History) -> None:
         """A write of ours that landed unseen is ours to replace, not another writer's."""
         if history.unsettled:
-            head = self.store.read(history.tenant, history.id)
+            head = self.store.read(*history.key)
             if head and head.version in history.unsettled:
                 history.head = head
 
@@ -243,8 +243,7 @@ class Residency:
         # Records from a parent, or from before a write in doubt, may name chunks that are gone.
         trusted = history.head is not None and not history.unsettled
         self._settle(history)
-        key = history.tenant, history.id
-        with self.store.writing(*key, history.head, temporary=history.temporary) as writer:
+        with self.store.writing(*history.key, history.head, temporary=history.temporary) as writer:
             recorder = Recorder(self.loader.objects, writer)
             records = [
                 record

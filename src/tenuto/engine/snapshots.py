@@ -34,7 +34,7 @@ def load(
     budget_bytes: int,
 ) -> None:
     """Fill a new session. The file goes through the store, so only its present takes memory."""
-    key, what = (history.tenant, history.id), f"the snapshot {os.fspath(path)!r}"
+    what = f"the snapshot {os.fspath(path)!r}"
     with open_snapshot(path) as snapshot:
         manifest = snapshot.manifest
         residency.check(manifest, what)
@@ -48,7 +48,7 @@ def load(
             )
         values = residency.loader.load(present, snapshot.get_all)
         history.info = {**history.info, "settings": manifest.info.get("settings", {})}
-        with residency.store.writing(*key, None, temporary=history.temporary) as writer:
+        with residency.store.writing(*history.key, None, temporary=history.temporary) as writer:
             # Copying checks every chunk, so a file cannot name one that it does not hold.
             records = map(_copier(snapshot.get, writer), manifest.checkpoints[-keep_turns - 1 :])
             history.follow(writer.commit(residency.manifest(history.info, records)))
