@@ -40,5 +40,5 @@ class Receipt(NamedTuple):
         receipts.append([self.key, self.request, asdict(reply)])
 
 
-def stored_reply(fields: dict[str, Any]) -> Reply:
+def stored_reply(fields: Any) -> Reply:
     return Reply(**fields | {"usage": Usage(**fields["usage"])})
