@@ -1,6 +1,7 @@
 """`tenuto serve`."""
 
 import asyncio
+import gc
 import logging
 from pathlib import Path
 from typing import Annotated, Any
@@ -72,6 +73,7 @@ def serve(
     with process.bind(host, port) as listener:
         if keys is None and not access.is_loopback(listener.getsockname()[0]):
             log.warning("without --api-keys, anyone who can reach %s can use every session", host)
+        gc.disable()  # Starting makes a million objects that last, and next to no garbage.
         from tenuto.api import AsyncEngine
         from tenuto.serve import create_app
 
@@ -101,6 +103,8 @@ def serve(
                 max_responses=max_responses,
                 stall_after=stall_after,
             )
+            gc.freeze()  # Nor should later collections pause every reply to look through them.
+            gc.enable()
             process.run(app, listener, drain)
         finally:
             asyncio.run(engine.close())

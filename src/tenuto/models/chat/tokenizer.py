@@ -11,10 +11,8 @@ from tenuto.models.chat.messages import Message
 
 class ChatTokenizer:
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
-
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder)
+            self._tokenizer = _load(folder)
             self._backend = self._tokenizer.backend_tokenizer
         except Exception as error:
             raise InvalidInput(f"cannot load the tokenizer in {folder}: {error}") from error
@@ -53,6 +51,18 @@ class ChatTokenizer:
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
+
+
+def _load(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    config, file = None, folder / "tokenizer_config.json"
+    if file.exists() and json.loads(file.read_bytes()).get("tokenizer_class"):
+        # Then transformers needs only the config's names; its own class is slow to import.
+        settings = json.loads((folder / "config.json").read_bytes())
+        names = {key: settings[key] for key in ("model_type", "model_name") if key in settings}
+        config = PreTrainedConfig(name_or_path=str(folder), **names)
+    return AutoTokenizer.from_pretrained(folder, config=config)
 
 
 def _end_tokens(folder: Path) -> set[int]:
