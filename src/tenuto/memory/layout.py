@@ -68,6 +68,10 @@ class Arena:
         self.keys = pages[:, :half].unflatten(1, (*heads, group.head_dim, PAGE_TOKENS))
         self.values = pages[:, half : 2 * half].unflatten(1, (*heads, PAGE_TOKENS, group.head_dim))
         self._bytes = pages.view(torch.uint8).numpy()
+        # The same memory as NumPy integers, which are much quicker to slice.
+        integers = torch.int32 if group.dtype.itemsize == 4 else torch.int16
+        self.key_bits = self.keys.view(integers).numpy()
+        self.value_bits = self.values.view(integers).numpy()
 
     @property
     def in_use(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from tenuto.errors import CorruptSnapshot, InvalidInput
@@ -67,14 +68,19 @@ class DenseKV:
         return (read(self._sequence, place) for place in self._places)
 
 
-def _tensors(span: Span) -> dict[str, torch.Tensor]:
+def _rows(span: Span) -> dict[str, np.ndarray]:
     page, rows = span.page, slice(span.start, span.stop)
     arena = page.pool.arenas[page.group]
-    return {"keys": arena.keys[page.id, ..., rows], "values": arena.values[page.id, :, :, rows]}
+    return {
+        "keys": arena.key_bits[page.id, ..., rows],
+        "values": arena.value_bits[page.id, :, :, rows],
+    }
 
 
 def encode_span(span: Span) -> bytes:
-    return codec.pack({"group": span.page.group, "rows": [span.start, span.stop]}, _tensors(span))
+    dtype = span.page.pool.groups[span.page.group].dtype
+    tensors = {name: torch.from_numpy(bits).view(dtype) for name, bits in _rows(span).items()}
+    return codec.pack({"group": span.page.group, "rows": [span.start, span.stop]}, tensors)
 
 
 def decode_span(document: bytes | memoryview, pool: PagePool) -> Span:
@@ -86,13 +92,13 @@ def decode_span(document: bytes | memoryview, pool: PagePool) -> Span:
             span = pool.allocate(group, start, stop)
         case _:
             raise CorruptSnapshot("a chunk of attention state does not describe rows of a page")
-    for name, target in _tensors(span).items():
+    dtype = pool.groups[group].dtype
+    for name, target in _rows(span).items():
         raw = stored.get(name)
-        if raw is None or (raw.dtype, raw.shape) != (target.dtype, target.shape):
+        if raw is None or (raw.dtype, raw.shape) != (dtype, target.shape):
             raise CorruptSnapshot(
-                f"stored attention {name} are not {target.dtype} of shape {tuple(target.shape)}; "
+                f"stored attention {name} are not {dtype} of shape {target.shape}; "
                 "load them with the model and kv_dtype that saved them"
             )
-        destination = target.view(torch.uint8).numpy()
-        destination[...] = raw.data.reshape(destination.shape)
+        target[...] = raw.data.view(target.dtype).reshape(target.shape)
     return span

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
@@ -96,12 +97,14 @@ class Folder:
         return list(filter(NAMES.get(area, NONCE).fullmatch, names))
 
     def get(self, area: str, name: str, limit: int | None = None) -> bytes | None:
-        path = self._areas[area] / name
-        with disk_errors(self.root), suppress(FileNotFoundError), path.open("rb", 0) as file:
+        with disk_errors(self.root), suppress(FileNotFoundError), self._open(area, name) as file:
             if limit is not None and os.fstat(file.fileno()).st_size > limit:
                 return file.read(limit)
             return file.readall()
         return None
+
+    def _open(self, area: str, name: str) -> FileIO:
+        return FileIO(f"{self._areas[area]}/{name}")  # Joining Paths takes longer than opening.
 
     def size(self, area: str, name: str) -> int | None:
         with disk_errors(self.root), suppress(FileNotFoundError):
@@ -153,7 +156,7 @@ class Folder:
         # The kernel reads ahead; threads would lose more to the interpreter's lock than they gain.
         for ref in refs:
             if ref.name:
-                with suppress(OSError), (self._areas[CHUNKS] / ref.name).open("rb", 0) as file:
+                with suppress(OSError), self._open(CHUNKS, ref.name) as file:
                     _advise(file, "POSIX_FADV_WILLNEED")
         return map(read, refs)
 
