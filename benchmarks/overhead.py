@@ -15,7 +15,7 @@ from serving import MODEL, serving
 
 import tenuto
 
-CHATS, IDLE_SESSIONS, STEPS, STARTS, IDLE_SECONDS = 16, 10_000, 32, 3, 5
+CHATS, IDLE_SESSIONS, STEPS, STARTS, IDLE_SECONDS = 16, 10_000, 32, 5, 5
 
 
 def decode_step(engine, context):
@@ -59,14 +59,14 @@ def report_steps(model):
 def report_start(model):
     imports = [sys.executable, "-c", "import torch; from transformers import AutoTokenizer"]
     request = {"model": model, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-    ours, theirs = [], []
+    ours, theirs, client = [], [], httpx.Client(trust_env=False)
     for attempt in range(STARTS):
         start = time.perf_counter()
         subprocess.run(imports, check=True)
         theirs.append(time.perf_counter() - start)
         start = time.perf_counter()
         with serving(model) as (url, process):
-            answer = httpx.post(f"{url}/v1/chat/completions", json=request, trust_env=False)
+            answer = client.post(f"{url}/v1/chat/completions", json=request)
             ours.append(time.perf_counter() - start)
             answer.raise_for_status()
             if attempt == 0:
