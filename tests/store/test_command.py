@@ -72,8 +72,8 @@ def test_verify_finds_damage_and_rm_and_gc_clear_it_away(sessions, location):
     } - {""}
     assert "1 session: none damaged" in sessions("verify")
     with pytest.raises(InvalidInput, match="30d"):
-        sessions("gc", "--expire-after", "soon")
-    assert "1 expired session" in sessions("gc", "--expire-after", "0")
+        sessions("gc", "--expire-after", "30")  # Days were surely meant, not seconds.
+    assert "1 expired session" in sessions("gc", "--expire-after", "0s")
     assert not chunk_names(store)
 
 
