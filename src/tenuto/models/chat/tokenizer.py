@@ -61,7 +61,8 @@ def _load(folder: Path) -> Any:
         # Then transformers needs only the config's names; its own class is slow to import.
         settings = json.loads((folder / "config.json").read_bytes())
         names = {key: settings[key] for key in ("model_type", "model_name") if key in settings}
-        config = PreTrainedConfig(name_or_path=str(folder), **names)
+        config = PreTrainedConfig(**names)
+        config.name_or_path = str(folder)
     return AutoTokenizer.from_pretrained(folder, config=config)
 
 
