@@ -1,16 +1,14 @@
 """Picks the model for a name, and puts it in an engine."""
 
 import inspect
-import json
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
 from tenuto.errors import InvalidInput, import_extra
-from tenuto.models.hub import find_folder
+from tenuto.models.hub import find_folder, read_json
 from tenuto.ops.model import Model, refuse_unknown
 
 ModelSource = str | os.PathLike[str] | Model
@@ -22,22 +20,14 @@ def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options:
         raise InvalidInput(f'device must be "cpu" or "auto", not {device!r}')
     folder = find_folder(name)
     load: Callable[..., Model]
-    if "action_head_cfg" in _read_config(folder):
+    if "action_head_cfg" in read_json(folder / "config.json"):
         load = import_extra("tenuto.models.dreamzero", "robot").load
     else:
         from tenuto.models.chat import load
     parameters = inspect.signature(load).parameters.values()
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-        known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
-        refuse_unknown("engine option", options, known)
+    known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    refuse_unknown("engine option", options, known)
     return load(folder, **options)
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InvalidInput(f"cannot read {folder / 'config.json'}: {error}") from error
 
 
 class Engine(BaseEngine):

@@ -1,10 +1,12 @@
-"""Finds a model's files."""
+"""Finds a model's files, and reads those that hold JSON."""
 
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from tenuto.errors import NotFound
+from tenuto.errors import InvalidInput, NotFound
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.yaml"]
 
@@ -23,6 +25,18 @@ def find_folder(name: str | os.PathLike[str]) -> Path:
     if not (folder / "config.json").is_file():
         raise NotFound(f"{os.fspath(name)!r} is not a model: it has no config.json")
     return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise NotFound(f"cannot read {path} ({error.strerror}); name a model's folder") from error
+    except ValueError as error:
+        raise InvalidInput(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise InvalidInput(f"{path} must hold a JSON object")
+    return content
 
 
 def _from_hub(name: str) -> Path:

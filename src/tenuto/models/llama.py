@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.kernels.architecture import Architecture, Role, Rope
 from tenuto.kernels.batch import Decoder
+from tenuto.models.hub import read_json
 
 _NAMES: dict[Role, str] = {
     "embedding": "model.embed_tokens.weight",
@@ -69,7 +70,7 @@ class Checkpoint:
     """A folder's config.json and safetensors files, checked against each other."""
 
     def __init__(self, folder: Path) -> None:
-        shape = _architecture(_read_json(folder / "config.json"))
+        shape = _architecture(read_json(folder / "config.json"))
         self._files = _locate_tensors(folder)
         self._digests: dict[str, bytes] = {}
         self.architecture = shape
@@ -112,22 +113,10 @@ class Checkpoint:
         return blake3(b"".join(self._digests[name] for name in sorted(self._digests))).hexdigest()
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise NotFound(f"cannot read {path} ({error.strerror}); name a model's folder") from error
-    except ValueError as error:
-        raise InvalidInput(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise InvalidInput(f"{path} must hold a JSON object")
-    return content
-
-
 def _locate_tensors(folder: Path) -> dict[str, Path]:
     paths, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
     if index.exists() and not paths[0].exists():
-        shards = _read_json(index).get("weight_map")
+        shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict):
             raise InvalidInput(f"{index} has no weight_map; download the model again")
         paths = [folder / name for name in sorted(set(map(str, shards.values())))]

@@ -7,6 +7,7 @@ from typing import Any
 from tenuto.errors import InvalidInput
 from tenuto.identity import digest
 from tenuto.models.chat.messages import Message
+from tenuto.models.hub import read_json
 
 
 class ChatTokenizer:
@@ -28,7 +29,7 @@ class ChatTokenizer:
         self.end_tokens = _end_tokens(folder) | {self._tokenizer.eos_token_id} - {None}
         # From the file where there is one, since a library's own form may change with its version.
         file = folder / "tokenizer.json"
-        content = json.loads(file.read_bytes()) if file.exists() else vocabulary
+        content = read_json(file) if file.exists() else vocabulary
         self.identity = digest(json.dumps(content, sort_keys=True)).hex()
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
@@ -57,9 +58,9 @@ def _load(folder: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
     config, file = None, folder / "tokenizer_config.json"
-    if file.exists() and json.loads(file.read_bytes()).get("tokenizer_class"):
+    if file.exists() and read_json(file).get("tokenizer_class"):
         # Then transformers needs only the config's names; its own class is slow to import.
-        settings = json.loads((folder / "config.json").read_bytes())
+        settings = read_json(folder / "config.json")
         names = {key: settings[key] for key in ("model_type", "model_name") if key in settings}
         config = PreTrainedConfig(**names)
         config.name_or_path = str(folder)
@@ -68,6 +69,6 @@ def _load(folder: Path) -> Any:
 
 def _end_tokens(folder: Path) -> set[int]:
     files = [folder / "generation_config.json", folder / "config.json"]
-    config = json.loads(next(file for file in files if file.exists()).read_bytes())
+    config = read_json(next(file for file in files if file.exists()))
     tokens = config.get("eos_token_id")
     return set(tokens) if isinstance(tokens, list) else set() if tokens is None else {tokens}
