@@ -6,17 +6,16 @@ python benchmarks/limits.py [MODEL]
 import sys
 import time
 from math import prod
-from pathlib import Path
 from statistics import median
 
 import torch
-from huggingface_hub import snapshot_download
 from rich.console import Console
 from rich.progress import track
 
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.cpu.packing import reserve
 from tenuto.memory.layout import PAGE_TOKENS, Arena
+from tenuto.models.hub import find_folder
 from tenuto.models.llama import Checkpoint, load_decoder
 
 CONTEXT, ROUNDS, MATRIX_SIZE = 512, 9, 2048
@@ -82,10 +81,7 @@ def machine_probes():
 
 
 def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
-    folder = Path(model)
-    if not folder.is_dir():
-        files = {"allow_patterns": ["*.json", "model*.safetensors"], "ignore_patterns": "*/*"}
-        folder = Path(snapshot_download(model, **files))
+    folder = find_folder(model)
     probes = machine_probes() | decoder_probes(folder, "auto") | decoder_probes(folder, "int8")
     rounds = [
         {name: rate(*probe) for name, probe in probes.items()}
