@@ -1,0 +1,1 @@
+"""Images, video and audio as people save them, decoded into plain arrays."""
