@@ -4,26 +4,30 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tenuto.errors import InvalidInput, NotFound
 
+Kind = Literal["model", "adapter"]
+
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.yaml"]
+_CONFIGS = {"model": "config.json", "adapter": "adapter_config.json"}
+_ONE = {"model": "a model", "adapter": "an adapter"}
 
 
-def find_folder(name: str | os.PathLike[str]) -> Path:
+def find_folder(name: str | os.PathLike[str], kind: Kind = "model") -> Path:
     """A folder as it is; for a hub name, the cached copy, downloaded if there is none."""
     try:
         folder = Path(name).expanduser()
         is_folder = folder.is_dir()
     except (OSError, RuntimeError) as error:  # No such home, no permission, or too long a name.
-        raise NotFound(f"cannot look for the model {os.fspath(name)!r:.200}: {error}") from error
+        raise NotFound(f"cannot look for the {kind} {os.fspath(name)!r:.200}: {error}") from error
     if not is_folder:
         if not isinstance(name, str) or name.startswith((".", "/", "~")) or folder.exists():
-            raise NotFound(f"there is no model folder {os.fspath(name)!r}")
-        folder = _from_hub(name)
-    if not (folder / "config.json").is_file():
-        raise NotFound(f"{os.fspath(name)!r} is not a model: it has no config.json")
+            raise NotFound(f"there is no {kind} folder {os.fspath(name)!r}")
+        folder = _from_hub(name, kind)
+    if not (folder / _CONFIGS[kind]).is_file():
+        raise NotFound(f"{os.fspath(name)!r} is not {_ONE[kind]}: it has no {_CONFIGS[kind]}")
     return folder
 
 
@@ -39,27 +43,30 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(name: str, kind: Kind) -> Path:
     from huggingface_hub import snapshot_download
 
+    # An adapter's repository often holds a merged model too.
+    files = _FILES if kind == "model" else ["adapter_config.json", "adapter_model.safetensors"]
     # The cache comes first: new weights upstream would lock users out of their stored sessions.
     with suppress(Exception):
-        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
-        if _is_whole(folder):
+        folder = Path(snapshot_download(name, allow_patterns=files, local_files_only=True))
+        if _is_whole(folder, kind):
             return folder
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES))
+        return Path(snapshot_download(name, allow_patterns=files))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise NotFound(
-            f"{name!r} is neither a folder nor a model that the Hugging Face hub would give "
+            f"{name!r} is neither a folder nor {_ONE[kind]} that the Hugging Face hub would give "
             f"({cause}); check the name, your connection and `hf auth login`"
         ) from error
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, kind: Kind) -> bool:
     """Another program, or an interrupted download, may have fetched only some of the files."""
     shards = sorted(folder.glob("*.safetensors"))
     count = shards[-1].stem.rpartition("-of-")[2] if shards else ""
     has_weights = len(shards) == int(count) if count.isdigit() else bool(shards)
-    return has_weights and (folder / "config.json").exists() and any(folder.glob("tokenizer*"))
+    has_tokenizer = kind == "adapter" or any(folder.glob("tokenizer*"))
+    return has_weights and has_tokenizer and (folder / _CONFIGS[kind]).exists()
