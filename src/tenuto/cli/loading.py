@@ -13,10 +13,10 @@ def open_chat_engine(model: str, **options: Any) -> "Engine":
     """Options that are None keep the engine's defaults."""
     note(f"Loading {model}")
     from tenuto.api import Engine
-    from tenuto.models.chat.model import ChatModel
+    from tenuto.models.chat.conversation import Conversation
 
     engine = Engine(model, **{name: value for name, value in options.items() if value is not None})
-    if not isinstance(engine.model, ChatModel):
+    if not isinstance(engine.model, Conversation):
         engine.close()
         raise InvalidInput(f"{model} is not a chat model; run it with `tenuto serve`")
     return engine

@@ -9,7 +9,7 @@ from typing import Any, cast
 from starlette.requests import HTTPConnection
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
-from tenuto.models.chat.model import ChatModel
+from tenuto.models.chat.conversation import Conversation
 from tenuto.ops.reply import Reply, Scored
 from tenuto.serve.failures import Refusal, invalid
 from tenuto.serve.gate import Visit
@@ -26,7 +26,7 @@ def visit_of(connection: HTTPConnection) -> Visit:
 class Service:
     def __init__(self, engine: BaseAsyncEngine, name: str, max_queue: int) -> None:
         self.engine, self.name = engine, name
-        self.is_chat = isinstance(engine.model, ChatModel)
+        self.is_chat = isinstance(engine.model, Conversation)
         self.metrics = Metrics()
         self._max_queue = max_queue
         self._seated = 0
@@ -82,7 +82,7 @@ class Service:
         return reply
 
     async def logprob_writer(self) -> "LogprobWriter":
-        grammars = cast(ChatModel, self.engine.model).grammars
+        grammars = cast(Conversation, self.engine.model).grammars
         return LogprobWriter(await asyncio.to_thread(lambda: grammars.vocabulary.decode_bytes))
 
     def _note_first_text(self, visit: Visit) -> float:

@@ -7,7 +7,7 @@ from tenuto.models.chat.messages import tool_call
 from tenuto.models.chat.options import Options
 from tenuto.models.chat.sampling import Sampler, likeliest
 from tenuto.models.chat.text import TextStream
-from tenuto.models.chat.tokenizer import ChatTokenizer
+from tenuto.models.chat.tokenizer import PLAIN_STOP, ChatTokenizer
 from tenuto.models.chat.tools import CallReader
 from tenuto.ops.reply import Piece, Reply, Scored, Usage
 
@@ -29,7 +29,8 @@ class Draft:
         self._end_tokens = set() if options.ignore_eos else tokenizer.end_tokens
         self._prompt_tokens = len(tokens)
         self._sampler = Sampler(options, tokens)
-        self._text = TextStream(tokenizer.decode, options.stop)
+        ends_turn = (PLAIN_STOP,) if tokenizer.is_plain and not options.ignore_eos else ()
+        self._text = TextStream(tokenizer.decode, options.stop + ends_turn)
         self._logprobs: list[float] = []
         self._likeliest: list[list[tuple[int, float]]] = []
         self._pieces: list[str] = []

@@ -9,6 +9,17 @@ from tenuto.identity import digest
 from tenuto.models.chat.messages import Message
 from tenuto.models.hub import read_json
 
+PLAIN_STOP = "\nUser:"
+"""Where a model that continues a transcript begins to speak for the other side."""
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{{ message.role | capitalize }}:"
+    # A reply brings its own space, and must be tokenised again as it was generated.
+    "{{ '' if message.role == 'assistant' and message.content[:1].isspace() else ' ' }}"
+    "{{ message.content + '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
 
 class ChatTokenizer:
     def __init__(self, folder: Path) -> None:
@@ -17,11 +28,10 @@ class ChatTokenizer:
             self._backend = self._tokenizer.backend_tokenizer
         except Exception as error:
             raise InvalidInput(f"cannot load the tokenizer in {folder}: {error}") from error
-        if not self._tokenizer.chat_template:
-            raise InvalidInput(
-                f"the tokenizer in {folder} has no chat template; use an instruction-tuned "
-                "model, or add a chat_template.jinja to the folder"
-            )
+        self.is_plain = not self._tokenizer.chat_template
+        """Whether the model has no chat template, and so continues a plain transcript."""
+        if self.is_plain:
+            self._tokenizer.chat_template = _PLAIN_TEMPLATE
         self._backend.no_truncation()
         self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
