@@ -1,0 +1,199 @@
+"""Sound: reads it as people save it, and encodes it."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import os
+import reprlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from tenuto.errors import InvalidInput, NotFound, import_extra
+from tenuto.media.truncation import ends_early, states_its_length
+
+RATE = 16_000
+MAX_SECONDS = 600
+MAX_CHANNELS = 32
+RATES = range(1_000, 768_001)
+
+# The container, the codec, and the rate unless the sound keeps its own.
+_ENCODINGS = {
+    "wav": ("wav", "pcm_s16le", None),
+    "mp3": ("mp3", "libmp3lame", 24_000),
+    "flac": ("flac", "flac", None),
+    "opus": ("ogg", "libopus", 24_000),
+    "aac": ("adts", "aac", 24_000),
+    "pcm16": ("s16le", "pcm_s16le", 24_000),
+}
+FORMATS = tuple(_ENCODINGS)
+_SUFFIXES = {f".{name}": name for name in FORMATS} | {".ogg": "opus"}
+
+
+class NotSound(InvalidInput):
+    """The file is media of another kind, such as a picture."""
+
+
+@dataclass(frozen=True, eq=False)
+class Audio:
+    samples: np.ndarray
+    """One channel of float32, between -1 and 1."""
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / self.rate
+
+    def encode(self, format: str) -> bytes:
+        """A file's bytes. "pcm16" has no header: it is little-endian samples at 24 kHz."""
+        if format not in FORMATS:
+            raise InvalidInput(f"format must be one of {', '.join(FORMATS)}, not {format!r:.80}")
+        kind, codec, rate = _ENCODINGS[format]
+        samples = self.samples
+        if kind not in ("wav", "s16le"):  # Less than one frame makes a file that nothing opens.
+            samples = np.pad(samples, (0, max(self.rate // 10 - len(samples), 0)))
+        file = io.BytesIO()
+        with _av().open(file, "w", format=kind) as container:
+            stream = container.add_stream(codec, rate or self.rate, layout="mono")
+            container.start_encoding()
+            for frame in (*_frames(samples, self.rate), None):
+                container.mux(stream.encode(frame))
+        return file.getvalue()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file in the format that its suffix names."""
+        data = self.encode(format_for(path))
+        try:
+            Path(path).write_bytes(data)
+        except OSError as error:
+            raise InvalidInput(f"cannot write {path} ({error.strerror}); choose another") from error
+
+
+def format_for(path: str | os.PathLike[str]) -> str:
+    if format := _SUFFIXES.get(Path(path).suffix.lower()):
+        return format
+    raise InvalidInput(f"cannot tell a format from {path}; end it in one of {' '.join(_SUFFIXES)}")
+
+
+def read_audio(source: object) -> Audio:
+    """A file, its bytes, an `Audio` or `(samples, rate)`, as a new mono `Audio` at `RATE`."""
+    match source:
+        case Audio(samples, rate) | (samples, rate):
+            return _from_array(samples, rate)
+        case bytes() | bytearray() | memoryview():
+            return _from_file(io.BytesIO(source), "the audio")
+        case os.PathLike():
+            try:
+                with Path(source).open("rb") as file:
+                    whole = file if file.seekable() else io.BytesIO(file.read())
+                    return _from_file(whole, os.fspath(source))
+            except OSError as error:
+                raise NotFound(f"cannot read {source} ({error.strerror}); name a file") from error
+    raise InvalidInput(
+        f"audio is a pathlib.Path, a file's bytes or (samples, rate), not {type(source).__name__}"
+    )
+
+
+def _from_array(given: Any, rate: Any) -> Audio:
+    if not isinstance(rate, Integral) or int(rate) not in RATES:
+        raise InvalidInput(f"a sample rate is an integer such as 16000, not {reprlib.repr(rate)}")
+    if hasattr(given, "detach"):  # A tensor. NumPy has no bfloat16.
+        given = (given.float() if given.is_floating_point() else given).detach().cpu().numpy()
+    dtype = getattr(given, "dtype", np.dtype(object))
+    if not (dtype.kind == "f" or dtype in ("int16", "int32", "uint8")) or given.ndim not in (1, 2):
+        raise InvalidInput(
+            "samples must be an array of floats, int16, int32 or uint8, shaped [time], "
+            "[time, channels] or [channels, time]"
+        )
+    by_channel = np.atleast_2d(given)
+    if given.ndim == 2 and len(given) > given.shape[1]:
+        by_channel = given.T
+    _check_size("the audio", by_channel.shape[1] / int(rate), len(by_channel))
+    if not by_channel.size:
+        raise InvalidInput("the audio has no samples; record it again")
+    mono = by_channel.mean(axis=0, dtype=np.float32)
+    if dtype.kind != "f":
+        mono = mono / np.float32(2 ** (8 * dtype.itemsize - 1)) - (dtype.kind == "u")
+    return _mix_down(_frames(mono, int(rate)), "the audio")
+
+
+def _from_file(file: IO[bytes], name: str) -> Audio:
+    av = _av()
+    truncated = InvalidInput(f"{name} is truncated; copy or record it again")
+    if ends_early(file):
+        raise truncated
+    has_length = states_its_length(file)
+    file.seek(0)
+    try:
+        # With no protocol allowed, a playlist cannot make FFmpeg open other files or URLs.
+        options = {"protocol_whitelist": "none"}
+        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise NotSound(f"{name} has no sound in it; send audio, such as WAV, MP3 or Ogg")
+            stream = container.streams.best("audio") or container.streams.audio[0]
+            stated = _stated_seconds(container, stream) if has_length else 0
+            _check_size(name, stated, 1)
+            audio = _mix_down(container.decode(stream), name)
+    except (av.FFmpegError, OSError, ValueError) as error:
+        if isinstance(error, InvalidInput):
+            raise
+        raise InvalidInput(
+            f"{name} is damaged, truncated or not audio ({getattr(error, 'strerror', error)}); "
+            "send a whole file, such as WAV, MP3 or Ogg"
+        ) from error
+    if audio.seconds < stated - 0.25:  # A stated length may include the encoder's padding.
+        raise truncated
+    return audio
+
+
+def _stated_seconds(container: Any, stream: Any) -> float:
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    # The file's duration is that of its longest stream.
+    return float(container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
+
+
+def _mix_down(frames: Iterable[Any], name: str) -> Audio:
+    """Channels are averaged here, since FFmpeg's own mix changes the level of float samples."""
+    pieces, length = [], 0
+    # Files that were joined end to end may change rate or channels on the way.
+    kinds = itertools.groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate))
+    for (_, _, rate), run in kinds:
+        if rate not in RATES:
+            raise InvalidInput(f"{name} claims a sample rate of {rate} Hz; save it again")
+        resampler = _av().AudioResampler("flt", rate=RATE)
+        for frame in itertools.chain(run, [None]):
+            for each in resampler.resample(frame):
+                length += each.samples
+                _check_size(name, length / RATE, each.layout.nb_channels)
+                pieces.append(each.to_ndarray().reshape(each.samples, -1).mean(axis=1))
+    if not length:
+        raise InvalidInput(f"{name} has no samples; record it again")
+    samples = np.concatenate(pieces)
+    if not np.isfinite(samples).all():
+        raise InvalidInput(f"{name} has samples that are not finite numbers; record it again")
+    return Audio(samples, RATE)
+
+
+def _check_size(name: str, seconds: float, channels: int) -> None:
+    if seconds > MAX_SECONDS:
+        raise InvalidInput(f"{name} lasts over {MAX_SECONDS} seconds; send it in shorter parts")
+    if channels > MAX_CHANNELS:
+        raise InvalidInput(f"{name} has {channels} channels; send at most {MAX_CHANNELS}")
+
+
+def _frames(samples: np.ndarray, rate: int) -> Iterator[Any]:
+    for start in range(0, len(samples), rate):
+        second = np.array(samples[None, start : start + rate], np.float32)
+        frame = _av().AudioFrame.from_ndarray(second, "flt", "mono")
+        frame.sample_rate, frame.pts = rate, start
+        yield frame
+
+
+def _av() -> Any:
+    return import_extra("av", "speech")

@@ -1,0 +1,52 @@
+"""Tells a sound file that was cut short, which FFmpeg would decode without complaint."""
+
+import io
+import struct
+from typing import IO
+
+# A program that writes to a pipe cannot go back to fill in a size, and leaves one above this.
+_UNKNOWN_SIZE = 0x7FFF_0000
+_LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
+_MOST_CHUNKS = 100
+_MATROSKA = b"\x1aE\xdf\xa3"
+
+
+def ends_early(file: IO[bytes]) -> bool:
+    """Whether a WAV or an Ogg file has fewer bytes than its own framing says."""
+    size, head = file.seek(0, io.SEEK_END), _read(file, 0, 12)
+    if head.startswith(b"RIFF") and head.endswith(b"WAVE"):
+        return _wav_ends_early(file, size)
+    if head.startswith(b"OggS"):
+        tail = _read(file, max(size - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE)
+        page = tail[tail.rfind(b"OggS\0") :]
+        return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    return False
+
+
+def states_its_length(file: IO[bytes]) -> bool:
+    """Whether FFmpeg reads the duration from a header. Otherwise it may guess, and badly."""
+    head = _read(file, 0, 12)
+    if head.startswith((b"fLaC", b"FORM", _MATROSKA)) or head[4:8] == b"ftyp":
+        return True
+    start = 0
+    if head.startswith(b"ID3"):  # The tag's size has seven bits to a byte.
+        start = 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
+    frame = _read(file, start, 48)
+    return frame.startswith(b"\xff") and any(tag in frame for tag in (b"Xing", b"Info", b"VBRI"))
+
+
+def _wav_ends_early(file: IO[bytes], size: int) -> bool:
+    at = 12
+    for _ in range(_MOST_CHUNKS):
+        if at + 8 > size:
+            break
+        name, length = struct.unpack("<4sI", _read(file, at, 8))
+        if name == b"data":
+            return bool(size - at - 8 < length < _UNKNOWN_SIZE)
+        at += 8 + length + length % 2
+    return False
+
+
+def _read(file: IO[bytes], start: int, count: int) -> bytes:
+    file.seek(start)
+    return file.read(count)
