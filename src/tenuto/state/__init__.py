@@ -4,6 +4,15 @@ from tenuto.memory.layout import CacheGroup
 from tenuto.memory.pool import PagePool
 from tenuto.state.buffers import FixedState, LatentBuffer
 from tenuto.state.kv import PagedKV
+from tenuto.state.retrieval import RetrievalStore
 from tenuto.state.state import State
 
-__all__ = ["CacheGroup", "FixedState", "LatentBuffer", "PagePool", "PagedKV", "State"]
+__all__ = [
+    "CacheGroup",
+    "FixedState",
+    "LatentBuffer",
+    "PagePool",
+    "PagedKV",
+    "RetrievalStore",
+    "State",
+]
