@@ -15,8 +15,8 @@ from rich.progress import track
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.cpu.packing import reserve
 from tenuto.memory.layout import PAGE_TOKENS, Arena
+from tenuto.models.fused import Checkpoint, load_decoder
 from tenuto.models.hub import find_folder
-from tenuto.models.llama import Checkpoint, load_decoder
 
 CONTEXT, ROUNDS, MATRIX_SIZE = 512, 9, 2048
 

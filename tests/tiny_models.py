@@ -33,16 +33,58 @@ LLAMA = {
 }
 
 
-def tiny_llama(folder, *, seed=0, dtype=torch.bfloat16, **config):
-    """Write a Llama with a ChatML tokenizer of one token a byte; `config` overrides config.json."""
+# What each family's config.json has beside Llama's, in the keys of its published checkpoints.
+FAMILIES = {
+    "llama": {},
+    "mistral": {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "sliding_window": 40,
+    },
+    "qwen2": {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "use_sliding_window": False,
+        "sliding_window": 40,
+        "max_window_layers": 1,
+    },
+    "qwen3": {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "head_dim": 32,
+        "sliding_window": None,
+        "tie_word_embeddings": True,
+    },
+    "gemma3": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 24,
+        "rope_local_base_freq": 100.0,
+        "sliding_window": 40,
+        "sliding_window_pattern": 2,
+    },
+}
+
+
+def tiny_checkpoint(folder, family, *, seed=0, dtype=torch.bfloat16, **config):
+    """Write a model with a ChatML tokenizer of one token a byte; `config` overrides config.json."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = LLAMA | {"dtype": str(dtype).removeprefix("torch.")} | config
+    config = LLAMA | FAMILIES[family] | {"dtype": str(dtype).removeprefix("torch.")} | config
     (folder / "config.json").write_text(json.dumps(config))
-    tensors = {name: value.to(dtype) for name, value in _llama_weights(config, seed).items()}
+    weights = _llama_weights(config, seed)
+    _add_family_weights(weights, config, seed)
+    tensors = {name: value.to(dtype) for name, value in weights.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     write_byte_tokenizer(folder)
     return folder
+
+
+def tiny_llama(folder, **options):
+    return tiny_checkpoint(folder, "llama", **options)
 
 
 def write_byte_tokenizer(folder):
@@ -87,3 +129,26 @@ def _llama_weights(config, seed):
         }
         weights |= {f"model.layers.{index}.{name}": value for name, value in layer.items()}
     return {f"{name}.weight": value for name, value in weights.items()}
+
+
+def _add_family_weights(weights, config, seed):
+    generator, family = torch.Generator().manual_seed(seed + 1), config["model_type"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    biased = ["q", "k", "v"] if family == "qwen2" else []
+    biased += ["q", "k", "v", "o"] if config.get("attention_bias") else []
+    biased += ["gate", "up", "down"] if config.get("mlp_bias") else []
+    for name, matrix in list(weights.items()):
+        if name.endswith(tuple(f".{role}_proj.weight" for role in biased)):
+            bias = 0.5 * torch.randn(len(matrix), generator=generator)
+            weights[name.replace(".weight", ".bias")] = bias
+    norms = {}
+    if family in ("qwen3", "gemma3_text"):
+        norms |= {f"self_attn.{role}_norm": head_dim for role in "qk"}
+    if family == "gemma3_text":
+        norms |= {f"{at}_feedforward_layernorm": config["hidden_size"] for at in ("pre", "post")}
+    for index in range(config["num_hidden_layers"]):
+        for name, width in norms.items():
+            gain = 1.2 + 0.2 * torch.randn(width, generator=generator)
+            weights[f"model.layers.{index}.{name}.weight"] = gain
+    if family == "gemma3_text":  # Its norms add 1 to their weights.
+        weights |= {name: gain - 1 for name, gain in weights.items() if "norm" in name}

@@ -8,7 +8,7 @@ import torch
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.reference import ReferenceDecoder
 from tenuto.memory.layout import PAGE_TOKENS, Arena
-from tenuto.models.llama import Checkpoint
+from tenuto.models.fused import Checkpoint
 
 # Nothing here is a multiple of a vector, a tile or a page.
 ODD = {

@@ -10,7 +10,7 @@ from numba import njit
 
 from tenuto.kernels.cpu.emit import FLOAT16
 from tenuto.kernels.cpu.vectors import address, read_number, write_number
-from tenuto.models.llama import load_decoder
+from tenuto.models.fused import load_decoder
 from tests.kernels.harness import Pages, bits, error, prompt, reference
 
 

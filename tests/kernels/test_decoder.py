@@ -12,7 +12,7 @@ from tenuto.errors import ContextOverflow, InvalidInput
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.cpu import team
 from tenuto.memory.layout import Arena, CacheGroup
-from tenuto.models.llama import load_decoder
+from tenuto.models.fused import load_decoder
 from tests.kernels.harness import ODD, Pages, bits, error, prompt, reference
 from tests.tiny_models import tiny_llama
 

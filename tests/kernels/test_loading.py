@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tenuto.errors import InvalidInput, NotFound
-from tenuto.models.llama import load_decoder
+from tenuto.models.fused import load_decoder
 from tests.kernels.harness import ODD, Pages, prompt, reference
 from tests.tiny_models import tiny_llama
 
@@ -112,10 +112,10 @@ def test_identity_names_what_changed(tmp_path):
         ({"model_type": "gemma"}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "lacks"),
         ({"sliding_window": 16}, "sliding_window"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, "rope_type"),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 2.0}}, "rope_type"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "high_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
@@ -158,7 +158,7 @@ def test_bad_files_and_options_are_refused(tmp_path):
 MEASURE_LOADING = """
 import re, sys, torch
 from pathlib import Path
-from tenuto.models.llama import load_decoder
+from tenuto.models.fused import load_decoder
 
 def kibibytes(field):
     return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])

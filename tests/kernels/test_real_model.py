@@ -7,7 +7,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tenuto.models.llama import load_decoder
+from tenuto.models.fused import load_decoder
 from tests.kernels.harness import Pages
 
 

@@ -1,12 +1,22 @@
 """What goes into a decoder's step and what comes out, whichever kernels run it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
-from tenuto.memory.layout import Arena, CacheGroup
+from tenuto.errors import ContextOverflow, InvalidInput
+from tenuto.kernels.architecture import PROJECTIONS, Architecture, Role
+from tenuto.memory.layout import PAGE_TOKENS, Arena, CacheGroup
+from tenuto.memory.window import Window
+
+Lora = Mapping[tuple[Role, int], tuple[Tensor, Tensor]]
+"""(projection, layer) -> (A [rank, inputs], B [outputs, rank]), which add B @ A to its weight."""
+
+Adapter = object
+"""A `Lora` and its scale, in the form that one decoder runs."""
 
 
 class Segment(NamedTuple):
@@ -16,9 +26,31 @@ class Segment(NamedTuple):
     start: int
     """The position of `tokens[0]`; the rows before it are already in the pages."""
     tables: Sequence[Sequence[int]]
-    """For each cache group, the pages that cover every position up to the last token's."""
+    """For each cache group, the pages of a window's first tokens, then those up to the last
+    token's. Pages between that no token here sees may be absent. If none is, more may follow."""
     wants_logits: bool
     """Whether to score what follows the last token."""
+    embeddings: NDArray[np.float32] | None = None
+    """[n, hidden]: the first layer's input for each negative id in `tokens`, in order."""
+    window: Window | None = None
+    """Limits what tokens see, in the groups that have no sliding window of their own, and lets
+    positions pass the context. Keys keep their positions; a query scores the first tokens as if
+    the gap after them were closed."""
+    adapter: Adapter | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def sight(self, group: CacheGroup, position: int) -> tuple[int, int]:
+        """(first, low): a token sees those up to itself that are before `first` or from `low`."""
+        if group.window:
+            return 0, max(0, position + 1 - group.window)
+        return (self.window.first, self.window.start(position)) if self.window else (0, 0)
+
+    def absent(self, table: Sequence[int]) -> int:
+        """How many pages a table leaves out after those of the first tokens."""
+        return max(0, -(-self.end // PAGE_TOKENS) - len(table))
 
 
 class Logits(NamedTuple):
@@ -44,6 +76,45 @@ class Decoder(Protocol):
         """Write the segments' keys and values into their pages, and attend to them in place.
 
         Repeating a step changes nothing. Segments may read the same pages, a partly filled one
-        too, and rows past the end of a sequence may hold anything.
+        too, and rows that no token sees may hold anything.
         """
         ...
+
+    def adapter(self, lora: Lora, scale: float) -> Adapter:
+        """Prepare `scale` times a LoRA for segments to name. It is freed once it is dropped."""
+        ...
+
+
+def check_segment(segment: Segment, shape: Architecture, groups: Sequence[CacheGroup]) -> None:
+    """Refuse a segment that does not fit the model, or whose tables lack a page that it sees."""
+    start, end = segment.start, segment.end
+    length = min(end, segment.window.total) if segment.window else end
+    if length > shape.max_context:
+        raise ContextOverflow(f"{length} tokens exceed the context of {shape.max_context}")
+    if len(segment.tables) != len(groups):
+        raise InvalidInput(f"a segment needs {len(groups)} tables, not {len(segment.tables)}")
+    for group, table in zip(groups, segment.tables, strict=True):
+        first, low = segment.sight(group, start)
+        if not 0 <= start < end or segment.absent(table) > (low - first) // PAGE_TOKENS:
+            raise InvalidInput(f"{len(table)} pages cannot hold what tokens {start} to {end} see")
+    if max(segment.tokens) >= shape.vocab_size:
+        raise InvalidInput(f"token ids must be from 0 to {shape.vocab_size - 1}")
+    if segment.embeddings is not None or min(segment.tokens) < 0:
+        needed = (sum(token < 0 for token in segment.tokens), shape.hidden)
+        if (given := getattr(segment.embeddings, "shape", None)) != needed:
+            raise InvalidInput(f"negative token ids need embeddings of {needed}, not {given}")
+
+
+def check_lora(lora: Lora, shape: Architecture) -> None:
+    for (role, layer), (a, b) in lora.items():
+        if role not in PROJECTIONS or not 0 <= layer < shape.layers:
+            raise InvalidInput(
+                f"the adapter changes the {role} of layer {layer}, but only the "
+                f"{', '.join(PROJECTIONS)} of layers 0 to {shape.layers - 1} can be adapted"
+            )
+        (outputs, inputs), rank = shape.shape(role), a.shape[:1]
+        if not a.numel() or a.shape != (*rank, inputs) or b.shape != (outputs, *rank):
+            raise InvalidInput(
+                f"the adapter's {role} of layer {layer} is {tuple(b.shape)} @ {tuple(a.shape)}, "
+                f"but the model's is {(outputs, inputs)}; use an adapter made for this model"
+            )

@@ -26,6 +26,8 @@ class FusedDecoder:
     def __init__(
         self, shape: Architecture, read: ReadWeight, kv_dtype: torch.dtype, *, int8: bool = False
     ) -> None:
+        if shape.sliding or shape.biased or shape.head_norms or shape.rope.yarn:
+            raise InvalidInput("this decoder runs only plain Llama models")
         self.cache_groups = shape.cache_groups(kv_dtype)
         self.max_context = shape.max_context
         self.vocab_size = shape.vocab_size
@@ -72,7 +74,9 @@ class FusedDecoder:
         # Where each run of segments that share most of their pages begins.
         runs, wanted_runs = [], []
         previous: Sequence[int] = ()
-        for ids, start, (table,), wants_logits in segments:
+        for ids, start, (table,), wants_logits, *extras in segments:
+            if any(extra is not None for extra in extras):
+                raise InvalidInput("this decoder takes no embeddings, windows or adapters")
             end = start + len(ids)
             if end > self.max_context:
                 raise ContextOverflow(f"{end} tokens exceed the context of {self.max_context}")

@@ -7,7 +7,7 @@ import torch
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.model import ChatModel
 from tenuto.models.chat.tokenizer import ChatTokenizer
-from tenuto.models.llama import load_decoder
+from tenuto.models.fused import load_decoder
 
 _KV_DTYPES = {"auto": torch.float16, "float16": torch.float16, "float32": torch.float32}
 

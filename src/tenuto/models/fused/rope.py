@@ -1,0 +1,90 @@
+"""RoPE as a config.json gives it, in the keys of transformers 4 or of transformers 5."""
+
+import math
+
+from tenuto.kernels.architecture import Rope
+from tenuto.models.fused.settings import Settings, malformed, positive, section, size, unsupported
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+_YARN_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor"),
+    *("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+}
+
+
+def shared_rope(config: Settings, head_dim: int) -> Rope:
+    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
+    return _rope(rope, config, positive(config, "rope_theta", 10000.0), head_dim)
+
+
+def split_ropes(config: Settings, head_dim: int) -> tuple[Rope, Rope]:
+    """Those of the full and of the sliding layers, for a family that has one for each."""
+    kinds = section(config, "rope_parameters")
+    if kinds.keys() - {FULL, SLIDING}:
+        raise unsupported("rope_parameters", kinds, f"one for {FULL} and one for {SLIDING}")
+    full = section(kinds, FULL) | section(config, "rope_scaling")
+    # In transformers, the older name for the kind loses to the "default" that it is laid over.
+    if "type" in full and "rope_type" not in full:
+        raise unsupported("rope_scaling", full, "its kind under rope_type")
+    return (
+        _rope(full, config, positive(config, "rope_theta"), head_dim),
+        _rope(section(kinds, SLIDING), config, positive(config, "rope_local_base_freq"), head_dim),
+    )
+
+
+def _rope(rope: Settings, config: Settings, theta: float, head_dim: int) -> Rope:
+    for name, value in rope.items():
+        if isinstance(value, dict):
+            raise unsupported(f"RoPE for {name}", value, "one setting for every layer")
+    if rope.get("partial_rotary_factor") not in (None, 1):
+        raise unsupported("partial_rotary_factor", rope["partial_rotary_factor"], "1")
+    theta = positive(rope, "rope_theta", theta)
+    match rope.get("rope_type", rope.get("type", "default")):
+        # Dynamic scaling begins past max_position_embeddings, further than any token sees.
+        case "default" | "dynamic":
+            return Rope(theta)
+        case "linear":
+            return Rope(theta, positive(rope, "factor"))
+        case "llama3":
+            low, high = positive(rope, "low_freq_factor"), positive(rope, "high_freq_factor")
+            if high <= low:
+                raise malformed("high_freq_factor", high, f"more than low_freq_factor, {low}")
+            return Rope(theta, positive(rope, "factor"), (_trained_on(rope, config), low, high))
+        case "yarn":
+            return _yarn(rope, config, theta, head_dim)
+        case other:
+            raise unsupported("rope_type", other, "default, dynamic, linear, llama3 or yarn")
+
+
+def _trained_on(rope: Settings, config: Settings) -> int:
+    """The context before it was stretched."""
+    name = "original_max_position_embeddings"
+    context = size(rope, name, size(config, "max_position_embeddings", 2048))
+    if config.get(name, context) != context:
+        raise unsupported(name, config[name], f"the same as in its RoPE settings, {context}")
+    return context
+
+
+def _yarn(rope: Settings, config: Settings, theta: float, head_dim: int) -> Rope:
+    for name in sorted(rope.keys() - _YARN_KEYS):
+        if (name, rope[name]) != ("truncate", True):
+            raise unsupported(name, rope[name], "YaRN without it")
+    if theta <= 1:
+        raise malformed("rope_theta", theta, "more than 1")
+    context = _trained_on(rope, config)
+    factor = positive(rope, "factor", size(config, "max_position_embeddings", 2048) / context)
+
+    def pair_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(context / (times * math.tau), theta)
+
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * math.log(max(factor, 1))
+
+    low = max(math.floor(pair_that_turns(positive(rope, "beta_fast", 32))), 0)
+    high = min(math.ceil(pair_that_turns(positive(rope, "beta_slow", 1))), head_dim - 1)
+    amplitude = growth(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = growth(positive(rope, "mscale")) / growth(positive(rope, "mscale_all_dim"))
+    amplitude = positive(rope, "attention_factor", amplitude)
+    return Rope(theta, factor, yarn=(low, high + 0.001 * (low == high)), amplitude=amplitude)
