@@ -1,8 +1,6 @@
 """`tenuto serve`."""
 
 import asyncio
-import gc
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,48 +61,45 @@ def serve(
     """Serve a model over HTTP: OpenAI's API, sessions, metrics and a dashboard."""
     process = import_extra("tenuto.serve.process", "serve")
     access = import_extra("tenuto.serve.access", "serve")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    log = logging.getLogger("tenuto.serve")
-    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+    from tenuto.serve.recipe import Recipe
+
+    engine_options = {
+        "store": store,
+        "memory": memory,
+        "prompts": prompts,
+        "dtype": dtype,
+        "schedule": schedule,
+        "keep_video": keep_video,
+        "streaming_vae": streaming_vae or None,
+        "weights": weights,
+        "kv_dtype": kv_dtype,
+        "durability": durability,
+        "keep_turns": keep_turns,
+        "expire_after": expire_after,
+        "prefix_cache": prefix_cache,
+    }
+    app_options = {
+        "name": name,
+        "api_keys": None if api_keys is None else access.read_keys(api_keys),
+        "allow_origins": allow_origin,
+        "max_queue": max_queue,
+        "max_responses": max_responses,
+        "stall_after": stall_after,
+    }
+    recipe = Recipe(model, _given(engine_options), _given(app_options), drain, verbose)
+    log = recipe.start_log()
 
     # What can fail quickly comes before the model, which takes a while.
-    keys = None if api_keys is None else access.read_keys(api_keys)
-    access.Access(keys, allow_origin or ())
+    recipe.access()
     with process.bind(host, port) as listener:
-        if keys is None and not access.is_loopback(listener.getsockname()[0]):
+        if api_keys is None and not access.is_loopback(listener.getsockname()[0]):
             log.warning("without --api-keys, anyone who can reach %s can use every session", host)
-        gc.disable()  # Starting makes a million objects that last, and next to no garbage.
-        from tenuto.api import AsyncEngine
-        from tenuto.serve import create_app
-
-        options: dict[str, Any] = {
-            "store": store,
-            "memory": memory,
-            "prompts": prompts,
-            "dtype": dtype,
-            "schedule": schedule,
-            "keep_video": keep_video,
-            "streaming_vae": streaming_vae or None,
-            "weights": weights,
-            "kv_dtype": kv_dtype,
-            "durability": durability,
-            "keep_turns": keep_turns,
-            "expire_after": expire_after,
-            "prefix_cache": prefix_cache,
-        }
-        engine = AsyncEngine(model, **{k: v for k, v in options.items() if v is not None})
+        engine, app = recipe.make()
         try:
-            app = create_app(
-                engine,
-                name=name or (Path(model).resolve().name if Path(model).is_dir() else model),
-                api_keys=keys,
-                allow_origins=allow_origin or (),
-                max_queue=max_queue,
-                max_responses=max_responses,
-                stall_after=stall_after,
-            )
-            gc.freeze()  # Nor should later collections pause every reply to look through them.
-            gc.enable()
             process.run(app, listener, drain)
         finally:
             asyncio.run(engine.close())
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

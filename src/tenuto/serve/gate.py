@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import secrets
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
@@ -39,6 +40,11 @@ class Visit:
     """Reads and writes that are waiting for the client."""
     moved: float = field(default_factory=time.perf_counter)
     """When the last of them ended."""
+    home: str = ""
+    """Among replicas, the key that led it here. The ids that it makes lead here too."""
+
+    def new_id(self, kind: str, nbytes: int) -> str:
+        return f"{kind}_{self.home}{secrets.token_hex(nbytes)}"
 
 
 class Gate:
@@ -49,13 +55,13 @@ class Gate:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
-        visit = Visit()
+        visit = Visit(home=scope.get("tenuto.home", ""))
         scope = {**scope, "path": _with_escapes(scope), "route": None, "tenuto.visit": visit}
         try:
             self._admit(scope, visit)
             if scope["type"] == "http":
                 self._visits.add(visit)
-                await _until_client_leaves(self._app, scope, receive, send)
+                await until_client_leaves(self._app, scope, receive, send)
             else:
                 visit.status = 101
                 await self._app(scope, receive, send)
@@ -117,7 +123,7 @@ async def _refuse(refusal: Refusal, scope: Scope, receive: Receive, send: Send) 
         await send({"type": "websocket.close"})
 
 
-async def _until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+async def until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     """Run the app, and cancel it if the client stalls, or hangs up after sending its body."""
     visit: Visit = scope["tenuto.visit"]
     watcher: asyncio.Task[None] | None = None

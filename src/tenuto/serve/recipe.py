@@ -1,0 +1,56 @@
+"""All that a server is made from, as plain data, so that any process can make it."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tenuto.serve.access import Access
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
+
+    from tenuto.api import AsyncEngine
+
+
+@dataclass(frozen=True, repr=False)  # It may hold keys.
+class Recipe:
+    model: str
+    engine: Mapping[str, Any]
+    """The keywords of `Engine`."""
+    app: Mapping[str, Any]
+    """The keywords of `create_app`."""
+    drain: int = 20
+    verbose: bool = False
+
+    def access(self) -> Access:
+        return Access(self.app.get("api_keys"), self.app.get("allow_origins", ()))
+
+    def start_log(self) -> logging.Logger:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        log = logging.getLogger("tenuto.serve")
+        log.setLevel(logging.DEBUG if self.verbose else logging.INFO)
+        return log
+
+    def make(self) -> tuple["AsyncEngine", "FastAPI"]:
+        """Load the model. The caller closes the engine."""
+        gc.disable()  # Starting makes a million objects that last, and next to no garbage.
+        from tenuto.api import AsyncEngine
+        from tenuto.serve import create_app
+
+        engine = AsyncEngine(self.model, **self.engine)
+        try:
+            folder = Path(self.model)
+            name = self.app.get("name") or (
+                folder.resolve().name if folder.is_dir() else self.model
+            )
+            app = create_app(engine, **{**self.app, "name": name})
+        except BaseException:
+            asyncio.run(engine.close())
+            raise
+        gc.freeze()  # Nor should later collections pause every reply to look through them.
+        gc.enable()
+        return engine, app
