@@ -41,8 +41,8 @@ def test_frames_with_no_timestamps_follow_the_stated_rate():
 
 
 def test_time_goes_on_when_the_clock_is_set_back():
-    frames = watch(clip(STEADY, "mpegts") * 2)
-    assert frames == [(second, second % 4 * 10) for second in range(8)]
+    frames = watch(clip([i / 30 for i in range(45)], "mpegts") * 2)
+    assert frames == [(0, 0), (1, 30), (2, 15)]
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
