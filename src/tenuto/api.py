@@ -3,11 +3,13 @@
 import inspect
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
 from tenuto.errors import InvalidInput, import_extra
+from tenuto.memory.devices import choose_device, load_on
 from tenuto.models.hub import find_folder, read_json
 from tenuto.ops.model import Model, refuse_unknown
 
@@ -16,8 +18,7 @@ ModelSource = str | os.PathLike[str] | Model
 
 def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options: Any) -> Model:
     """The model in a folder, or with this name on the Hugging Face hub."""
-    if str(device) not in ("auto", "cpu"):
-        raise InvalidInput(f'device must be "cpu" or "auto", not {device!r}')
+    chosen = choose_device(device)
     folder = find_folder(name)
     load: Callable[..., Model]
     if "action_head_cfg" in read_json(folder / "config.json"):
@@ -27,7 +28,9 @@ def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options:
     parameters = inspect.signature(load).parameters.values()
     known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
     refuse_unknown("engine option", options, known)
-    return load(folder, **options)
+    if "device" not in known:
+        return load(folder, **options)
+    return load_on(chosen, partial(load, folder, **options), or_cpu=device == "auto")
 
 
 class Engine(BaseEngine):

@@ -53,7 +53,7 @@ class BaseEngine:
         self.store = store
         self._runtime = Runtime(
             self.model,
-            memory=limit or default_budget(),
+            memory=limit or default_budget(self.model.cache_device),
             keep_turns=keep_turns,
             prefix_cache=prefix_cache,
             store=store,

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import psutil
 
+from tenuto.memory.devices import CPU, choose_device, free_bytes
+
 # For cgroup v2 and v1: the folder under the mount, the limit, the use, and its droppable part.
 _CONTROLLERS = {
     "": ("memory.max", "memory.current", "inactive_file"),
@@ -11,9 +13,15 @@ _CONTROLLERS = {
 }
 
 
-def default_budget() -> int:
-    """Half of what is free now, which leaves the rest for activations and other programs."""
-    return min([psutil.virtual_memory().available, *container_headroom(Path("/"))]) // 2
+def default_budget(device: str = "cpu") -> int:
+    """Half of what is free now, which leaves the rest for activations and other programs.
+
+    Beside a pool on a GPU there are buffers on the host, so the budget has to fit both.
+    """
+    free = [psutil.virtual_memory().available, *container_headroom(Path("/"))]
+    if (chosen := choose_device(device)) != CPU:
+        free.append(free_bytes(chosen))
+    return min(free) // 2
 
 
 def container_headroom(root: Path) -> list[int]:

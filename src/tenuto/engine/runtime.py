@@ -49,7 +49,7 @@ class Runtime:
         self.callers_drive = True
         """False under `AsyncEngine`, whose own threads run the scheduler."""
         self.counters = Counters()
-        self.pool = PagePool(*model.cache_groups, memory=memory)
+        self.pool = PagePool(*model.cache_groups, memory=memory, device=model.cache_device)
         self.template = model.new_state(self.pool)
         for item in objects_of(self.template).values():
             item.budget = self.pool.budget

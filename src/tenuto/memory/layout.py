@@ -2,15 +2,22 @@
 
 import heapq
 import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from tenuto.errors import InvalidInput
 
 PAGE_TOKENS = 32
+
+Rows = tuple[int, slice]
+"""A page, and some rows of it."""
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MADV_HUGEPAGE") else 0)
 
@@ -41,7 +48,55 @@ class CacheGroup:
         return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-class Arena:
+class BaseArena(ABC):
+    """One cache group's pages, by number. Dense keys and values are [tokens, head, head_dim]."""
+
+    def __init__(self, group: CacheGroup) -> None:
+        self.group = group
+        self._untouched_from = 0
+        self._given_back: list[int] = []
+
+    @property
+    def in_use(self) -> int:
+        return self._untouched_from - len(self._given_back)
+
+    def take(self) -> int:
+        """The lowest page that holds no memory, which keeps huge pages densely used."""
+        if self._given_back:
+            return heapq.heappop(self._given_back)
+        self._untouched_from += 1
+        return self._untouched_from - 1
+
+    def give_back(self, page: int) -> None:
+        heapq.heappush(self._given_back, page)
+
+    def trim(self) -> None:  # noqa: B027 (optional)
+        """Free whatever `give_back` could not."""
+
+    @abstractmethod
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def write(self, layer: int, rows: Sequence[Rows], keys: Tensor, values: Tensor) -> None:
+        """Fill these rows of one layer from dense tensors on any device."""
+
+    @abstractmethod
+    def read(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
+        """Dense copies of one layer of whole pages."""
+
+    @abstractmethod
+    def export(self, page: int, rows: slice) -> tuple[Tensor, Tensor]:
+        """Keys and values on the host, as they are stored whatever the device.
+
+        Keys are [layer, head, head_dim, row], and values [layer, head, row, head_dim].
+        """
+
+    @abstractmethod
+    def restore(self, page: int, rows: slice, keys: np.ndarray, values: np.ndarray) -> None:
+        """Fill rows from the bytes of what `export` gave."""
+
+
+class Arena(BaseArena):
     """Reserved address space for `capacity` pages; only those in use take real memory.
 
     A page is contiguous: the keys of all its layers, then their values.
@@ -51,14 +106,12 @@ class Arena:
     """
 
     def __init__(self, group: CacheGroup, capacity: int) -> None:
-        self.group = group
+        super().__init__(group)
         # The slack lets a vector load run past the last row of the last page.
         size = capacity * group.page_bytes + mmap.PAGESIZE
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         self._mapping = mmap.mmap(-1, size, flags=flags)
         self._advise("MADV_HUGEPAGE")
-        self._untouched_from = 0
-        self._given_back: list[int] = []
 
         self.flat = torch.frombuffer(self._mapping, dtype=group.dtype)
         stride = group.page_bytes // group.dtype.itemsize
@@ -73,20 +126,29 @@ class Arena:
         self.key_bits = self.keys.view(integers).numpy()
         self.value_bits = self.values.view(integers).numpy()
 
-    @property
-    def in_use(self) -> int:
-        return self._untouched_from - len(self._given_back)
-
     def copy_page(self, source: int, target: int) -> None:
         # Through NumPy, since torch would wake its thread pool to compete with the kernels.
         self._bytes[target] = self._bytes[source]
 
-    def take(self) -> int:
-        """The lowest page that holds no memory, which keeps huge pages densely used."""
-        if self._given_back:
-            return heapq.heappop(self._given_back)
-        self._untouched_from += 1
-        return self._untouched_from - 1
+    def write(self, layer: int, rows: Sequence[Rows], keys: Tensor, values: Tensor) -> None:
+        keys, values, done = keys.permute(1, 2, 0), values.transpose(0, 1), 0
+        for page, each in rows:
+            source = slice(done, done := done + each.stop - each.start)
+            self.keys[page, layer, :, :, each] = keys[:, :, source]
+            self.values[page, layer, :, each] = values[:, source]
+
+    def read(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
+        index = torch.tensor(pages, dtype=torch.long)
+        keys = self.keys[index, layer].permute(0, 3, 1, 2)
+        return keys.flatten(0, 1), self.values[index, layer].transpose(1, 2).flatten(0, 1)
+
+    def export(self, page: int, rows: slice) -> tuple[Tensor, Tensor]:
+        keys, values = map(torch.from_numpy, self._bits(page, rows))
+        return keys.view(self.group.dtype), values.view(self.group.dtype)
+
+    def restore(self, page: int, rows: slice, keys: np.ndarray, values: np.ndarray) -> None:
+        for target, source in zip(self._bits(page, rows), (keys, values), strict=True):
+            target[...] = source.view(target.dtype).reshape(target.shape)
 
     def give_back(self, page: int) -> None:
         """Return a page's memory to the system."""
@@ -94,7 +156,10 @@ class Arena:
             # The system would fill the hole again to rebuild a huge page.
             self._advise("MADV_NOHUGEPAGE")
         self._advise("MADV_DONTNEED", page * self.group.page_bytes, self.group.page_bytes)
-        heapq.heappush(self._given_back, page)
+        super().give_back(page)
+
+    def _bits(self, page: int, rows: slice) -> tuple[np.ndarray, np.ndarray]:
+        return self.key_bits[page, ..., rows], self.value_bits[page, :, :, rows]
 
     def _advise(self, advice: str, *extent: int) -> None:
         with suppress(AttributeError, OSError):  # Not every system has huge pages.

@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
+
 from tenuto.errors import InvalidInput
 from tenuto.memory.budget import Budget, format_size, parse_size
-from tenuto.memory.layout import PAGE_TOKENS, Arena, CacheGroup
+from tenuto.memory.devices import CPU, choose_device
+from tenuto.memory.layout import PAGE_TOKENS, Arena, BaseArena, CacheGroup
+from tenuto.memory.slab import device_arenas
 
 if TYPE_CHECKING:
     from tenuto.memory.prefix import Entry
@@ -64,23 +68,25 @@ class Span:
             self.page.ref = ref
 
     def storages(self) -> Iterator[tuple[int, str, int]]:
-        yield id(self.page), "cpu", self.page.nbytes
+        yield id(self.page), str(self.page.pool.device), self.page.nbytes
 
 
 class PagePool:
-    """Pages of 32 tokens for one or more cache groups, within `memory` bytes in all."""
+    """Pages of 32 tokens for one or more cache groups, within `memory` bytes in all.
 
-    def __init__(self, *groups: CacheGroup, memory: int | str = "1GiB") -> None:
+    On the CPU a page takes memory once it is used. On a GPU all of `memory` is taken at once.
+    """
+
+    def __init__(
+        self, *groups: CacheGroup, memory: int | str = "1GiB", device: str | torch.device = "cpu"
+    ) -> None:
         if not all(isinstance(group, CacheGroup) for group in groups):
             raise InvalidInput("a PagePool takes CacheGroup(layers, heads, head_dim) arguments")
         self.groups = groups
         self.budget = Budget(parse_size(memory), self._drop_one)
         self.lock = self.budget.lock
-        try:
-            self.arenas = tuple(Arena(g, self.budget.limit // g.page_bytes) for g in groups)
-        except (OSError, OverflowError) as error:
-            size = format_size(self.budget.limit)
-            raise InvalidInput(f"cannot reserve {size} ({error}); lower `memory`") from error
+        self.device = choose_device(device)
+        self.arenas = _new_arenas(groups, self.budget.limit, self.device)
         self.held_pages = 0
         self.cached_bytes = 0
         self.cached: OrderedDict[Page, None] = OrderedDict()
@@ -152,6 +158,9 @@ class PagePool:
         """Give every page that no session holds back to the system."""
         while self._drop_one():
             pass
+        with self.lock:
+            for arena in self.arenas:
+                arena.trim()
 
     def audit(self) -> None:
         """Prove that each page in use is held, cached or spare, and exactly one of them."""
@@ -176,3 +185,15 @@ class PagePool:
                     self.budget.droppable -= arena.group.page_bytes
                     return True
         return self.evict()
+
+
+def _new_arenas(
+    groups: tuple[CacheGroup, ...], nbytes: int, device: torch.device
+) -> tuple[BaseArena, ...]:
+    try:
+        if device == CPU:
+            return tuple(Arena(group, nbytes // group.page_bytes) for group in groups)
+        return device_arenas(groups, nbytes, device)
+    except (OSError, OverflowError, torch.OutOfMemoryError) as error:
+        size = format_size(nbytes)
+        raise InvalidInput(f"cannot reserve {size} ({error}); lower `memory`") from error

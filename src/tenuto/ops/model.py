@@ -29,6 +29,8 @@ class Model(ABC):
 
     cache_groups: tuple[CacheGroup, ...] = ()
     """The attention layers that the engine's page pool must serve."""
+    cache_device: str = "cpu"
+    """Where that pool is: "cpu" or "cuda:N"."""
     step_tokens: int = 256
     """How much work one step may batch, in the units of each work's `cost`."""
     arithmetic: str = ""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from tenuto.errors import CorruptSnapshot, InvalidInput
@@ -32,11 +31,8 @@ def write(
         if not isinstance(tensor, torch.Tensor) or tensor.shape != shape:
             found = tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else type(tensor)
             raise InvalidInput(f"keys and values must be tensors of shape {shape}, not {found}")
-    keys, values, done = keys.detach().permute(1, 2, 0), values.detach().transpose(0, 1), 0
-    for page, rows in sequence.rows(place.group, sequence.seen, sequence.end):
-        source = slice(done, done := done + rows.stop - rows.start)
-        arena.keys[page, place.layer, :, :, rows] = keys[:, :, source]
-        arena.values[page, place.layer, :, rows] = values[:, source]
+    rows = list(sequence.rows(place.group, sequence.seen, sequence.end))
+    arena.write(place.layer, rows, keys.detach(), values.detach())
 
 
 def read(sequence: SequenceDescriptor, place: Place) -> tuple[torch.Tensor, torch.Tensor]:
@@ -44,11 +40,9 @@ def read(sequence: SequenceDescriptor, place: Place) -> tuple[torch.Tensor, torc
     arena = sequence.pool.arenas[place.group]
     first = sequence.first_visible(place.group, sequence.seen)
     pages = [page for page, _ in sequence.rows(place.group, first, sequence.end)]
-    index = torch.tensor(pages, dtype=torch.long)
     rows = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + sequence.end - first)
-    keys = arena.keys[index, place.layer].permute(0, 3, 1, 2)
-    values = arena.values[index, place.layer].transpose(1, 2)
-    return keys.flatten(0, 1)[rows], values.flatten(0, 1)[rows]
+    keys, values = arena.read(place.layer, pages)
+    return keys[rows], values[rows]
 
 
 class DenseKV:
@@ -68,19 +62,11 @@ class DenseKV:
         return (read(self._sequence, place) for place in self._places)
 
 
-def _rows(span: Span) -> dict[str, np.ndarray]:
-    page, rows = span.page, slice(span.start, span.stop)
-    arena = page.pool.arenas[page.group]
-    return {
-        "keys": arena.key_bits[page.id, ..., rows],
-        "values": arena.value_bits[page.id, :, :, rows],
-    }
-
-
 def encode_span(span: Span) -> bytes:
-    dtype = span.page.pool.groups[span.page.group].dtype
-    tensors = {name: torch.from_numpy(bits).view(dtype) for name, bits in _rows(span).items()}
-    return codec.pack({"group": span.page.group, "rows": [span.start, span.stop]}, tensors)
+    page = span.page
+    keys, values = page.pool.arenas[page.group].export(page.id, slice(span.start, span.stop))
+    meta = {"group": page.group, "rows": [span.start, span.stop]}
+    return codec.pack(meta, {"keys": keys, "values": values})
 
 
 def decode_span(document: bytes | memoryview, pool: PagePool) -> Span:
@@ -92,13 +78,15 @@ def decode_span(document: bytes | memoryview, pool: PagePool) -> Span:
             span = pool.allocate(group, start, stop)
         case _:
             raise CorruptSnapshot("a chunk of attention state does not describe rows of a page")
-    dtype = pool.groups[group].dtype
-    for name, target in _rows(span).items():
+    arena, rows = pool.arenas[group], stop - start
+    layers, heads, head_dim = arena.group.layers, arena.group.heads, arena.group.head_dim
+    shapes = {"keys": (layers, heads, head_dim, rows), "values": (layers, heads, rows, head_dim)}
+    for name, shape in shapes.items():
         raw = stored.get(name)
-        if raw is None or (raw.dtype, raw.shape) != (dtype, target.shape):
+        if raw is None or (raw.dtype, raw.shape) != (arena.group.dtype, shape):
             raise CorruptSnapshot(
-                f"stored attention {name} are not {dtype} of shape {target.shape}; "
+                f"stored attention {name} are not {arena.group.dtype} of shape {shape}; "
                 "load them with the model and kv_dtype that saved them"
             )
-        target[...] = raw.data.view(target.dtype).reshape(target.shape)
+    arena.restore(span.page.id, slice(start, stop), stored["keys"].data, stored["values"].data)
     return span

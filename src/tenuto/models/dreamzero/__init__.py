@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from tenuto.errors import InvalidInput
+from tenuto.memory.devices import choose_device
 from tenuto.models.dreamzero.mp4 import write_mp4
 from tenuto.models.dreamzero.networks import Networks
 from tenuto.models.dreamzero.policy import DreamZero, Prediction
@@ -20,6 +21,7 @@ __all__ = ["Prediction", "load", "write_mp4"]
 def load(
     folder: str | os.PathLike[str],
     *,
+    device: str | torch.device = "auto",
     prompts: PromptSource | None = None,
     schedule: str = "mask8",
     dtype: str | torch.dtype = "float32",
@@ -35,7 +37,7 @@ def load(
         raise InvalidInput(f"keep_video must be a number of calls from 1 up, not {keep_video!r}")
     if not isinstance(streaming_vae, bool):
         raise InvalidInput(f"streaming_vae must be True or False, not {streaming_vae!r}")
-    networks = Networks(Path(folder), prompts, getattr(torch, dtype))
+    networks = Networks(Path(folder), prompts, getattr(torch, dtype), choose_device(device))
     cache_dtype = getattr(torch, dtype if kv_dtype == "auto" else kv_dtype)
     return DreamZero(networks, schedule, cache_dtype, keep_video, streaming_vae)
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.identity import digest
+from tenuto.memory.devices import CPU
 
 Module = TypeVar("Module", bound=nn.Module)
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
@@ -128,8 +129,8 @@ def reading(path: Path) -> Iterator[Path]:
 class Weights:
     """The checkpoint's tensors, read one at a time so that memory holds a single copy."""
 
-    def __init__(self, folder: Path, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device = CPU) -> None:
+        self.dtype, self.device = dtype, device
         self._folder = folder
         self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, list[int]] = {}
@@ -165,7 +166,7 @@ class Weights:
             with reading(path), safe_open(path, "pt") as file:
                 tensor = file.get_tensor(stored)
                 self._digests[name] = digest(tensor)
-                tensor = tensor.to(self.dtype, copy=True)
+                tensor = tensor.to(self.device, self.dtype, copy=True)
             renamed = name.removeprefix(prefix)
             for pattern, replacement in renames:
                 renamed = re.sub(pattern, replacement, renamed)

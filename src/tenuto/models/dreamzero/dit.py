@@ -2,7 +2,7 @@
 
 The tokens of all passes lie end to end, so each linear layer runs once; only attention goes pass
 by pass. A pass's tokens are its video patches, then its action tokens, then one state token.
-Modules have the checkpoint's names.
+Modules have the checkpoint's names. Passes and flows are on the host, wherever the weights are.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,7 +47,7 @@ def _angles(positions: Tensor, channels: int) -> Tensor:
 
 
 def _once_each(
-    embed: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]
+    embed: Callable[[Tensor], Tensor], tensors: Sequence[Tensor], like: Tensor
 ) -> tuple[list[Tensor], list[int]]:
     """Embed the distinct tensors, and say which each one was: branches and robots share them."""
     distinct: list[Tensor] = []
@@ -57,7 +57,7 @@ def _once_each(
         places.append(next(matches, len(distinct)))
         if places[-1] == len(distinct):
             distinct.append(tensor)
-    return [embed(tensor) for tensor in distinct], places
+    return [embed(tensor.to(like)) for tensor in distinct], places
 
 
 _NAMES = [
@@ -110,8 +110,8 @@ class DiT(nn.Module):
 
     def forward(self, passes: Sequence[Pass]) -> list[Flows]:
         like = self.head.modulation
-        texts, text_of = _once_each(self.text_embedding, [one.text for one in passes])
-        images, image_of = _once_each(self.img_emb, [one.image for one in passes])
+        texts, text_of = _once_each(self.text_embedding, [one.text for one in passes], like)
+        images, image_of = _once_each(self.img_emb, [one.image for one in passes], like)
         segments, row = [], 0
         for one, text, image in zip(passes, text_of, image_of, strict=True):
             registers = self.config.horizon + 1 if one.registers else 0
@@ -127,15 +127,15 @@ class DiT(nn.Module):
         angles = _angles(distinct, self.time_width)
         times = self.time_embedding(torch.cat([angles.cos(), angles.sin()], 1).to(like))
         projected = self.time_projection(times).unflatten(1, (6, -1))
-        rotations = torch.cat([self._rotations(one) for one in passes])
-        batch = Batch(segments, time_rows, rotations[:, None], texts, images)
+        rotations = torch.cat([self._rotations(one) for one in passes]).to(like.device)
+        batch = Batch(segments, time_rows.to(like.device), rotations[:, None], texts, images)
 
         h = self._embed(passes, segments)
         for layer, block in enumerate(self.blocks):
             h = block(h, projected, layer, batch)
-        patches = self.head(h, times[batch.time_rows])
+        patches = self.head(h, times[batch.time_rows]).cpu()
         action_rows = [h[one.actions] for one in segments]
-        flows = self.action_decoder(torch.cat(action_rows)).split([len(x) for x in action_rows])
+        flows = self.action_decoder(torch.cat(action_rows)).cpu().split(list(map(len, action_rows)))
         return [
             Flows(_unpatch(patches[segment.video], one.latents.shape), flow)
             for one, segment, flow in zip(passes, segments, flows, strict=True)
@@ -143,7 +143,7 @@ class DiT(nn.Module):
 
     def _embed(self, passes: Sequence[Pass], segments: Sequence[Segment]) -> Tensor:
         like = self.head.modulation
-        frames = [torch.cat([one.latents.to(like), one.guide]) for one in passes]
+        frames = [torch.cat([one.latents.to(like), one.guide.to(like)]) for one in passes]
         patches = self.patch_embedding(torch.cat(frames, 1)).flatten(1).T
         videos = patches.split([one.video.stop - one.video.start for one in segments])
         if not (registers := [one.registers for one in passes if one.registers]):

@@ -57,11 +57,11 @@ class TextEncoder:
         tensors = weights.read("text_encoder.", _TEXT_NAMES)
         tensors["encoder.embed_tokens.weight"] = tensors["shared.weight"]
         self.model = weights.fill(model, tensors)
-        self.length = length
+        self.length, self._device = length, weights.device
 
     def __call__(self, ids: Sequence[int]) -> Tensor:
         """[length, width]. Padding would be masked and then zeroed, so it is never computed."""
-        rows = self.model(torch.tensor([ids])).last_hidden_state[0]
+        rows = self.model(torch.tensor([ids], device=self._device)).last_hidden_state[0]
         return F.pad(rows, (0, 0, 0, self.length - len(ids)))
 
 
@@ -83,7 +83,7 @@ class ImageEncoder:
         with torch.device("meta"):
             whole = CLIPVisionModel(CLIPVisionConfig.from_dict(settings))
         model = getattr(whole, "vision_model", whole)  # Older transformers nest it.
-        model.embeddings.position_ids = torch.arange(positions)[None]
+        model.embeddings.position_ids = torch.arange(positions, device=weights.device)[None]
 
         tensors = weights.read(prefix, _IMAGE_NAMES)
         tensors["embeddings.class_embedding"].squeeze_((0, 1))
@@ -94,11 +94,11 @@ class ImageEncoder:
         self.model = weights.fill(model, tensors)
         self._mean = torch.tensor(_CLIP_MEAN)[:, None, None]
         self._std = torch.tensor(_CLIP_STD)[:, None, None]
-        self._dtype = weights.dtype
+        self._dtype, self._device = weights.dtype, weights.device
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """[3, H, W] in [-1, 1] to [257, width]."""
         square = F.interpolate(pixels[None], (_CLIP_PIXELS,) * 2, mode="bicubic")
         square = (square * 0.5 + 0.5 - self._mean) / self._std
-        features: Tensor = self.model(square.to(self._dtype)).last_hidden_state[0]
+        features: Tensor = self.model(square.to(self._device, self._dtype)).last_hidden_state[0]
         return features

@@ -17,10 +17,11 @@ from tenuto.models.dreamzero.dit import Pass, Registers
 from tenuto.models.dreamzero.mp4 import write_mp4
 from tenuto.models.dreamzero.networks import Networks
 from tenuto.models.dreamzero.observation import RECENT_FRAMES, Observation
+from tenuto.models.dreamzero.state import RobotState, check
 from tenuto.models.dreamzero.vae import CHUNK_FRAMES
 from tenuto.ops.model import Model, Turn, refuse_unknown, verb
 from tenuto.ops.work import Call
-from tenuto.state import CacheGroup, FixedState, LatentBuffer, PagedKV, PagePool, State
+from tenuto.state import CacheGroup, FixedState, LatentBuffer, PagedKV, PagePool
 
 Reset = Literal["first", "language", "window"] | None
 
@@ -39,21 +40,6 @@ class Request(NamedTuple):
     seen: Observation
     ids: list[int]
     seed: int
-
-
-class RobotState(State):
-    frames: LatentBuffer  # The newest stitched frames.
-    progress: FixedState  # The prompt's token ids, and the frame that the next call predicts.
-    text: FixedState
-    negative_text: FixedState
-    anchor: FixedState  # What is encoded from the window's first frame.
-    kv: PagedKV
-    negative_kv: PagedKV
-    predicted: LatentBuffer  # Each call's latents, for `video`.
-    # Only with `streaming_vae`:
-    vae_caches: FixedState
-    vae_pending: LatentBuffer
-    vae_latents: LatentBuffer
 
 
 class _Window(NamedTuple):
@@ -81,6 +67,7 @@ class DreamZero(Model):
         self._identity = networks.identity(kv_dtype, streaming_vae=streaming_vae)
         self._buffer_bytes = networks.buffer_bytes(streaming_vae)
         self.cache_groups = (CacheGroup(len(dit.blocks), dit.config.heads, dit.head_dim, kv_dtype),)
+        self.cache_device = str(networks.device)
         # Upstream's client builds a dataclass from this, so it can take no other key.
         self.openpi_metadata = {
             "image_resolution": list(self._config.camera_size),
@@ -112,6 +99,9 @@ class DreamZero(Model):
             predicted=LatentBuffer(self._keep_video),
             **(stream if self._streaming_vae else {}),
         )
+
+    def check_state(self, state: RobotState, /) -> None:
+        check(state, self._networks, self._streaming_vae)
 
     def prepare(self, content: Any, /, **options: Any) -> Request:
         refuse_unknown("option", options, ["seed"])

@@ -47,7 +47,7 @@ class VideoVAE:
             model = AutoencoderKLWan(base_dim=weights.shape("vae.model.encoder.conv1.weight")[0])
         self.model: Any = weights.fill(model, weights.read("vae.model.", _NAMES))
         self._mean, self._std = (
-            torch.tensor(values, dtype=weights.dtype)[:, None, None, None]
+            torch.tensor(values, dtype=weights.dtype, device=weights.device)[:, None, None, None]
             for values in (self.model.config.latents_mean, self.model.config.latents_std)
         )
         convolutions = [each for each in self.model.modules() if isinstance(each, WanCausalConv3d)]
@@ -62,7 +62,8 @@ class VideoVAE:
 
         Returns the convolutions' new caches too, and leaves the given ones as they were.
         """
-        slots: list[Tensor | None] = [*caches, *[None] * self._slots]
+        slots: list[Tensor | None] = [cache.to(self._mean) for cache in caches]
+        slots += [None] * self._slots
         features = self.model.encoder(pixels.to(self._mean), feat_cache=slots, feat_idx=[0])
         mean = self.model.quant_conv(features)[:, :LATENT_CHANNELS]
         return (mean - self._mean) / self._std, [slot for slot in slots if slot is not None]

@@ -1,0 +1,124 @@
+"""Pages on a GPU.
+
+A GPU has no address space to reserve and fill later, so the budget is allocated once, as a slab
+of slots. A slot holds one layer of one page. Cache groups that differ only in their number of
+layers thus share a slab, and whatever fits the budget fits the slab.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tenuto.memory.devices import upload
+from tenuto.memory.layout import PAGE_TOKENS, BaseArena, CacheGroup, Rows
+
+
+class Slab:
+    def __init__(
+        self, heads: int, head_dim: int, dtype: torch.dtype, nbytes: int, device: torch.device
+    ) -> None:
+        self._slot_shape, self._dtype, self.device = (
+            (2, heads, PAGE_TOKENS, head_dim),
+            dtype,
+            device,
+        )
+        self._capacity = nbytes // (2 * heads * PAGE_TOKENS * head_dim * dtype.itemsize)
+        self._data: Tensor | None = self._allocate()
+        self._free = array("i", range(self._capacity))
+
+    @property
+    def data(self) -> Tensor:
+        """[slot, keys or values, head, PAGE_TOKENS, head_dim]"""
+        if self._data is None:
+            self._data = self._allocate()
+        return self._data
+
+    def take(self, count: int) -> list[int]:
+        return [self._free.pop() for _ in range(count)]
+
+    def give_back(self, slots: list[int]) -> None:
+        self._free.extend(slots)
+
+    def trim(self) -> None:
+        if len(self._free) == self._capacity:
+            self._data = None
+            torch.cuda.empty_cache()
+
+    def _allocate(self) -> Tensor:
+        with torch.inference_mode(False):  # Or it would refuse every write outside that mode.
+            shape = (self._capacity, *self._slot_shape)
+            return torch.empty(shape, dtype=self._dtype, device=self.device)
+
+
+class DeviceArena(BaseArena):
+    """One cache group's pages in a slab. Its copies are queued, and only `export` waits."""
+
+    def __init__(self, group: CacheGroup, capacity: int, slab: Slab) -> None:
+        super().__init__(group)
+        self.slab = slab
+        self.slots = np.zeros((capacity, group.layers), np.int32)
+        """Where each layer of each page is. This stays on the host; a step uploads its rows."""
+
+    def take(self) -> int:
+        page = super().take()
+        self.slots[page] = self.slab.take(self.group.layers)
+        return page
+
+    def give_back(self, page: int) -> None:
+        self.slab.give_back(self.slots[page].tolist())
+        super().give_back(page)
+
+    def trim(self) -> None:
+        self.slab.trim()
+
+    def gather(self, page: int) -> Tensor:
+        """A copy of a page: [layer, keys or values, head, PAGE_TOKENS, head_dim]."""
+        return self.slab.data[self._index(self.slots[page])]
+
+    def scatter(self, page: int, layers: Tensor) -> None:
+        self.slab.data[self._index(self.slots[page])] = layers
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.scatter(target, self.gather(source))
+
+    def write(self, layer: int, rows: Sequence[Rows], keys: Tensor, values: Tensor) -> None:
+        if not rows:
+            return
+        counts = [each.stop - each.start for _, each in rows]
+        slots = np.repeat(self.slots[[page for page, _ in rows], layer], counts)
+        within = np.concatenate([np.arange(each.start, each.stop) for _, each in rows])
+        data, index = self.slab.data, self._index(np.stack([slots, within]))
+        data[index[0], :, :, index[1]] = torch.stack([keys.to(data), values.to(data)], 1)
+
+    def read(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
+        both = self.slab.data[self._index(self.slots[pages, layer])]
+        keys, values = both.permute(1, 0, 3, 2, 4).flatten(1, 2)
+        return keys, values
+
+    def export(self, page: int, rows: slice) -> tuple[Tensor, Tensor]:
+        keys, values = self.gather(page)[:, :, :, rows].unbind(1)
+        return keys.transpose(2, 3).contiguous().cpu(), values.contiguous().cpu()
+
+    def restore(self, page: int, rows: slice, keys: np.ndarray, values: np.ndarray) -> None:
+        data, group = self.slab.data, self.group
+        flat = upload(np.stack([keys, values]), data.device).view(group.dtype)
+        heads, slots = (group.layers, group.heads), self._index(self.slots[page])
+        data[slots, 0, :, rows] = flat[0].view(*heads, group.head_dim, -1).transpose(2, 3)
+        data[slots, 1, :, rows] = flat[1].view(*heads, -1, group.head_dim)
+
+    def _index(self, values: np.ndarray) -> Tensor:
+        return upload(values.astype(np.int64), self.slab.device)
+
+
+def device_arenas(
+    groups: Sequence[CacheGroup], nbytes: int, device: torch.device
+) -> tuple[DeviceArena, ...]:
+    shapes = [(group.heads, group.head_dim, group.dtype) for group in groups]
+    slabs = {shape: Slab(*shape, nbytes, device) for shape in set(shapes)}
+    return tuple(
+        DeviceArena(group, nbytes // group.page_bytes, slabs[shape])
+        for group, shape in zip(groups, shapes, strict=True)
+    )
