@@ -60,6 +60,10 @@ def test_the_real_layout_loads_and_has_the_documented_sizes(vectors, tmp_path, m
 
     monkeypatch.setattr(checkpoint, "safe_open", open_shard)
     monkeypatch.setattr(checkpoint, "digest", lambda _: b"")
+    monkeypatch.setattr(
+        "tenuto.models.dreamzero.networks.Weights",
+        lambda folder, dtype, _: checkpoint.Weights(folder, dtype, torch.device("meta")),
+    )
     with tenuto.Engine(folder, dtype="bfloat16", memory="14GiB", keep_turns=1) as engine:
         networks, (cache,) = engine.model._networks, engine.model.cache_groups
         assert networks.config.block_shape == (16, 2, 44, 80)

@@ -37,9 +37,9 @@ def choose_device(name: str | torch.device) -> torch.device:
 def load_on(device: torch.device, load: Callable[..., Loaded], *, or_cpu: bool) -> Loaded:
     """`load(device=device)`. With `or_cpu`, a GPU that is no use gives way, with a warning."""
     if device == CPU:
-        return load(device=CPU)
+        return load(device="cpu")
     try:
-        return load(device=device)
+        return load(device=str(device))
     except Exception as error:
         cause = str(error)
         if isinstance(error, torch.OutOfMemoryError):
@@ -51,7 +51,7 @@ def load_on(device: torch.device, load: Callable[..., Loaded], *, or_cpu: bool) 
         if not or_cpu:
             raise
     # If the fault is not the GPU's, this raises it again.
-    loaded = load(device=CPU)
+    loaded = load(device="cpu")
     torch.cuda.empty_cache()
     logging.getLogger("tenuto").warning("Running on the CPU, not on %s: %s", device, cause)
     return loaded

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
@@ -71,6 +71,15 @@ class Span:
         yield id(self.page), str(self.page.pool.device), self.page.nbytes
 
 
+class OtherCache(Protocol):
+    """Results that no session holds. It keeps its own bytes in the budget's `droppable`."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def evict(self) -> bool: ...
+
+
 class PagePool:
     """Pages of 32 tokens for one or more cache groups, within `memory` bytes in all.
 
@@ -93,6 +102,8 @@ class PagePool:
         """Pages that only the prefix index knows, least recently used first."""
         self.evict: Callable[[], bool] = lambda: False
         """Set by the prefix index: turns the oldest cached page into a spare one."""
+        self.other_cache: OtherCache | None = None
+        """Gives way once no cached page is left."""
         self._spare: list[list[int]] = [[] for _ in groups]
 
     def allocate(self, group: int, start: int, stop: int) -> Span:
@@ -170,7 +181,8 @@ class PagePool:
             assert len(set(idle)) == len(idle), "a page was freed twice"
             assert all(page.entry and not page.stops for page in self.cached)
             assert self.held_pages + len(idle) == sum(arena.in_use for arena in self.arenas)
-            assert self.budget.droppable == sum(self.groups[g].page_bytes for g, _ in idle)
+            other = self.other_cache.nbytes if self.other_cache else 0
+            assert self.budget.droppable == other + sum(self.groups[g].page_bytes for g, _ in idle)
             assert 0 <= self.budget.resident <= self.budget.limit - self.budget.droppable
 
     def _uncache(self, page: Page) -> None:
@@ -184,7 +196,7 @@ class PagePool:
                     arena.give_back(spare.pop())
                     self.budget.droppable -= arena.group.page_bytes
                     return True
-        return self.evict()
+        return self.evict() or bool(self.other_cache and self.other_cache.evict())
 
 
 def _new_arenas(
