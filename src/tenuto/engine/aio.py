@@ -14,8 +14,9 @@ from typing import Any, Self, TypeVar
 from tenuto.engine.engine import BaseEngine, raise_first, unpack_turns
 from tenuto.engine.session import Session
 from tenuto.engine.stats import SessionInfo, Stats
-from tenuto.engine.stream import StreamBase
+from tenuto.engine.stream import StreamBase, as_event
 from tenuto.engine.transaction import Transaction
+from tenuto.ops.model import Aside
 
 CHORE_THREADS = 4
 
@@ -170,6 +171,17 @@ class AsyncStream(StreamBase):
         return self
 
     async def __anext__(self) -> Any:
+        while isinstance(output := await self._next_output(), Aside):
+            pass
+        return output
+
+    async def events(self) -> AsyncIterator[Any]:
+        """Iterate over all output as it comes: the text, and such things as audio beside it."""
+        with suppress(StopAsyncIteration):
+            while True:
+                yield as_event(await self._next_output())
+
+    async def _next_output(self) -> Any:
         if self._ended:
             raise StopAsyncIteration
         try:

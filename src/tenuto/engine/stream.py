@@ -1,10 +1,13 @@
 """A turn whose output is read as it comes."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Self
 
 from tenuto.engine.transaction import Transaction
 from tenuto.errors import Conflict
+from tenuto.ops.model import Aside
 
 
 class StreamBase:
@@ -44,6 +47,17 @@ class Stream(StreamBase):
         return self
 
     def __next__(self) -> Any:
+        while isinstance(output := self._next_output(), Aside):
+            pass
+        return output
+
+    def events(self) -> Iterator[Any]:
+        """Iterate over all output as it comes: the text, and such things as audio beside it."""
+        with suppress(StopIteration):
+            while True:
+                yield as_event(self._next_output())
+
+    def _next_output(self) -> Any:
         if self._ended:
             raise StopIteration
         task = self._transaction.task
@@ -84,3 +98,7 @@ class Stream(StreamBase):
                     self._reply = (self._transaction.commit(),)
             finally:
                 self.close()
+
+
+def as_event(output: Any) -> Any:
+    return output.event if isinstance(output, Aside) else output

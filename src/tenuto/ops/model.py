@@ -24,6 +24,13 @@ class Heard:
     """Yielded to wait for the reader. Gives how many outputs were read before the end or a stop."""
 
 
+@dataclass(frozen=True)
+class Aside:
+    """An output that `stream.events()` gives as `event`, and plain iteration passes over."""
+
+    event: Any
+
+
 class Model(ABC):
     """Weights and behaviour. All that belongs to a session lives in its `State`."""
 

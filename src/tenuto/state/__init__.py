@@ -3,6 +3,7 @@
 from tenuto.memory.layout import CacheGroup
 from tenuto.memory.pool import PagePool
 from tenuto.state.buffers import FixedState, LatentBuffer
+from tenuto.state.intermediate import IntermediateBuffer, Payload
 from tenuto.state.kv import PagedKV
 from tenuto.state.retrieval import RetrievalStore
 from tenuto.state.state import State
@@ -10,9 +11,11 @@ from tenuto.state.state import State
 __all__ = [
     "CacheGroup",
     "FixedState",
+    "IntermediateBuffer",
     "LatentBuffer",
     "PagePool",
     "PagedKV",
+    "Payload",
     "RetrievalStore",
     "State",
 ]

@@ -1,0 +1,72 @@
+"""The stages of a pipeline: batch functions that hand a turn's data on through a buffer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from tenuto.ops.model import Turn
+from tenuto.ops.work import Call, Scope, Work
+from tenuto.state.intermediate import Entries, IntermediateBuffer, Slot
+
+Changes = Mapping[str, Any]
+
+
+class Stage(NamedTuple):
+    function: Callable[[list[Entries]], Sequence[Changes]]
+    """From the entries of every turn that is at this stage, to what each hands on."""
+    cost: int
+
+
+class Relay:
+    """One turn's slot in the buffer. However the `with` block ends, the slot is given up."""
+
+    def __init__(self, buffer: IntermediateBuffer, slot: Slot) -> None:
+        self._buffer, self._slot = buffer, slot
+        self.interrupted: Work | None = None
+        """Work of the same turn that waits for the stages, and may be preempted meanwhile."""
+
+    @property
+    def entries(self) -> Entries:
+        return self._buffer.gather([self._slot])[0]
+
+    def update(self, changes: Changes) -> None:
+        self._buffer.update(self._slot, changes)
+
+    def run(self, stage: Stage) -> Turn[Entries]:
+        # Written only afterwards, since a batch that fails runs again item by item.
+        self.update((yield _StageCall(stage, self._buffer, self._slot, self.interrupted)))
+        return self.entries
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._buffer.remove(self._slot)
+
+
+class GetScope(Call):
+    """Yield this to get the turn's `Scope`. It takes no step."""
+
+    def __init__(self) -> None:
+        super().__init__(list, None)
+
+    def look_up(self, scope: Scope) -> None:
+        self.result, self._pending = scope, 0
+
+
+class _StageCall(Call):
+    def __init__(
+        self, stage: Stage, buffer: IntermediateBuffer, slot: Slot, interrupted: Work | None
+    ) -> None:
+        super().__init__(stage.function, slot, cost=stage.cost)
+        self.batch = stage.function, id(buffer)
+        self._buffer, self._interrupted = buffer, interrupted
+
+    def run(self, items: list[Slot]) -> Sequence[Changes]:
+        return self._function(self._buffer.gather(items))
+
+    def preempt(self) -> bool:
+        return self._interrupted is not None and self._interrupted.preempt()
+
+    @property
+    def holds_committed(self) -> bool:
+        return self._interrupted is None or self._interrupted.holds_committed

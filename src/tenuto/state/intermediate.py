@@ -1,0 +1,182 @@
+"""What each request in flight hands from one stage of a pipeline to the next."""
+
+import math
+import reprlib
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tenuto.errors import Conflict, InvalidInput, UnsupportedType
+from tenuto.memory.budget import Budget
+from tenuto.state.codec import DTYPE_NAMES, RawTensor
+
+Key = str | tuple[str, ...]
+"""A name, or the way to one inside groups: `("group", "name")` and `"group.name"` are the same."""
+Entries = Mapping[str, Any]
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPE_NAMES}
+
+
+class Payload(NamedTuple):
+    """A tensor as it travels: its elements' bytes in row-major order, and a dtype's name."""
+
+    data: bytes
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(eq=False)
+class Slot:
+    """One request's place. It is void after `remove`, even once another has the same index."""
+
+    index: int
+    id: str
+    _budget: Budget | None = field(repr=False)
+    _entries: Entries = field(default_factory=dict, repr=False)
+    _nbytes: int = field(default=0, repr=False)
+
+
+class IntermediateBuffer:
+    """Values are copied in, and to the host unless their key or its group is `device_resident`.
+
+    Threads may share a buffer, with each slot used by one at a time. A call that fails changes
+    nothing.
+    """
+
+    def __init__(self, device_resident: Iterable[Key] = ()) -> None:
+        self._resident = {_path(key) for key in device_resident}
+        self._slots: list[Slot | None] = []
+        self._free: list[int] = []
+        # Reentrant, because garbage collection can end a turn inside any locked section.
+        self._lock = threading.RLock()
+
+    def __len__(self) -> int:
+        return len(self._slots) - len(self._free)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slot._nbytes for slot in self._slots.copy() if slot)
+
+    def add(
+        self,
+        id: str,
+        *,
+        embeddings: torch.Tensor | Payload | None = None,
+        features: Any = None,
+        extra: Mapping[Any, Any] | None = None,
+        budget: Budget | None = None,
+    ) -> Slot:
+        """Give a request a slot, with entries "id", "embeddings", "features" and `extra`'s."""
+        if not isinstance(embeddings, torch.Tensor | Payload | None):
+            raise UnsupportedType(
+                f"embeddings are a tensor or a Payload, not {type(embeddings).__name__}"
+            )
+        with self._lock:
+            if not self._free:
+                self._slots.append(None)
+                self._free.append(len(self._slots) - 1)
+            slot = Slot(self._free.pop(), id, budget)
+            self._slots[slot.index] = slot
+        try:
+            self.update(slot, {"id": id, "embeddings": embeddings, "features": features})
+            self.update(slot, extra or {})
+        except BaseException:
+            self.remove(slot)
+            raise
+        return slot
+
+    def update(self, slot: Slot, changes: Mapping[Any, Any]) -> None:
+        """Merge dictionaries into the groups of their names. Any other value replaces."""
+        self._require_owner(slot)
+        entries = self._merge(slot._entries, changes, ())
+        nbytes = _count_bytes(entries)
+        if slot._budget and nbytes > slot._nbytes:
+            slot._budget.charge(nbytes - slot._nbytes)
+        elif slot._budget:
+            slot._budget.release(slot._nbytes - nbytes)
+        slot._entries, slot._nbytes = entries, nbytes
+
+    def gather(self, slots: Iterable[Slot]) -> list[Entries]:
+        """Each slot's entries, in that order. Nothing is copied, so only read them."""
+        return [self._require_owner(slot)._entries for slot in slots]
+
+    def remove(self, slot: Slot) -> None:
+        with self._lock:
+            self._require_owner(slot)
+            self._slots[slot.index] = None
+            self._free.append(slot.index)
+        if slot._budget:
+            slot._budget.release(slot._nbytes)
+        slot._entries, slot._nbytes = {}, 0
+
+    def _require_owner(self, slot: Slot) -> Slot:
+        if slot.index >= len(self._slots) or self._slots[slot.index] is not slot:
+            raise Conflict(f"request {slot.id!r} does not hold slot {slot.index}; add it again")
+        return slot
+
+    def _merge(self, old: Any, changes: Mapping[Any, Any], group: tuple[str, ...]) -> Entries:
+        merged = dict(old) if isinstance(old, Mapping) else {}
+        for key, value in changes.items():
+            name, *rest = _path(key)
+            change = {tuple(rest): value} if rest else value
+            merged[name] = self._copy(change, (*group, name), merged.get(name))
+        return MappingProxyType(merged)
+
+    def _copy(self, value: Any, path: tuple[str, ...], old: Any = None) -> Any:
+        match value:
+            case None | bool() | int() | float() | str() | bytes() | np.number() | np.bool_():
+                return value
+            case Mapping():
+                return self._merge(old, value, path)
+            case Payload():
+                return _decode(value, ".".join(path))
+            case list() | tuple():
+                items = [self._copy(item, path) for item in value]
+                return items if isinstance(value, list) else tuple(items)
+            case torch.Tensor():
+                stays = any(path[: len(marked)] == marked for marked in self._resident)
+                device = value.device if stays else "cpu"
+                return value.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+            case np.ndarray() if not value.dtype.hasobject:
+                array = value.copy()
+                array.flags.writeable = False
+                return array
+        raise UnsupportedType(
+            f"{'.'.join(path)} cannot hold this {type(value).__name__}; hand on tensors, arrays "
+            "and plain data"
+        )
+
+
+def _path(key: object) -> tuple[str, ...]:
+    names = tuple(key.split(".")) if isinstance(key, str) else key
+    if isinstance(names, tuple) and names and all(n and isinstance(n, str) for n in names):
+        return names
+    raise InvalidInput(f'a key is "name", "group.name" or (group, name), not {reprlib.repr(key)}')
+
+
+def _decode(payload: Payload, name: str) -> torch.Tensor:
+    dtype = _DTYPES.get(str(payload.dtype).removeprefix("torch."))
+    if dtype is None:
+        raise UnsupportedType(
+            f"{name} has the unknown dtype {payload.dtype!r:.80}; use one of {', '.join(_DTYPES)}"
+        )
+    try:
+        data, shape = np.frombuffer(payload.data, np.uint8), tuple(payload.shape)
+        if len(data) != (needed := math.prod(shape) * dtype.itemsize):
+            raise ValueError(f"{shape} of {payload.dtype} is {needed} bytes, not {len(data)}")
+        return RawTensor(dtype, shape, data).copy()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInput(f"{name} cannot be decoded: {error}; send it again") from error
+
+
+def _count_bytes(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(_count_bytes, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(_count_bytes, value))
+    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)
