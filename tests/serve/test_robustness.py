@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,8 +8,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.serve import chaos
-from tests.serve.support import WEATHER, user
+from benchmarks.crowd import Crowd
+from tests.serve.support import WEATHER, PuppetServer, user
 
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(-1e308, 1e308) | st.text(max_size=4),
@@ -69,8 +70,26 @@ def test_one_wrong_value_deep_in_a_good_request_is_never_a_5xx(server, path, bod
 
 
 def test_a_crowd_that_hangs_up_at_random_meets_no_5xx_and_leaks_no_page(tiny_folder, tmp_path):
-    outcomes, _ = chaos.run(tiny_folder, tmp_path, seconds=6)
-    assert outcomes["ok"] and outcomes["hung up"]
+    limits = ["--memory", "1MiB", "--max-queue", 48, "--max-responses", 20, "--keep-turns", 3]
+    storage = ["--store", tmp_path, "--durability", "suspend"]
+    with PuppetServer(tiny_folder, *storage, *limits) as server:
+        crowd = Crowd(server.url, clients=64)
+        asyncio.run(crowd.run(seconds=6))
+        stats = server.wait_for(running=0, queued=0)
+        assert not crowd.failures and "Traceback" not in server.log, (crowd.failures, server.log)
+        assert crowd.outcomes["ok"] and crowd.outcomes["hung up"]
+        assert stats["turns"] and stats["rollbacks"] and stats["spills"]
+
+        # Clients that hung up never learnt their responses' ids, so those are pushed off the shelf.
+        for id in [
+            server.post("/v1/responses", input="", max_output_tokens=1)["id"] for _ in range(20)
+        ]:
+            server.http.delete(f"/v1/responses/{id}").raise_for_status()
+        while sessions := server.get("/v1/sessions?limit=1000")["data"]:
+            for session in sessions:
+                server.http.delete(f"/v1/sessions/{session['id']}").raise_for_status()
+        server.wait_for(resident_bytes=0, resident_sessions=0)
+        assert server.get("/puppet/pages") == 0
 
 
 def test_schemathesis_finds_no_5xx(server, tmp_path):

@@ -1,34 +1,33 @@
-"""64 clients chat, fork and hang up at random under a small budget.
-
-For the full minute: python -m tests.serve.chaos
-"""
+"""Clients that chat, fork, rewind, move sessions and hang up at random. See soak.py."""
 
 import asyncio
 import random
-import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import httpx
-
-from tests.serve.support import PuppetServer, user
-from tests.tiny_models import tiny_llama
-
-CLIENTS = 64
-ARGUMENTS = ["--memory", "1MiB", "--max-queue", 48, "--max-responses", 20, "--keep-turns", 3]
 
 
 class Crowd:
     """Clients draw on one list of sessions and responses, so they also get in each other's way."""
 
-    def __init__(self, http):
-        self.http, self.outcomes, self.failures = http, Counter(), []
+    def __init__(self, url, clients):
+        self.url, self.outcomes, self.failures = url, Counter(), []
         self.sessions, self.responses = [], []
+        self.generators = [random.Random(seed) for seed in range(clients)]
 
-    async def client(self, seed, deadline):
-        rng = random.Random(seed)
+    async def run(self, seconds):
+        """Returns with no request or connection left open. The next run goes on from there."""
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        deadline = time.monotonic() + seconds
+        self.http = httpx.AsyncClient(
+            base_url=self.url, timeout=120, limits=limits, trust_env=False
+        )
+        async with self.http:
+            await asyncio.gather(*[self.client(rng, deadline) for rng in self.generators])
+
+    async def client(self, rng, deadline):
         actions = [self.complete, self.respond, self.turn, self.turn, self.fork, self.manage]
         while time.monotonic() < deadline:
             patience = rng.choice([None, None, None, rng.random() / 20, rng.random()])
@@ -47,7 +46,8 @@ class Crowd:
         return answer
 
     async def complete(self, rng):
-        body = {"messages": user(_text(rng)), "n": rng.randint(1, 3), "max_tokens": 40}
+        messages = [{"role": "user", "content": _text(rng)}]
+        body = {"messages": messages, "n": rng.randint(1, 3), "max_tokens": 40}
         await self.ask("POST", "/v1/chat/completions", json=body | _manner(rng))
 
     async def respond(self, rng):
@@ -85,7 +85,7 @@ class Crowd:
     async def session(self, rng):
         while not self.sessions or rng.random() < 0.15:
             self.remember(await self.ask("POST", "/v1/sessions"))
-        return rng.choice(self.sessions[-CLIENTS:])
+        return rng.choice(self.sessions[-len(self.generators) :])
 
     def remember(self, answer):
         if answer.is_success:
@@ -98,38 +98,3 @@ def _text(rng):
 
 def _manner(rng):
     return {"stream": rng.random() < 0.5, "ignore_eos": True, "seed": rng.randrange(99)}
-
-
-async def _riot(url, seconds):
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    async with httpx.AsyncClient(base_url=url, timeout=120, limits=limits, trust_env=False) as http:
-        crowd, deadline = Crowd(http), time.monotonic() + seconds
-        await asyncio.gather(*[crowd.client(seed, deadline) for seed in range(CLIENTS)])
-    return crowd
-
-
-def run(model, store, seconds):
-    with PuppetServer(model, "--store", store, "--durability", "suspend", *ARGUMENTS) as server:
-        crowd = asyncio.run(_riot(server.url, seconds))
-        stats = server.wait_for(running=0, queued=0)
-        assert not crowd.failures and "Traceback" not in server.log, (crowd.failures, server.log)
-        assert stats["turns"] and stats["rollbacks"] and stats["spills"]
-
-        # Clients that hung up never learnt their responses' ids, so those are pushed off the shelf.
-        for id in [
-            server.post("/v1/responses", input="", max_output_tokens=1)["id"] for _ in range(20)
-        ]:
-            server.http.delete(f"/v1/responses/{id}").raise_for_status()
-        while sessions := server.get("/v1/sessions?limit=1000")["data"]:
-            for session in sessions:
-                server.http.delete(f"/v1/sessions/{session['id']}").raise_for_status()
-        server.wait_for(resident_bytes=0, resident_sessions=0)
-        assert server.get("/puppet/pages") == 0
-    return dict(crowd.outcomes), stats
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        print(f"{CLIENTS} clients for 60 s...", flush=True)
-        print(*run(tiny_llama(Path(folder, "model")), Path(folder, "store"), 60), sep="\n")
-        print("No 5xx, and no page leaked.")
