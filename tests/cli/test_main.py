@@ -1,19 +1,39 @@
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
 from tests.cli.command import SMOLLM, run
 
+EVERY_HELP = """
+import sys, typer
 
-@pytest.mark.parametrize("command", [[], ["chat"], ["demo"], ["serve"], ["sessions"]])
-def test_help_imports_nothing_heavy(command):
-    done = run(*command, "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert done.returncode == 0
-    assert "Usage" in done.stdout
-    assert "typer" in imported
-    assert not imported & {"torch", "numba", "transformers", "fastapi"}
+def show_helps(root, command, *path):
+    root.main([*path, "--help"], prog_name="tenuto", standalone_mode=False)
+    for name, inner in getattr(command, "commands", {}).items():
+        show_helps(root, inner, *path, name)
+
+def packages_after_helps_of(app):
+    root = typer.main.get_command(app)
+    show_helps(root, root)
+    return {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
+
+bare = typer.Typer()
+@bare.command()
+def nothing(number: int = 0): ...
+needed_by_typer = packages_after_helps_of(bare)
+from tenuto.cli import app
+print(*packages_after_helps_of(app) - needed_by_typer, file=sys.stderr)
+"""
+
+
+def test_no_commands_help_imports_more_than_typer_does():
+    done = subprocess.run([sys.executable, "-c", EVERY_HELP], capture_output=True, text=True)
+    assert done.stderr.split() == ["tenuto"]
+    for command in ("chat", "demo", "serve", "sessions", "sessions gc"):
+        assert f"Usage: tenuto {command} " in done.stdout
 
 
 def test_an_error_is_one_line_and_exit_status_one(tmp_path):

@@ -1,10 +1,12 @@
 """`tenuto sessions`: look after a store, with no model loaded."""
 
+from __future__ import annotations
+
 import json
 import re
 from contextlib import closing
 from datetime import datetime
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.filesize import decimal
@@ -12,8 +14,9 @@ from rich.table import Column, Table
 
 from tenuto.cli.terminal import count, note, out, printable
 from tenuto.errors import InvalidInput, NotFound
-from tenuto.store import Head, Listing, Store, inspection
-from tenuto.store.head import head_key
+
+if TYPE_CHECKING:  # The store brings NumPy, which `--help` should not wait for.
+    from tenuto.store import Head, Listing, Store
 
 app = typer.Typer(help="List, show, verify and remove stored sessions.", no_args_is_help=True)
 
@@ -55,6 +58,8 @@ def list_sessions(
 @app.command()
 def show(id: str, store: Location, tenant: Tenant = "", as_json: AsJson = False) -> None:
     """Show a session's model, state and messages."""
+    from tenuto.store import inspection
+
     with _open(store) as opened:
         if (head := opened.read(tenant, id)) is None:
             raise _not_found(id, store)
@@ -92,6 +97,8 @@ def verify(
     tenant: Tenant = "",
 ) -> None:
     """Check every stored byte against its checksum. Exits with 1 if anything is damaged."""
+    from tenuto.store import inspection
+
     with _open(store) as opened:
         keys = _existing(opened, tenant, ids, store) if ids else None
         verdicts = list(inspection.verify(opened, keys))
@@ -139,6 +146,8 @@ def gc(
 
 
 def _open(location: str) -> closing[Store]:
+    from tenuto.store import Store
+
     return closing(Store(location, create=False))
 
 
@@ -147,6 +156,8 @@ def _not_found(id: str, location: str) -> NotFound:
 
 
 def _existing(store: Store, tenant: str, ids: list[str], location: str) -> list[str]:
+    from tenuto.store.head import head_key
+
     keys = {head_key(tenant, id): id for id in ids}
     for key, id in keys.items():
         if store.backend.load(key).data is None:
