@@ -75,8 +75,10 @@ def test_standard_output_holds_the_replies_alone(chat, stored):
     assert "/rewind [N]" in done.stderr
 
 
-def test_a_file_as_people_save_it_just_works(chat, stored):
-    assert chat("\ufeffcafé\r\n\r\n  \r\n//etc\r\n/fork b\r\n last".encode()).exit_code == 0
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_file_as_people_save_it_just_works(chat, stored, encoding):
+    text = "\ufeffcafé\r\n\r\n  \r\n//etc\r\n/fork b\r\n last"
+    assert chat(text.encode(encoding)).exit_code == 0
     assert stored() == {"main": ["café", "/etc"], "b": ["café", "/etc", " last"]}
 
 

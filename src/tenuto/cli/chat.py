@@ -1,6 +1,7 @@
 """`tenuto chat`: its options, and the loop that reads lines."""
 
 import io
+import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ import typer
 from tenuto.cli.conversation import Conversation
 from tenuto.cli.loading import open_chat_engine
 from tenuto.cli.terminal import note, out, printable, report
-from tenuto.errors import TenutoError
+from tenuto.errors import InvalidInput, TenutoError
 
 SAMPLING = "Sampling"
 
@@ -84,9 +85,14 @@ def _converse(conversation: Conversation) -> None:
 
 def _read_piped(conversation: Conversation) -> None:
     """Later lines build on earlier ones, so the first error ends the run."""
-    lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
-    while not conversation.finished and (line := lines.readline()):
-        conversation.handle(line.removesuffix("\n"))
+    piped = io.BufferedReader(sys.stdin.buffer)  # type: ignore[type-var]
+    encoding = json.detect_encoding(piped.peek(4))  # Notepad and PowerShell may save UTF-16.
+    lines = io.TextIOWrapper(piped, encoding=encoding, errors="surrogateescape")
+    try:
+        while not conversation.finished and (line := lines.readline()):
+            conversation.handle(line.removesuffix("\n"))
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"the input is not valid {encoding}; save it as UTF-8") from error
 
 
 def _line_reader() -> Callable[[str], str]:

@@ -1,8 +1,8 @@
 """Who may call: API keys, which are tenants, and the pages that a browser may call from."""
 
-import codecs
 import hashlib
 import ipaddress
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,8 +24,7 @@ def read_keys(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidInput(f"cannot read the keys file {path}: {error.strerror}") from error
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     keys = []
     for number, line in enumerate(text.splitlines(), 1):
         if key := re.sub(r"(^|\s)#.*", "", line).strip():
