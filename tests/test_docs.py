@@ -1,27 +1,167 @@
-"""The examples in the manual run as they stand."""
+"""The examples in the manual run as they stand.
 
+A page is one script: its `python` and `sh` blocks run in order, in one folder and one namespace.
+A block that follows `<!-- not run: REASON -->` is only checked for its syntax and its flags.
+"""
+
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
+
+from tenuto.cli import app
+from tests.example_files import FILES
+from tests.serve.process import Server
 
 ROOT = Path(__file__).resolve().parents[1]
-EXAMPLES = [
-    pytest.param(code, id=f"{page}-{number}")
-    for page in ("README.md", "docs/library.md")
-    for number, code in enumerate(
-        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    )
-]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(<!-- not run: .+ -->\s*)?^( *)```(\w*)\n((?s:.*?))^ *```", re.MULTILINE)
+PORT = re.compile(r'(?:localhost|127\.0\.0\.1)(?::|", )(8000)')
+# These install, download or measure, so they are checked and not run.
+SET_UP = re.compile(r"(pip|make|hf|micromamba|python benchmarks/\S+|python -m pytest|pytest)( |$)")
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_example_runs(code, tmp_path, monkeypatch):
+def blocks_of(page):
+    """The language and code of each example, and whether it is to be run."""
+    for excuse, indent, language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if language in ("python", "sh"):
+            yield language, re.sub(rf"(?m)^{indent}", "", code), not excuse
+        else:
+            assert language in ("", "text", "json", "yaml", "nginx"), f"```{language} is not run"
+
+
+def commands_of(script):
+    command = ""
+    for line in script.replace("\\\n", " ").splitlines(keepends=True):
+        try:
+            words = shlex.split(command := command + line, comments=True)
+        except ValueError:  # A quotation goes on in the next line.
+            continue
+        if words:
+            yield command.strip(), words
+        command = ""
+    assert not command, f"a quotation never ends: {command}"
+
+
+def check(words):
+    """What a command names is there: its flags, extras, targets and scripts."""
+    flags = [word.partition("=")[0] for word in words if re.fullmatch(r"--[\w-]+(=.*)?", word)]
+    match words:
+        case [setting, *rest] if re.match(r"[A-Z_]+=", setting):
+            check(rest)
+        case ["tenuto", *rest]:
+            command = get_command(app)
+            while hasattr(command, "commands") and not rest[0].startswith("-"):
+                command = command.commands[rest.pop(0)]
+            known = {name for each in command.params for name in each.opts + each.secondary_opts}
+            assert set(flags) <= known | {"--help"}
+        case ["pip", "install", *rest]:
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            for extras in re.findall(r"(?:\.|tenuto)\[(.*?)\]", " ".join(rest)):
+                assert set(extras.split(",")) <= project["optional-dependencies"].keys()
+        case ["make", target, *_]:
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        case ["python", script, *_] if script.startswith(("benchmarks/", "examples/")):
+            source = (ROOT / script).read_text()
+            assert [flag for flag in flags if f'"{flag}"' not in source] == []
+
+
+class Reader:
+    """Follows a page as a person would, with its server on a free port in place of 8000."""
+
+    def __init__(self, monkeypatch, stack):
+        self._monkeypatch, self._stack = monkeypatch, stack
+        self._names, self._server = {"__name__": "__main__"}, None
+
+    def python(self, code):
+        exec(self._with_port(code), self._names)
+
+    def sh(self, script):
+        for command, words in commands_of(script):
+            if SET_UP.match(re.sub(r"^([A-Z_]+=\S* +)*", "", command)):
+                continue
+            match words:
+                case ["export", *settings]:
+                    for setting in settings:
+                        self._monkeypatch.setenv(*setting.split("=", 1))
+                case ["tenuto", "serve", *arguments]:
+                    self._stack.close()
+                    where = ("--host", "127.0.0.1", "--port", 0)
+                    self._server = self._stack.enter_context(Server(*arguments, *where, cwd="."))
+                case ["tenuto", *arguments] if not {"|", "<", ">", "&&"} & set(words):
+                    # In this process, which has spent the seconds on imports already.
+                    done = CliRunner().invoke(app, arguments, "/stats\n", catch_exceptions=False)
+                    assert done.exit_code == 0, done.output
+                case _:
+                    self._bash(command)
+
+    def _bash(self, command):
+        if "curl" in command and not shutil.which("curl"):
+            pytest.skip("curl is not installed")
+        script = 'curl() { command curl -sS --fail-with-body "$@"; }\n' + self._with_port(command)
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        done = subprocess.run(
+            ["bash", "-eo", "pipefail", "-c", script],
+            env=os.environ | {"PATH": path},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
+        assert done.returncode == 0, (command, done.stdout, done.stderr)
+
+    def _with_port(self, code):
+        if not PORT.search(code):
+            return code
+        assert self._server, "no block before this one starts a server"
+        port = str(self._server.http.base_url.port)
+        return PORT.sub(lambda address: address[0].replace("8000", port), code)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_name_only_what_exists(page):
+    for language, code, _ in blocks_of(page):
+        if language == "python":
+            compile(code, page.name, "exec")
+        else:
+            for _, words in commands_of(code):
+                check(words)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if re.search(r"```(python|sh)", page.read_text(encoding="utf-8"))],
+    ids=lambda page: page.name,
+)
+def test_examples_run(page, request, tmp_path, monkeypatch):
+    blocks = [(language, code) for language, code, is_run in blocks_of(page) if is_run]
+    everything = "".join(code for _, code in blocks)
+    assert not re.search(r"s3://|ray://|rtsp://|--ray-address", everything), "mark it as not run"
+    for name, write in FILES.items():
+        if name in everything:
+            write(tmp_path / name, request)
     monkeypatch.chdir(tmp_path)
-    exec(code, {"__name__": "__main__"})
+    monkeypatch.setenv("no_proxy", f"localhost,127.0.0.1,{os.environ.get('no_proxy', '')}")
+    with ExitStack() as stack:
+        reader = Reader(monkeypatch, stack)
+        for language, code in blocks:
+            getattr(reader, language)(code)
 
 
 def test_links_between_pages_resolve():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in PAGES:
+        links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+        for target, section in links:
+            file = page.parent / target if target else page
+            assert file.exists(), f"{page.name} links to {target}"
+            if section:
+                headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8").lower())
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert section in anchors, f"{page.name} links to {target}#{section}"

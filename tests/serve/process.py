@@ -9,6 +9,8 @@ from pathlib import Path
 
 import httpx
 
+ROOT = Path(__file__).parents[2]
+
 
 class Server:
     """`with Server(model, "--memory", "8MiB") as server:` gives `server.url` and `server.http`.
@@ -16,13 +18,13 @@ class Server:
     `program` is Python source to run in place of the `tenuto` command, with the same arguments.
     """
 
-    def __init__(self, model, *arguments, program="from tenuto.cli import main; main()"):
+    def __init__(self, model, *arguments, program="from tenuto.cli import main; main()", cwd=ROOT):
         self._folder = tempfile.TemporaryDirectory(prefix="tenuto-test-")
         self._log = Path(self._folder.name) / "log"
         command = [sys.executable, "-c", program, "serve", model, "--port", 0, *arguments]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, cwd=Path(__file__).parents[2]
+                list(map(str, command)), stdout=log, stderr=log, cwd=cwd
             )
         try:
             self.url = self._wait_for_address()
