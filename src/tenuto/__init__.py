@@ -18,11 +18,14 @@ if TYPE_CHECKING:
     from tenuto.api import AsyncEngine, Engine
     from tenuto.engine.aio import AsyncSession
     from tenuto.engine.session import Session
+    from tenuto.media.audio import Audio
+    from tenuto.models.speech.reply import Transcript
     from tenuto.ops.reply import Reply
 
 __all__ = [
     "AsyncEngine",
     "AsyncSession",
+    "Audio",
     "Conflict",
     "ContextOverflow",
     "CorruptSnapshot",
@@ -34,15 +37,18 @@ __all__ = [
     "Session",
     "StoreError",
     "TenutoError",
+    "Transcript",
 ]
 
 # These need torch, which takes seconds to import.
 _LAZY = {
     "AsyncEngine": "tenuto.api",
     "AsyncSession": "tenuto.engine.aio",
+    "Audio": "tenuto.media.audio",
     "Engine": "tenuto.api",
     "Reply": "tenuto.ops.reply",
     "Session": "tenuto.engine.session",
+    "Transcript": "tenuto.models.speech.reply",
 }
 
 

@@ -36,10 +36,16 @@ def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options:
 class Engine(BaseEngine):
     """Holds the sessions of one model: a hub name, a folder or a `tenuto.ops.Model`.
 
+    A chat model hears through `listen`, a Whisper model, and speaks through `voice`, a Piper one.
     Keywords that the engine does not know, such as `kv_dtype` and `device`, go to the model.
     """
 
     def _load_model(self, model: ModelSource, options: dict[str, Any]) -> Model:
+        stages = {name: options.pop(name, None) for name in ("listen", "voice")}
+        if any(stage is not None for stage in stages.values()):
+            from tenuto.models.speech.model import load
+
+            return load(lambda: self._load_model(model, options), **stages)
         if isinstance(model, str | os.PathLike):
             return load_model(model, **options)
         if not isinstance(model, Model):

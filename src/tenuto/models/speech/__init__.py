@@ -1,0 +1,1 @@
+"""Spoken conversation: Whisper, then a chat model, then a Piper voice."""

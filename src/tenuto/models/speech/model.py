@@ -1,0 +1,156 @@
+"""A chat model between a stage that listens and one that speaks. All three are one turn."""
+
+from __future__ import annotations
+
+import os
+import threading
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tenuto.errors import InvalidInput, import_extra
+from tenuto.identity import digest
+from tenuto.models.chat.conversation import TYPICAL_REPLY_TOKENS, ChatState, Conversation, Request
+from tenuto.models.hub import find_folder
+from tenuto.models.speech.question import Question, Recording
+from tenuto.models.speech.reply import SpokenReply, Transcript
+from tenuto.models.speech.speaker import Speaker
+from tenuto.models.speech.voice import Voice
+from tenuto.ops.model import Aside, Model, Turn
+from tenuto.ops.stages import GetScope, Relay
+from tenuto.state import IntermediateBuffer, PagePool
+
+if TYPE_CHECKING:
+    from tenuto.models.speech.whisper import Whisper
+
+KEPT_TRANSCRIPTS = 1024
+SECONDS_PER_TOKEN = 0.35
+"""Only for estimating a turn's memory."""
+
+
+class SpokenRequest(NamedTuple):
+    question: Question
+    options: dict[str, Any]
+    chat: Request
+    """With no text yet for the recordings."""
+    speak: bool
+
+
+class SpeechModel(Model):
+    """A session keeps transcripts and no sound, so its state and identity are the chat's own."""
+
+    def __init__(self, chat: Conversation, whisper: Whisper | None, voice: Voice | None) -> None:
+        self.chat, self.whisper, self.voice = chat, whisper, voice
+        self.listens, self.speaks = whisper is not None, voice is not None
+        self.voice_name = voice.name if voice else None
+        self.cache_groups, self.arithmetic = chat.cache_groups, chat.arithmetic
+        self.cache_device, self.step_tokens = chat.cache_device, chat.step_tokens
+        self.buffer = IntermediateBuffer(whisper.DEVICE_RESIDENT if whisper else ())
+        # A client with no session sends its earlier recordings again in every request.
+        self._transcripts: OrderedDict[bytes, str] = OrderedDict()
+        self._transcripts_lock = threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        """The chat's verbs are this model's too."""
+        return getattr(vars(self).get("chat"), name)
+
+    @property
+    def identity(self) -> Mapping[str, str]:
+        return self.chat.identity
+
+    def new_state(self, pool: PagePool) -> ChatState:
+        return self.chat.new_state(pool)
+
+    def start(self, state: ChatState, /, **settings: Any) -> None:
+        self.chat.start(state, **settings)
+
+    def check_state(self, state: ChatState, /) -> None:
+        self.chat.check_state(state)
+
+    def prepare(self, content: Any, /, **options: Any) -> SpokenRequest:
+        speak = options.pop("speak", None)
+        if not isinstance(speak, bool | None):
+            raise InvalidInput(f"speak must be True or False, not {speak!r:.80}")
+        if speak and not self.speaks:
+            raise InvalidInput("this engine has no voice; start it with voice= a Piper voice")
+        question = Question(content, options.pop("messages", None), listens=self.listens)
+        request = self._chat_request(question, {}, options)
+        return SpokenRequest(question, options, request, self.speaks and speak is not False)
+
+    def turn_bytes(self, request: SpokenRequest, /) -> int:
+        hearing = self.whisper.peak_bytes if self.whisper and request.question.spoken else 0
+        tokens = min(request.chat.options.max_tokens or TYPICAL_REPLY_TOKENS, TYPICAL_REPLY_TOKENS)
+        rate = self.voice.rate if self.voice and request.speak else 0
+        speaking = int(4 * rate * SECONDS_PER_TOKEN * tokens)
+        return max(hearing, self.chat.turn_bytes(request.chat) + speaking)
+
+    def turn(self, state: ChatState, request: SpokenRequest, /) -> Turn[SpokenReply]:
+        scope, options = (yield GetScope()), request.chat.options
+        extra = {"voice.repeatable": options.temperature == 0 or options.seed is not None}
+        slot = self.buffer.add(uuid.uuid4().hex, extra=extra, budget=scope.pool.budget)
+        with Relay(self.buffer, slot) as relay:
+            speaker = Speaker(self.voice if request.speak else None, relay)
+            transcript, asked = None, request.chat
+            if request.question.spoken:
+                transcript, asked = yield from self._listen(relay, request, scope.namespace)
+                yield from speaker.show(Aside(Transcript(transcript)))
+            with closing(self.chat.turn(state, asked)) as answer:
+                reply, audio = yield from speaker.follow(answer)
+        return SpokenReply(**vars(reply), transcript=transcript, audio=audio)
+
+    def _listen(
+        self, relay: Relay, request: SpokenRequest, namespace: bytes
+    ) -> Turn[tuple[str, Request]]:
+        question, texts = request.question, {}
+        for recording in (each for message in question.spoken for each in message):
+            key = digest((namespace, request.chat.options.cache_salt, recording.digest))
+            texts[recording] = yield from self._transcribe(relay, recording, key)
+        transcript = "\n".join(filter(None, map(texts.get, question.spoken[-1])))
+        if not transcript and question.ends_in_speech_alone:
+            raise InvalidInput(
+                "no speech was heard in the audio; check the microphone and its level"
+            )
+        return transcript, self._chat_request(question, texts, request.options)
+
+    def _transcribe(self, relay: Relay, recording: Recording, key: bytes) -> Turn[str]:
+        assert self.whisper
+        text = self._transcripts.get(key)
+        if text is None:
+            parts = []
+            for window in recording.windows:
+                parts.append((yield from self.whisper.transcribe(relay, window)))
+            text = " ".join(filter(None, parts))
+        with self._transcripts_lock:
+            self._transcripts[key] = text
+            self._transcripts.move_to_end(key)
+            if len(self._transcripts) > KEPT_TRANSCRIPTS:
+                self._transcripts.popitem(last=False)
+        return text
+
+    def _chat_request(
+        self, question: Question, texts: Mapping[Recording, str], options: dict[str, Any]
+    ) -> Request:
+        content, messages = question.as_text(texts)
+        return self.chat.prepare(content, messages=messages, **options)
+
+
+def load(load_chat: Callable[[], Model], *, listen: Any, voice: Any) -> SpeechModel:
+    """What can fail quickly comes first."""
+    if not all(isinstance(name, str | os.PathLike | None) for name in (listen, voice)):
+        raise InvalidInput(
+            'listen and voice are names or paths, such as listen="openai/whisper-base" and '
+            'voice="en_US-ljspeech-medium"'
+        )
+    import_extra("av", "speech")
+    piper = None if voice is None else Voice(voice)
+    folder = None if listen is None else find_folder(listen)
+    chat = load_chat()
+    if not isinstance(chat, Conversation):
+        raise InvalidInput(f"listen and voice need a chat model, not a {type(chat).__name__}")
+    if folder is None:
+        return SpeechModel(chat, None, piper)
+    from tenuto.models.speech.whisper import Whisper  # transformers' models take seconds to import.
+
+    return SpeechModel(chat, Whisper(folder, chat.cache_device), piper)

@@ -1,0 +1,138 @@
+"""A Piper voice as stages: a sentence becomes phonemes, and each phrase of those becomes sound."""
+
+import os
+import re
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tenuto.errors import InvalidInput, NotFound, import_extra
+from tenuto.media.audio import Audio
+from tenuto.models.hub import read_json
+from tenuto.models.speech.phonemes import Phonemizer
+from tenuto.ops.model import Turn
+from tenuto.ops.stages import Changes, Relay, Stage
+from tenuto.state.intermediate import Entries
+
+REPOSITORY = "rhasspy/piper-voices"
+LONGEST_PHRASE = 128
+"""Phonemes in one step, which is about eight seconds of speech."""
+PAUSE_SECONDS = 0.2
+
+_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")
+
+
+class Voice:
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        runtime = import_extra("onnxruntime", "speech")
+        path = _find(name)
+        config = read_json(path.with_name(f"{path.name}.json"))
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Threads that spin after a sentence would take their cores from the chat model.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            self.rate = int(config["audio"]["sample_rate"])
+            self._ids: dict[str, list[int]] = config["phoneme_id_map"]
+            self._has_speakers = config["num_speakers"] > 1
+            scales = [
+                config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")
+            ]
+            language = str(config["espeak"]["voice"])
+            if config.get("phoneme_type", "espeak") != "espeak":
+                raise ValueError("its phonemes are not eSpeak's")
+            self._network = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except Exception as error:
+            raise InvalidInput(
+                f"cannot load {path} as a Piper voice ({error!r:.200}); name another"
+            ) from error
+        self.name = path.stem
+        self._scales = np.array(scales, np.float32)
+        self._phonemize = Phonemizer(language)
+        self._spelling = Stage(self._spell, 2)
+
+    def phrases(self, relay: Relay, sentence: str) -> Turn[list[str]]:
+        """The sentence's phonemes, in parts that are short enough for a step."""
+        relay.update({"voice.sentence": sentence})
+        return list((yield from relay.run(self._spelling))["voice"]["phrases"])
+
+    def speak(self, relay: Relay, phrase: str) -> Turn[Audio]:
+        """The phrase's sound, which also stays in the buffer for `spoken`."""
+        relay.update({"voice.phrase": phrase})
+        sounds = (yield from relay.run(Stage(self._synthesize, 64 + len(phrase))))["sounds"]
+        return Audio(sounds[str(len(sounds) - 1)], self.rate)
+
+    def spoken(self, relay: Relay, phrases: int) -> Audio:
+        """The turn's first phrases as one sound."""
+        sounds = [relay.entries["sounds"][str(index)] for index in range(phrases)]
+        return Audio(np.concatenate([np.zeros(0, np.float32), *sounds]), self.rate)
+
+    def _spell(self, batch: list[Entries]) -> list[Changes]:
+        spelt = self._phonemize([each["voice"]["sentence"] for each in batch])
+        return [{"voice.phrases": _pack(clauses)} for clauses in spelt]
+
+    def _synthesize(self, batch: list[Entries]) -> list[Changes]:
+        # One by one, since the network does not say where each sound of a padded batch ends.
+        return [
+            {f"sounds.{len(each.get('sounds', ()))}": self._sound(each["voice"])} for each in batch
+        ]
+
+    def _sound(self, entries: Entries) -> np.ndarray:
+        phrase, ids = entries["phrase"], self._ids
+        symbols = "_".join(["^", *filter(ids.__contains__, phrase), "$"])
+        tokens = np.array([[token for symbol in symbols for token in ids[symbol]]], np.int64)
+        inputs = {
+            "input": tokens,
+            "input_lengths": np.array([tokens.size], np.int64),
+            # The network draws its own noise and takes no seed, so only no noise is repeatable.
+            "scales": self._scales * np.float32([0, 1, 0] if entries["repeatable"] else 1),
+        }
+        if self._has_speakers:
+            inputs["sid"] = np.zeros(1, np.int64)
+        samples = self._network.run(None, inputs)[0].ravel()
+        return np.pad(samples, (0, int(PAUSE_SECONDS * self.rate)))
+
+
+def _pack(clauses: list[str]) -> list[str]:
+    """As many whole clauses to a phrase as fit. A longer clause is cut between words."""
+    phrases: list[str] = []
+    for part in (part for clause in clauses for part in textwrap.wrap(clause, LONGEST_PHRASE)):
+        if phrases and len(phrases[-1]) + len(part) < LONGEST_PHRASE:
+            phrases[-1] += f" {part}"
+        else:
+            phrases.append(part)
+    return phrases
+
+
+def _find(name: str | os.PathLike[str]) -> Path:
+    """An .onnx file as it is; for a voice's name, the cached copy, downloaded if there is none."""
+    if Path(name).expanduser().is_file():
+        return Path(name).expanduser()
+    match = _NAME.fullmatch(name) if isinstance(name, str) else None
+    if match is None:
+        raise NotFound(
+            f"there is no voice {os.fspath(name)!r:.200}; name a Piper voice, such as "
+            "en_US-ljspeech-medium, or its .onnx file"
+        )
+    from huggingface_hub import hf_hub_download
+
+    locale, language, speaker, quality = match.groups()
+    file = f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"
+
+    def fetch(cached: bool) -> Path:
+        hf_hub_download(REPOSITORY, f"{file}.json", local_files_only=cached)
+        return Path(hf_hub_download(REPOSITORY, file, local_files_only=cached))
+
+    with suppress(Exception):
+        return fetch(cached=True)
+    try:
+        return fetch(cached=False)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise NotFound(
+            f"{REPOSITORY} on the Hugging Face hub would not give the voice {name!r} ({cause}); "
+            "check the name and your connection"
+        ) from error
