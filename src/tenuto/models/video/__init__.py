@@ -1,0 +1,1 @@
+"""Video chat: a vision tower in front of a chat model."""
