@@ -1,5 +1,6 @@
 """Starts an engine for a command that chats."""
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 from tenuto.cli.terminal import note
@@ -9,9 +10,20 @@ if TYPE_CHECKING:
     from tenuto.api import Engine
 
 
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+_NOTES = _Notes()
+
+
 def open_chat_engine(model: str, **options: Any) -> "Engine":
     """Options that are None keep the engine's defaults."""
     note(f"Loading {model}")
+    log = logging.getLogger("tenuto.models")  # It says which path the model takes, and why.
+    log.setLevel(logging.INFO)
+    log.addHandler(_NOTES)
     from tenuto.api import Engine
     from tenuto.models.chat.conversation import Conversation
 

@@ -31,6 +31,7 @@ class Recipe:
 
     def start_log(self) -> logging.Logger:
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("tenuto.models").setLevel(logging.INFO)
         log = logging.getLogger("tenuto.serve")
         log.setLevel(logging.DEBUG if self.verbose else logging.INFO)
         return log
