@@ -9,6 +9,7 @@ from tenuto.cli import sessions
 from tenuto.cli.chat import chat
 from tenuto.cli.demo import demo
 from tenuto.cli.serve import serve
+from tenuto.cli.talk import talk
 from tenuto.cli.terminal import report
 from tenuto.errors import TenutoError
 
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(chat)
+app.command()(talk)
 app.command()(serve)
 app.add_typer(sessions.app, name="sessions")
 

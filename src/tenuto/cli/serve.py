@@ -22,6 +22,10 @@ def serve(
         list[str] | None, Option(help="A site whose pages may call this server. Repeatable.")
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in answers.")] = None,
+    listen: Annotated[
+        str | None, Option(metavar="MODEL", help="A Whisper model, to take spoken questions.")
+    ] = None,
+    voice: Annotated[str | None, Option(help="A Piper voice, to speak answers.")] = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="DreamZero's template and negative prompt (JSON).")
     ] = None,
@@ -66,6 +70,8 @@ def serve(
     engine_options = {
         "store": store,
         "memory": memory,
+        "listen": listen,
+        "voice": voice,
         "prompts": prompts,
         "dtype": dtype,
         "schedule": schedule,

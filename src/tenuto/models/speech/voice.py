@@ -1,5 +1,6 @@
 """A Piper voice as stages: a sentence becomes phonemes, and each phrase of those becomes sound."""
 
+import math
 import os
 import re
 import textwrap
@@ -18,8 +19,8 @@ from tenuto.ops.stages import Changes, Relay, Stage
 from tenuto.state.intermediate import Entries
 
 REPOSITORY = "rhasspy/piper-voices"
-LONGEST_PHRASE = 128
-"""Phonemes in one step, which is about eight seconds of speech."""
+LONGEST_PHRASE = 100
+"""Phonemes in one step, which is about six seconds of speech."""
 PAUSE_SECONDS = 0.2
 
 _NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")
@@ -62,7 +63,7 @@ class Voice:
     def speak(self, relay: Relay, phrase: str) -> Turn[Audio]:
         """The phrase's sound, which also stays in the buffer for `spoken`."""
         relay.update({"voice.phrase": phrase})
-        sounds = (yield from relay.run(Stage(self._synthesize, 64 + len(phrase))))["sounds"]
+        sounds = (yield from relay.run(Stage(self._synthesize, 2 * len(phrase))))["sounds"]
         return Audio(sounds[str(len(sounds) - 1)], self.rate)
 
     def spoken(self, relay: Relay, phrases: int) -> Audio:
@@ -93,18 +94,25 @@ class Voice:
         if self._has_speakers:
             inputs["sid"] = np.zeros(1, np.int64)
         samples = self._network.run(None, inputs)[0].ravel()
-        return np.pad(samples, (0, int(PAUSE_SECONDS * self.rate)))
+        pause = PAUSE_SECONDS if phrase[-1] in ".!?" else 0
+        return np.pad(samples, (0, int(pause * self.rate)))
 
 
 def _pack(clauses: list[str]) -> list[str]:
-    """As many whole clauses to a phrase as fit. A longer clause is cut between words."""
+    """As many whole clauses to a phrase as fit."""
     phrases: list[str] = []
-    for part in (part for clause in clauses for part in textwrap.wrap(clause, LONGEST_PHRASE)):
+    for part in (part for clause in clauses for part in _cut(clause)):
         if phrases and len(phrases[-1]) + len(part) < LONGEST_PHRASE:
             phrases[-1] += f" {part}"
         else:
             phrases.append(part)
     return phrases
+
+
+def _cut(clause: str) -> list[str]:
+    """Between words, into parts of like length: a last word on its own would sound odd."""
+    parts = math.ceil(len(clause) / LONGEST_PHRASE)
+    return textwrap.wrap(clause, min(len(clause) // parts + 15, LONGEST_PHRASE))
 
 
 def _find(name: str | os.PathLike[str]) -> Path:

@@ -25,6 +25,8 @@ LAYER_COST = 96
 # Whisper's own test for a window with no speech, whose text is then made up.
 NO_SPEECH_PROBABILITY = 0.6
 DOUBTFUL_LOGPROB = -1.0
+SURELY_NO_SPEECH = 0.85
+"""Faint noise passes that test as a confident "you"."""
 
 
 class Whisper:
@@ -67,10 +69,19 @@ class Whisper:
         relay.update({"features": samples})
         for stage in self._encoding:
             yield from relay.run(stage)
+        tokens = yield from self._write(relay)
+        relay.update({"whisper": None})
+        decode = self._processor.tokenizer.decode
+        return str(
+            decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        ).strip()
 
+    def _write(self, relay: Relay) -> Turn[list[int]]:
         settings = self._settings
         logits = yield from self._feed(relay, settings.decoder_start_token_id)
         no_speech = float(logits.softmax(0)[self._no_speech])
+        if no_speech > SURELY_NO_SPEECH:
+            return []
         prompt = self._prompt(logits)
         for token in prompt:
             logits = yield from self._feed(relay, token)
@@ -87,10 +98,8 @@ class Whisper:
             logprobs.append(float(logits.log_softmax(0)[tokens[-1]]))
             if tokens[-1] == settings.eos_token_id:
                 break
-        relay.update({"whisper": None})
-        if no_speech > NO_SPEECH_PROBABILITY and fmean(logprobs) < DOUBTFUL_LOGPROB:
-            return ""
-        return str(self._processor.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
+        made_up = no_speech > NO_SPEECH_PROBABILITY and fmean(logprobs) < DOUBTFUL_LOGPROB
+        return [] if made_up else tokens
 
     def _prompt(self, logits: Tensor) -> list[int]:
         """What follows the start token, whose logits tell the language."""

@@ -1,0 +1,96 @@
+"""`tenuto talk`: a recorded question in, a spoken answer out."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tenuto.cli.terminal import count, note, printable
+from tenuto.errors import InvalidInput, NotFound
+
+if TYPE_CHECKING:
+    from tenuto import Audio, Engine, Session
+
+SYSTEM = "You are a voice assistant. Answer in one or two short, plain sentences."
+
+
+def talk(
+    question: Annotated[Path, Argument(help="A recording, such as WAV, MP3 or Ogg.")],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The answer's file: .wav, .mp3, .ogg, .flac or .aac.")
+    ] = Path("answer.wav"),
+    model: Annotated[
+        str, Option(help="The chat model: a Hugging Face name or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-360M-Instruct",
+    listen: Annotated[str, Option(help="The Whisper model.")] = "openai/whisper-base",
+    voice: Annotated[
+        str, Option(help="A Piper voice's name or .onnx file.")
+    ] = "en_US-ljspeech-medium",
+    system: Annotated[str | None, Option(help="The system prompt of a new session.")] = None,
+    store: Annotated[str | None, Option(help="Keep sessions in this folder or s3:// URL.")] = None,
+    session: Annotated[str, Option(help="The session to start or resume.")] = "main",
+    memory: Annotated[str | None, Option(help="The budget for state, such as 2GiB.")] = None,
+    weights: Annotated[
+        str | None, Option(help="int8 to quantise; otherwise the checkpoint's precision.")
+    ] = None,
+    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.3,
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
+    seed: Annotated[int | None, Option(help="Makes the answer repeatable.")] = None,
+) -> None:
+    """Answer a recorded question aloud. The answer's text goes to standard output."""
+    from tenuto.media.audio import format_for, read_audio
+
+    # What can fail quickly comes before the models, which take a while.
+    format_for(output)
+    recording = read_audio(question)
+    if not output.parent.is_dir() or output.is_dir():
+        raise InvalidInput(f"cannot write {output}; name a file in a folder that exists")
+    if output.exists() and output.samefile(question):
+        raise InvalidInput(f"the answer would overwrite {question}; give -o another name")
+    note(f"Loading {listen}, {model} and {voice}")
+    from tenuto.api import Engine
+
+    settings: dict[str, Any] = {"store": store, "memory": memory, "weights": weights}
+    given = {name: value for name, value in settings.items() if value is not None}
+    options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    with Engine(model, listen=listen, voice=voice, **given) as engine:
+        chat = _open(engine, session, system)
+        turns = chat.turns
+        try:
+            audio = _answer(chat, recording, {"top_p": 0.9, "repetition_penalty": 1.1, **options})
+            audio.save(output)
+        except BaseException:
+            if chat.turns > turns:  # No one has heard that answer.
+                chat.rewind(to=turns)
+            raise
+    note(f"Wrote {audio.seconds:.1f} s of speech to {output}")
+
+
+def _open(engine: Engine, id: str, system: str | None) -> Session:
+    """The default prompt is only for a new session: one that exists keeps its own."""
+    with suppress(NotFound):
+        return engine.session(id, create=False, system=system)
+    return engine.session(id, system=SYSTEM if system is None else system)
+
+
+def _answer(chat: Session, recording: Audio, options: dict[str, Any]) -> Audio:
+    from tenuto import Transcript
+
+    note(f"Listening to {recording.seconds:.1f} s of audio")
+    with chat.stream(recording, **options) as stream:
+        for event in stream.events():
+            if isinstance(event, Transcript):
+                note(f"Heard: {event.text}")
+            elif isinstance(event, str):
+                sys.stdout.write(printable(event))
+                sys.stdout.flush()
+    print(flush=True)
+    if stream.reply.finish_reason == "length":
+        tokens = count(stream.reply.usage.completion_tokens, "token")
+        note(f"Cut off after {tokens}, by --max-tokens or the end of the context.")
+    audio: Audio = stream.reply.audio
+    return audio
