@@ -21,8 +21,8 @@ def packages_after_helps_of(app):
     return {name.partition(".")[0] for name in sys.modules} - sys.stdlib_module_names
 
 bare = typer.Typer()
-@bare.command()
-def nothing(number: int = 0): ...
+bare.command("one")(lambda: None)
+bare.command("two")(lambda: None)
 needed_by_typer = packages_after_helps_of(bare)
 from tenuto.cli import app
 print(*packages_after_helps_of(app) - needed_by_typer, file=sys.stderr)
@@ -31,7 +31,7 @@ print(*packages_after_helps_of(app) - needed_by_typer, file=sys.stderr)
 
 def test_no_commands_help_imports_more_than_typer_does():
     done = subprocess.run([sys.executable, "-c", EVERY_HELP], capture_output=True, text=True)
-    assert done.stderr.split() == ["tenuto"]
+    assert done.stderr.strip() == "tenuto"
     for command in ("chat", "demo", "serve", "sessions", "sessions gc"):
         assert f"Usage: tenuto {command} " in done.stdout
 
