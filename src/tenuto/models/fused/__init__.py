@@ -4,8 +4,9 @@ from pathlib import Path
 
 import torch
 
-from tenuto.errors import InvalidInput
+from tenuto.errors import InvalidInput, import_extra
 from tenuto.kernels.batch import Decoder
+from tenuto.memory.devices import CPU, choose_device
 from tenuto.models.fused.checkpoint import Checkpoint
 from tenuto.models.fused.settings import NotFusable
 
@@ -13,21 +14,30 @@ __all__ = ["Checkpoint", "NotFusable", "load_decoder"]
 
 
 def load_decoder(
-    folder: Path, *, kv_dtype: torch.dtype, weights: str = "auto", device: str = "cpu"
+    folder: Path,
+    *,
+    kv_dtype: torch.dtype,
+    weights: str = "auto",
+    device: str = "cpu",
+    cuda_graphs: bool = False,
 ) -> tuple[Decoder, dict[str, str]]:
-    """The decoder, and what identifies it: its weights' content, its settings and its dtypes."""
+    """The decoder, and what identifies it on any device: its weights, settings and dtypes."""
     if weights not in ("auto", "int8"):
         raise InvalidInput(f'weights must be "auto" or "int8", not {weights!r}')
-    checkpoint = Checkpoint(folder)
-    decoder = _decoder_on(device, checkpoint, kv_dtype, int8=weights == "int8")
-    dtypes = f"kv={str(kv_dtype).removeprefix('torch.')} weights={weights}"
-    return decoder, checkpoint.identity() | {"dtype": dtypes}
-
-
-def _decoder_on(device: str, checkpoint: Checkpoint, kv_dtype: torch.dtype, int8: bool) -> Decoder:
-    """Each device's compiler is slow to import, so only the one in use is."""
-    if device == "cpu":
+    if not isinstance(cuda_graphs, bool):
+        raise InvalidInput(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
+    checkpoint, chosen = Checkpoint(folder), choose_device(device)
+    shape, read = checkpoint.architecture, checkpoint.read
+    decoder: Decoder
+    # Each device's compiler is slow to import, so only the one in use is.
+    if chosen == CPU:
         from tenuto.kernels.cpu.decoder import FusedDecoder
 
-        return FusedDecoder(checkpoint.architecture, checkpoint.read, kv_dtype, int8=int8)
-    raise InvalidInput(f'device must be "cpu", not {device!r}')
+        decoder = FusedDecoder(shape, read, kv_dtype, int8=weights == "int8")
+    elif weights == "int8":
+        raise InvalidInput('weights="int8" is for the CPU; leave it out, or use device="cpu"')
+    else:
+        cuda = import_extra("tenuto.kernels.cuda.decoder", "cuda")
+        decoder = cuda.CudaDecoder(shape, read, kv_dtype, chosen, graphs=cuda_graphs)
+    dtypes = f"kv={str(kv_dtype).removeprefix('torch.')} weights={weights}"
+    return decoder, checkpoint.identity() | {"dtype": dtypes}
