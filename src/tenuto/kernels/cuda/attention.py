@@ -16,7 +16,7 @@ from torch import Tensor
 from tenuto.kernels.architecture import Architecture
 from tenuto.kernels.cuda import plan
 from tenuto.kernels.cuda.plan import Plan
-from tenuto.kernels.cuda.rows import TILE, padded, programs
+from tenuto.kernels.cuda.rows import OPTIONS, TILE, padded, programs
 from tenuto.memory.layout import PAGE_TOKENS
 
 MAX_SPLITS = 16
@@ -67,13 +67,13 @@ class Attention:
             pages.plane, pages.planes, shape.query_scale * math.log2(math.e),
             KV_HEADS=shape.kv_heads, GROUP=self._group, DIM=shape.head_dim,
             ROWS=max(_SMALLEST_SIDE, padded(sizes.block_tokens * self._group)),
-            COLUMNS=self._columns, num_stages=self._stages,
+            COLUMNS=self._columns, num_stages=self._stages, **OPTIONS,
         )  # fmt: skip
         if splits > 1:
             each = max(1, 2 * TILE // (MAX_SPLITS * self._columns))
             _merge[(programs(units, each),)](
                 parts, weights, out, units, splits,
-                DIM=shape.head_dim, UNITS=each, SPLITS=MAX_SPLITS, COLUMNS=self._columns,
+                DIM=shape.head_dim, UNITS=each, SPLITS=MAX_SPLITS, COLUMNS=self._columns, **OPTIONS,
             )  # fmt: skip
         return out
 
@@ -112,9 +112,10 @@ def _attend(
         )  # fmt: skip
     share = tl.cdiv(tl.maximum(end - lowest // _PAGE, 0), splits)
     begin = lowest // _PAGE + split * share
+    end = tl.minimum(begin + share, end)
     best, total, mixed = _sweep(
         best, total, mixed, query, keys,
-        tables + tl.load(sight + _LATEST_PAGES) + plane, planes, begin, tl.minimum(begin + share, end),
+        tables + tl.load(sight + _LATEST_PAGES) + plane, planes, begin, end,
         lowest, highest, lows, positions, scale, KV_HEADS, DIM, COLUMNS,
     )  # fmt: skip
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tenuto.kernels.architecture import Architecture, Rope
 from tenuto.kernels.cuda import plan
 from tenuto.kernels.cuda.attention import Pages
-from tenuto.kernels.cuda.rows import TILE, inverse_rms, padded, programs
+from tenuto.kernels.cuda.rows import OPTIONS, TILE, inverse_rms, padded, programs
 from tenuto.memory.layout import PAGE_TOKENS
 
 _PAGE, _FIELDS = tl.constexpr(PAGE_TOKENS), tl.constexpr(plan.SIGHT_FIELDS)
@@ -48,6 +48,7 @@ def rotate_and_store(
         qkv, gains, turns, pages.sights, pages.tables, pages.slab, queries,
         count, pages.plane, pages.planes, float(shape.norm_eps),
         HEADS=shape.heads, KV_HEADS=shape.kv_heads, DIM=shape.head_dim, UNITS=units, PAIRS=pairs,
+        **OPTIONS,
     )  # fmt: skip
     return queries
 

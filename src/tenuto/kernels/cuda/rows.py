@@ -7,6 +7,8 @@ from torch import Tensor
 
 TILE = 2048
 """About how many numbers one program takes."""
+OPTIONS = {"enable_fp_fusion": True}
+"""For every launch, since the default differs between Triton's versions."""
 
 
 def padded(size: int) -> int:
@@ -31,7 +33,7 @@ def add_and_norm(
     out, rows = torch.empty_like(x, dtype=dtype), max(1, TILE // padded(width))
     _add_and_norm[(programs(count, rows),)](
         x, branch, branch_gain, gain, out, count, eps,
-        WIDTH=width, ROWS=rows, COLUMNS=padded(width), num_warps=8,
+        WIDTH=width, ROWS=rows, COLUMNS=padded(width), num_warps=8, **OPTIONS,
     )  # fmt: skip
     return out
 
@@ -40,8 +42,9 @@ def gate(both: Tensor, activation: str) -> Tensor:
     """[tokens, gate then up] to the activated gate times up."""
     out = both.new_empty(len(both), both.shape[1] // 2)
     _gate[(programs(out.numel(), TILE),)](
-        both, out, len(out), WIDTH=out.shape[1], GELU=activation == "gelu_tanh", BLOCK=TILE
-    )
+        both, out, len(out),
+        WIDTH=out.shape[1], GELU=activation == "gelu_tanh", BLOCK=TILE, **OPTIONS,
+    )  # fmt: skip
     return out
 
 
