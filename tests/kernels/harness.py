@@ -5,6 +5,7 @@ import random
 import numpy as np
 import torch
 
+from tenuto.kernels.architecture import PROJECTIONS
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.reference import ReferenceDecoder
 from tenuto.memory.layout import PAGE_TOKENS, Arena
@@ -22,26 +23,36 @@ ODD = {
 
 
 class Pages:
+    """One table serves every cache group."""
+
     def __init__(self, decoder, capacity=64):
         self.decoder = decoder
-        self.arena = Arena(decoder.cache_groups[0], capacity)
-        self.arena.flat.fill_(torch.nan)
+        self.arenas = [Arena(group, capacity) for group in decoder.cache_groups]
+        self.arena = self.arenas[0]
+        for arena in self.arenas:
+            arena.flat.fill_(torch.nan)
         self._free = random.Random(0).sample(range(capacity), capacity)
 
     def table(self, tokens):
         return [self._free.pop() for _ in range(-(-tokens // PAGE_TOKENS))]
 
+    def release(self, page):
+        self._free.append(page)
+
+    def tables(self, tokens):
+        return [self.table(tokens)] * len(self.arenas)
+
     def step(self, *segments):
-        return self.decoder.step([self.arena], segments)
+        return self.decoder.step(self.arenas, segments)
 
-    def last(self, tokens):
+    def last(self, tokens, **options):
         """The logits after a whole prompt, read alone."""
-        return self.step(Segment(tokens, 0, [self.table(len(tokens))], True))[0]
+        return self.step(Segment(tokens, 0, self.tables(len(tokens)), True, **options))[0]
 
-    def every(self, tokens):
+    def every(self, tokens, **options):
         """The logits after each token, from one batch of a segment a token."""
-        tables = [self.table(len(tokens))]
-        return self.step(*(Segment([token], i, tables, True) for i, token in enumerate(tokens)))
+        tables = self.tables(len(tokens))
+        return self.step(*(Segment([t], i, tables, True, **options) for i, t in enumerate(tokens)))
 
 
 def reference(folder, kv_dtype=torch.float32):
@@ -60,3 +71,48 @@ def bits(logits):
 
 def error(logits, expected):
     return np.abs(logits.values - expected.values).max()
+
+
+def random_lora(folder, rank=3, roles=PROJECTIONS, seed=0):
+    shape, generator = Checkpoint(folder).architecture, torch.Generator().manual_seed(seed)
+
+    def pair(outputs, inputs):
+        a = torch.randn(rank, inputs, generator=generator) / inputs**0.5
+        return a, torch.randn(outputs, rank, generator=generator) / rank**0.5 / 2
+
+    return {(role, i): pair(*shape.shape(role)) for role in roles for i in range(shape.layers)}
+
+
+class Stream:
+    """One sequence, which poisons and reuses each page as soon as it can no longer see it."""
+
+    def __init__(self, pages, tokens, start=0, **options):
+        self.pages, self.tokens, self.options = pages, tokens, options
+        self.start = self.seen = start
+        self.held = [{} for _ in pages.arenas]
+
+    @property
+    def left(self):
+        return self.start + len(self.tokens) - self.seen
+
+    def next(self, count, wants_logits=True):
+        tokens = self.tokens[self.seen - self.start :][:count]
+        segment = Segment(tokens, self.seen, [], wants_logits, **self.options)
+        for arena, held in zip(self.pages.arenas, self.held, strict=True):
+            first, low = segment.sight(arena.group, self.seen)
+            for index in [i for i in held if first <= i * PAGE_TOKENS <= low - PAGE_TOKENS]:
+                arena.keys[held[index]] = arena.values[held[index]] = torch.nan
+                self.pages.release(held.pop(index))
+            if arena.group.window and (page := held.get(low // PAGE_TOKENS)) is not None:
+                arena.keys[page, ..., : low % PAGE_TOKENS] = torch.nan
+                arena.values[page, :, :, : low % PAGE_TOKENS] = torch.nan
+            for index in range(self.seen // PAGE_TOKENS, -(-segment.end // PAGE_TOKENS)):
+                if index not in held:
+                    (held[index],) = self.pages.table(1)
+            segment.tables.append(list(held.values()))
+        self.seen = segment.end
+        return segment
+
+    def finish(self, count):
+        """The logits after each slice of `count` tokens."""
+        return [self.pages.step(self.next(count))[0] for _ in range(-(-self.left // count))]

@@ -36,13 +36,6 @@ def decoder(request, folder):
     return load_decoder(folder, kv_dtype=torch.float16, weights=request.param)[0]
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_any_shape_matches_the_reference(tmp_path, shape, dtype):

@@ -1,5 +1,6 @@
 """Rotary attention over pages, read and written in place."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,12 +28,21 @@ BLOCK_ROWS = 24
 
 _PAGES_AHEAD = 2
 
-TOKEN, POSITION, TABLE = range(3)
-"""The columns that describe a token: its id, its position, and where its page table starts."""
+LAST, BLIND, FIRSTS, FIRST_TABLE, TABLE = range(5)
+"""A token's view: the pages that it sees, side by side, as if none had been left out between.
+
+It sits at row LAST of these, and does not see the first BLIND rows. If a window has left a gap,
+FIRSTS pages come before it. Those are listed from FIRST_TABLE, and the others as if from TABLE.
+"""
+
+OWN, GAPLESS = range(2)
+"""A token's two rotations: at its position, and at LAST, for the pages before a gap."""
+
+_FIRST_KEYS, _KEYS, _VALUES = np.arange(3)
 
 
 class Cache(NamedTuple):
-    """An arena, and the batch's page tables end to end."""
+    """An arena, the batch's page tables end to end, and each token's view of them."""
 
     address: int
     format: int
@@ -41,6 +51,17 @@ class Cache(NamedTuple):
     heads: int
     head_dim: int
     tables: Integers
+    views: Integers
+
+
+class Heads(NamedTuple):
+    """Each token's heads of queries, of keys and of values, before they are rotated."""
+
+    qkv: Floats
+    queries: int
+    turns: Floats
+    """[OWN or GAPLESS, token]: cosines, then sines."""
+    query_scale: float
 
 
 class Queries(NamedTuple):
@@ -48,6 +69,31 @@ class Queries(NamedTuple):
 
     rows: Integers
     cuts: Integers
+    adapted: Integers
+    """Where each adapter's tokens begin, and where the last one's end."""
+
+
+@kernel
+def find_turns(
+    team: Member, cache: Cache, positions: Integers, rope: tuple[Floats, float, int], out: Floats
+) -> None:
+    frequencies, amplitude, context = rope
+    for row in deal(team, len(positions)):
+        for kind in range(2 if cache.views[row, FIRSTS] else 1):
+            position = positions[row] if kind == OWN else cache.views[row, LAST]
+            for i in range(len(frequencies)):
+                exact = position * np.float64(frequencies[i])
+                angle = np.float32(exact if position < context else exact % math.tau)
+                out[kind, row, i] = math.cos(angle) * amplitude
+                out[kind, row, len(frequencies) + i] = math.sin(angle) * amplitude
+
+
+@kernel
+def _page(cache: Cache, token: int, index: int) -> int:
+    """Where a page of a token's view lies in the arena."""
+    table = FIRST_TABLE if index < cache.views[token, FIRSTS] else TABLE
+    page: int = cache.tables[cache.views[token, table] + index]
+    return page * cache.page_bytes
 
 
 @kernel
@@ -63,7 +109,7 @@ def _locate(cache: Cache, plane: int) -> tuple[int, int, int]:
 def _rotate(
     qkv: Floats, row: int, head: int, dim: int, turns: Floats, scale: float, out: Floats
 ) -> None:
-    """`turns` holds cosines, then sines. Up to a vector past the head's end is overwritten."""
+    """Up to a vector past the head's end is overwritten."""
     half, start = dim // 2, head * dim
     for i in range(0, half, LANES):
         first, second = load(qkv, row, start + i), load(qkv, row, start + half + i)
@@ -76,97 +122,98 @@ def _rotate(
 
 
 @kernel
-def remember(
-    team: Member,
-    cache: Cache,
-    layer: int,
-    tokens: Integers,
-    qkv: Floats,
-    heads: int,
-    turns: Floats,
-    scratch: Floats,
-) -> None:
+def remember(team: Member, cache: Cache, layer: int, heads: Heads, scratch: Floats) -> None:
     """Write each token's rotated keys and its values into its page."""
-    dim = cache.head_dim
-    for task in deal(team, cache.heads * len(tokens)):
-        head, row = task // len(tokens), task % len(tokens)
-        index, slot = tokens[row, POSITION] // WIDTH, tokens[row, POSITION] % WIDTH
-        page = cache.tables[tokens[row, TABLE] + index] * cache.page_bytes
+    dim, tokens, qkv = cache.head_dim, len(cache.views), heads.qkv
+    for task in deal(team, cache.heads * tokens):
+        head, row = task // tokens, task % tokens
+        last = cache.views[row, LAST]
+        page, slot = _page(cache, row, last // WIDTH), last % WIDTH
         keys, values, size = _locate(cache, layer * cache.heads + head)
-        _rotate(qkv, row, heads + head, dim, turns, 1.0, scratch[0])
+        _rotate(qkv, row, heads.queries + head, dim, heads.turns[OWN], 1.0, scratch[0])
         for i in range(dim):
             write_number(keys + page + (i * WIDTH + slot) * size, cache.format, scratch[0, i])
-            value = qkv[row, (heads + cache.heads + head) * dim + i]
+            value = qkv[row, (heads.queries + cache.heads + head) * dim + i]
             write_number(values + page + (slot * dim + i) * size, cache.format, value)
 
 
 @kernel
-def _soften(scores: Floats, row: int, seen: int) -> float:
-    """Turn scores[row, :seen] into weights and zero the rest of their page; return their sum."""
-    top, total = row_max(scores, row, seen), spread(0)
-    for i in range(0, (seen + WIDTH - 1) // WIDTH * WIDTH, LANES):
-        weights = keep_first(seen - i, exp(load(scores, row, i) - top), 0)
+def _soften(scores: Floats, row: int, blind: int, end: int) -> float:
+    """Turn scores[row, blind:end] into weights, zero the rest of their pages; return the sum."""
+    for i in range(blind):
+        scores[row, i] = -math.inf
+    top, total = row_max(scores, row, end), spread(0)
+    for i in range(0, (end + WIDTH - 1) // WIDTH * WIDTH, LANES):
+        weights = keep_first(end - i, exp(load(scores, row, i) - top), 0)
+        if i < blind:
+            weights = keep_first(blind - i, 0, weights)
         store(scores, row, i, weights)
         total = total + weights
     return lane_sum(total)  # type: ignore[no-any-return]
 
 
 @kernel
-def _visits(cache: Cache, tokens: Integers, block: Integers) -> Iterator[tuple[int, ...]]:
+def _visits(cache: Cache, block: Integers, part: Any) -> Iterator[tuple[int, ...]]:
     """Each page that a block reads, in order, with the neighbours that read it together.
 
-    They may be one prompt's tokens or several chats' with one prefix. Yields the page's index,
-    the neighbours' range in the block, and the one among them that sees furthest.
+    They may be one prompt's tokens or several chats' with one prefix. Yields the page's index in
+    their views, their range in the block, and the one among them that sees furthest.
     """
-    pages = 0
+    views, pages = cache.views, 0
     for token in block:
-        pages = max(pages, tokens[token, POSITION] // WIDTH + 1)
+        count = views[token, FIRSTS] if part == _FIRST_KEYS else views[token, LAST] // WIDTH + 1
+        pages = max(pages, count)
     for index in range(pages):
         first, page, furthest = 0, -1, 0
         for i in range(len(block) + 1):
-            own = -1
-            if i < len(block) and tokens[block[i], POSITION] >= index * WIDTH:
-                own = cache.tables[tokens[block[i], TABLE] + index]
+            own, token = -1, block[min(i, len(block) - 1)]
+            keys = _FIRST_KEYS if index < views[token, FIRSTS] else _KEYS
+            if i < len(block) and views[token, LAST] >= index * WIDTH and part in (keys, _VALUES):
+                own = _page(cache, token, index)
             if own != page:
                 if page >= 0:
                     yield index, first, i, furthest
                 first, page = i, own
-            if own >= 0 and (i == first or tokens[block[i], POSITION] > tokens[furthest, POSITION]):
-                furthest = block[i]
+            if own >= 0 and (i == first or views[token, LAST] > views[furthest, LAST]):
+                furthest = token
 
 
 @kernel
 def _sweep(
     cache: Cache,
     plane: int,
-    tokens: Integers,
     block: Integers,
     group: int,
-    mixing: Any,
+    part: Any,
     vectors: Floats,
     scores: Floats,
 ) -> None:
-    """scores = vectors @ keys, or when mixing, vectors = scores @ values."""
-    dim, format = cache.head_dim, cache.format
+    """scores = vectors @ keys, or else vectors = scores @ values."""
+    dim, format, mixing = cache.head_dim, cache.format, part == _VALUES
     keys, values, size = _locate(cache, plane)
-    for index, first, end, furthest in _visits(cache, tokens, block):
-        table, seen = cache.tables[tokens[furthest, TABLE] :], tokens[furthest, POSITION] + 1
-        start, last = values if mixing else keys, (seen - 1) // WIDTH
-        source = start + table[index] * cache.page_bytes
+    for index, first, end, furthest in _visits(cache, block, part):
+        seen, start = cache.views[furthest, LAST] + 1, values if mixing else keys
+        source, last = start + _page(cache, furthest, index), (seen - 1) // WIDTH
         # The CPU cannot guess the next page. After the last keys come the first values.
         later = index + _PAGES_AHEAD
         if later > last and not mixing:
             start, later = values, later - last - 1
-        ahead = start + table[min(later, last)] * cache.page_bytes
+        ahead = start + _page(cache, furthest, min(later, last))
         row, rows = first * group, (end - first) * group
-        weights = (address(scores, row, index * WIDTH), scores.strides[0])
         if mixing:
-            filled = min(seen - index * WIDTH, WIDTH)
+            # Rows that none of them sees may hold NaN, which even a weight of zero would spread.
+            blind = cache.views[furthest, BLIND] if index == 0 else 0
+            for i in range(first, end if blind else first):
+                blind = min(blind, cache.views[block[i], BLIND])
+            filled = min(seen - index * WIDTH, WIDTH) - blind
+            weights = (address(scores, row, index * WIDTH + blind), scores.strides[0])
             for i in range(0, dim, WIDTH):
                 mixed = (address(vectors, row, i), vectors.strides[0])
-                right, fetched = (source + i * size, dim * size), ahead + i * WIDTH * size
+                right = (source + (blind * dim + i) * size, dim * size)
+                fetched = ahead + i * WIDTH * size
                 multiply(mixed, weights, right, format, rows, filled, index > 0, fetched)
         else:
+            weights = (address(scores, row, index * WIDTH), scores.strides[0])
             queries = (address(vectors, row, 0), vectors.strides[0])
             multiply(weights, queries, (source, WIDTH * size), format, rows, dim, mixing, ahead)
 
@@ -176,31 +223,29 @@ def attend(
     team: Member,
     cache: Cache,
     layer: int,
-    tokens: Integers,
+    heads: Heads,
     queries: Queries,
-    qkv: Floats,
-    heads: int,
-    turns: Floats,
     vectors: Floats,
     scores: Floats,
     out: Floats,
 ) -> None:
     """Row i of `out` gets the attention of token `queries.rows[i]`."""
-    dim, group, blocks = cache.head_dim, heads // cache.heads, len(queries.cuts) - 1
-    total_column = vectors.shape[1] - 1
+    dim, group, blocks = cache.head_dim, heads.queries // cache.heads, len(queries.cuts) - 1
+    views, total_column = cache.views, vectors.shape[1] - 1
     for task in deal(team, cache.heads * blocks):
         head, first = task // blocks, queries.cuts[task % blocks]
         block = queries.rows[first : queries.cuts[task % blocks + 1]]
         plane, rows = layer * cache.heads + head, len(block) * group
+        for part, turns in ((_FIRST_KEYS, heads.turns[GAPLESS]), (_KEYS, heads.turns[OWN])):
+            for row in range(rows):
+                token, query = block[row // group], head * group + row % group
+                if part == _KEYS or views[token, FIRSTS]:
+                    _rotate(heads.qkv, token, query, dim, turns, heads.query_scale, vectors[row])
+            _sweep(cache, plane, block, group, part, vectors, scores)
         for row in range(rows):
-            query = head * group + row % group
-            _rotate(qkv, block[row // group], query, dim, turns, 1 / np.sqrt(dim), vectors[row])
-        # For a plain False and True, Numba would compile two copies.
-        _sweep(cache, plane, tokens, block, group, np.bool_(False), vectors, scores)
-        for row in range(rows):
-            seen = tokens[block[row // group], POSITION] + 1
-            vectors[row, total_column] = _soften(scores, row, seen)
-        _sweep(cache, plane, tokens, block, group, np.bool_(True), vectors, scores)
+            view = views[block[row // group]]
+            vectors[row, total_column] = _soften(scores, row, view[BLIND], view[LAST] + 1)
+        _sweep(cache, plane, block, group, _VALUES, vectors, scores)
         for row in range(rows):
             start, scale = (head * group + row % group) * dim, 1 / vectors[row, total_column]
             mixed = out[first + row // group, start:]

@@ -49,6 +49,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, njit(**options)(function))
 
 
+def inlined(function: Function) -> Function:
+    """A kernel that is pasted into its callers. Each level of calls compiles all below it anew."""
+    return cast(Function, njit(inline="always", **_OPTIONS)(function))
+
+
 def compile_entry(function: Function, *example: object) -> Function:
     """Compile a function for Python to call without the GIL, or fetch it from the disk cache.
 

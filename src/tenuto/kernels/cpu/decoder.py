@@ -1,23 +1,24 @@
-"""The fused decoder's Python side: it packs the weights, and lays each batch out as arrays."""
+"""The fused decoder's Python side: it owns the packed weights and the memory of a step."""
 
+import math
 import threading
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 import torch
 
-from tenuto.errors import ContextOverflow, InvalidInput
-from tenuto.kernels.architecture import Architecture, ReadWeight, Role
-from tenuto.kernels.batch import Logits, Segment
+from tenuto.errors import InvalidInput
+from tenuto.kernels.architecture import Architecture, ReadWeight
+from tenuto.kernels.batch import Logits, Lora, Segment, check_lora, check_segment
 from tenuto.kernels.cpu import attention
-from tenuto.kernels.cpu.attention import Cache, Queries
+from tenuto.kernels.cpu.batching import lay_out, neighbourhood
 from tenuto.kernels.cpu.compiler import BUILD
-from tenuto.kernels.cpu.forward import Batch, Model, Results, Workspace, forward
-from tenuto.kernels.cpu.layers import Floats, Integers
-from tenuto.kernels.cpu.packing import FORMATS, MATRIX, Packer, padded, reserve
+from tenuto.kernels.cpu.forward import Batch, Results, Workspace, forward
+from tenuto.kernels.cpu.layers import Floats
+from tenuto.kernels.cpu.packing import Packer, padded, reserve
 from tenuto.kernels.cpu.vectors import LANES
-from tenuto.memory.layout import PAGE_TOKENS, Arena
+from tenuto.kernels.cpu.weights import PackedLora, pack_lora, pack_model
+from tenuto.memory.layout import Arena
 
 
 class FusedDecoder:
@@ -26,92 +27,51 @@ class FusedDecoder:
     def __init__(
         self, shape: Architecture, read: ReadWeight, kv_dtype: torch.dtype, *, int8: bool = False
     ) -> None:
-        if shape.sliding or shape.biased or shape.head_norms or shape.rope.yarn:
-            raise InvalidInput("this decoder runs only plain Llama models")
         self.cache_groups = shape.cache_groups(kv_dtype)
         self.max_context = shape.max_context
         self.vocab_size = shape.vocab_size
         self.arithmetic = f"cpu/{BUILD}/{torch.__version__}/{'int8' if int8 else 'float'}"
         self._shape = shape
-        self._packer = Packer(int8=int8)
-        self._model = _pack(shape, read, self._packer)
+        self._packers = Packer(int8=int8), Packer(int8=False)
+        self._model = pack_model(shape, read, *self._packers)
         self._group = shape.heads // shape.kv_heads
         self._block_tokens = max(1, attention.BLOCK_ROWS // self._group)
         self._lock = threading.Lock()
-        self._room = (1, 1, 1)
+        self._room = (1, 1, 1, 1)
         self._work = self._new_workspace(*self._room)
         # Compile now, so that no request has to wait for it.
-        self.step([Arena(self.cache_groups[0], 1)], [Segment([0], 0, [[0]], wants_logits=False)])
+        arenas = [Arena(group, 1) for group in self.cache_groups]
+        self.step(arenas, [Segment([0], 0, [[0]] * len(arenas), wants_logits=False)])
+
+    def adapter(self, lora: Lora, scale: float) -> PackedLora:
+        check_lora(lora, self._shape)
+        return pack_lora(self._shape, lora, scale)
 
     def step(self, arenas: Sequence[Arena], segments: Sequence[Segment]) -> list[Logits | None]:
-        (arena,) = arenas
-        if (arena.group,) != self.cache_groups:
-            raise InvalidInput(f"this decoder needs {self.cache_groups[0]}, not {arena.group}")
+        if (groups := tuple(arena.group for arena in arenas)) != self.cache_groups:
+            raise InvalidInput(f"this decoder needs {self.cache_groups}, not {groups}")
         answers: list[Logits | None] = [None] * len(segments)
         if not segments:
             return answers
-        # Sorting by table puts sequences that share a prefix side by side.
-        order = sorted(range(len(segments)), key=lambda i: list(segments[i].tables[0]))
-        batch, tables = self._lay_out([segments[i] for i in order], arena.keys.shape[0])
-        cache, results = self._cache(arena.flat.data_ptr(), tables), self._new_results(batch)
-        threads = torch.get_num_threads()
-        longest = max(segment.start + len(segment.tokens) for segment in segments)
+        for segment in segments:
+            check_segment(segment, self._shape, groups)
+        order = sorted(range(len(segments)), key=lambda i: neighbourhood(segments[i]))
+        batch, loras = lay_out(
+            self._shape, arenas, [segments[i] for i in order], self._block_tokens
+        )
+        results, threads = self._new_results(batch), torch.get_num_threads()
+        caches = batch.caches[: len(arenas)]
+        span = 1 + max(max(cache.views[:, attention.LAST].tolist()) for cache in caches)
+        rank = max((lora.rank for lora in loras), default=1)
         with self._lock:
-            work = self._workspace(len(batch.tokens), threads, longest)
-            forward.run(threads, self._model, cache, batch, work, results)
+            work = self._workspace(len(batch.tokens), threads, span, rank)
+            forward.run(threads, self._model, batch, work, results)
         wanting = (i for i in order if segments[i].wants_logits)
         logits = results.logits[:, : self.vocab_size]
         rows = map(Logits, logits, results.best.tolist(), results.log_totals.tolist())
         for i, row in zip(wanting, rows, strict=True):
             answers[i] = row
         return answers
-
-    def _lay_out(self, segments: Sequence[Segment], pages: int) -> tuple[Batch, Integers]:
-        """Also refuses whatever is out of bounds, which the kernels do not check."""
-        tokens: list[int] = []
-        tables: list[int] = []
-        wanted: list[int] = []
-        # Where each run of segments that share most of their pages begins.
-        runs, wanted_runs = [], []
-        previous: Sequence[int] = ()
-        for ids, start, (table,), wants_logits, *extras in segments:
-            if any(extra is not None for extra in extras):
-                raise InvalidInput("this decoder takes no embeddings, windows or adapters")
-            end = start + len(ids)
-            if end > self.max_context:
-                raise ContextOverflow(f"{end} tokens exceed the context of {self.max_context}")
-            if not 0 <= start < end <= len(table) * PAGE_TOKENS:
-                raise InvalidInput(f"{len(table)} pages cannot hold tokens {start} to {end}")
-            middle = start // PAGE_TOKENS // 2
-            if middle >= len(previous) or previous[middle] != table[middle]:
-                runs.append(len(tokens) // 3)
-                wanted_runs.append(len(wanted))
-            for position, token in enumerate(ids, start):
-                tokens += token, position, len(tables)
-            if wants_logits:
-                wanted.append(len(tokens) // 3 - 1)
-            tables += table
-            previous = table
-        for name, given, limit in (
-            ("token", tokens[::3], self.vocab_size),
-            ("page", tables, pages),
-        ):
-            if min(given) < 0 or max(given) >= limit:
-                raise InvalidInput(f"{name} ids must be from 0 to {limit - 1}")
-        described = np.array(tokens, np.int64).reshape(-1, 3)
-        everyone = self._queries(range(len(described)), runs)
-        batch = Batch(described, everyone, self._queries(wanted, wanted_runs))
-        return batch, np.array(tables, np.int64)
-
-    def _queries(self, rows: Sequence[int], runs: list[int]) -> Queries:
-        spans = pairwise([*runs, len(rows)])
-        cuts = [cut for first, end in spans for cut in range(first, end, self._block_tokens)]
-        return Queries(np.array(rows, np.int64), np.array([*cuts, len(rows)], np.int64))
-
-    def _cache(self, address: int, tables: Integers) -> Cache:
-        (group,) = self.cache_groups
-        sizes = group.page_bytes, group.layers, group.heads, group.head_dim
-        return Cache(address, FORMATS[group.dtype], *sizes, tables)
 
     def _new_results(self, batch: Batch) -> Results:
         count, width = len(batch.wanted.rows), _row_width(self.vocab_size)
@@ -121,12 +81,12 @@ class FusedDecoder:
     def _workspace(self, *needed: int) -> Workspace:
         """The kept workspace, grown if need be: fresh memory would fault in on every step."""
         if any(need > room for need, room in zip(needed, self._room, strict=True)):
-            rows, threads, span = map(max, needed, self._room)
-            room = (_power_of_two(rows), threads, _power_of_two(span))
+            rows, threads, span, rank = map(max, needed, self._room)
+            room = (_power_of_two(rows), threads, _power_of_two(span), rank)
             self._work, self._room = self._new_workspace(*room), room
         return self._work
 
-    def _new_workspace(self, rows: int, threads: int, span: int) -> Workspace:
+    def _new_workspace(self, rows: int, threads: int, span: int, rank: int) -> Workspace:
         shape, block = self._shape, self._block_tokens * self._group
         attended = shape.heads * shape.head_dim
         return Workspace(
@@ -136,41 +96,12 @@ class FusedDecoder:
             qkv=_zeros(rows, attended + 2 * shape.kv_heads * shape.head_dim),
             mixed=_zeros(rows, attended),
             gated=_zeros(rows, 2 * padded(shape.ffn)),
-            turns=_zeros(rows, shape.head_dim),
-            spare=_zeros(rows, max(shape.hidden, shape.ffn, attended)),
-            vectors=_zeros(threads * block, shape.head_dim).reshape(threads, block, -1),
-            scores=_zeros(threads * block, span).reshape(threads, block, -1),
+            quantised=_zeros(rows, max(shape.hidden, shape.ffn, attended)),
+            reduced=_zeros(rows, rank),
+            turns=_zeros(len(self.cache_groups), 2, rows, shape.head_dim),
+            vectors=_zeros(threads, block, shape.head_dim),
+            scores=_zeros(threads, block, span),
         )
-
-
-def _pack(shape: Architecture, read: ReadWeight, packer: Packer) -> Model:
-    # The largest matrices go first, while there is little else in memory beside their sources.
-    embedding = packer.pack(read("embedding", 0))
-    head = embedding if shape.tied else packer.pack(read("head", 0))
-    matrices = [
-        [
-            packer.pack(read("query", i), read("key", i), read("value", i)),
-            packer.pack(read("output", i)),
-            packer.pack(read("gate", i), read("up", i), alternate=True),
-            packer.pack(read("down", i)),
-        ]
-        for i in range(shape.layers)
-    ]
-    roles: tuple[Role, ...] = ("attention_norm", "mlp_norm")
-    norms = [*((role, i) for i in range(shape.layers) for role in roles), ("final_norm", 0)]
-    gains = np.zeros((len(norms), padded(shape.hidden)), np.float32)
-    for gain, norm in zip(gains, norms, strict=True):
-        gain[: shape.hidden] = read(*norm).float().numpy()
-    return Model(
-        matrices=np.array(matrices, MATRIX),
-        ends=np.array([embedding, head], MATRIX),
-        gains=gains,
-        frequencies=shape.rope.frequencies(shape.head_dim).numpy(),
-        hidden=shape.hidden,
-        heads=shape.heads,
-        vocab_size=shape.vocab_size,
-        norm_eps=float(shape.norm_eps),
-    )
 
 
 def _row_width(columns: int) -> int:
@@ -178,9 +109,9 @@ def _row_width(columns: int) -> int:
     return padded(columns) + LANES
 
 
-def _zeros(rows: int, columns: int) -> Floats:
-    width = _row_width(columns)
-    return reserve(4 * rows * width).view(np.float32).reshape(rows, width)
+def _zeros(*sizes: int) -> Floats:
+    shape = (*sizes[:-1], _row_width(sizes[-1]))
+    return reserve(4 * math.prod(shape)).view(np.float32).reshape(shape)
 
 
 def _power_of_two(least: int) -> int:

@@ -1,47 +1,64 @@
 """A whole step, from token ids to logits, as one compiled function that every thread runs."""
 
-import math
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
-from tenuto.kernels.cpu.attention import POSITION, TOKEN, Cache, Queries, attend, remember
+from tenuto.kernels.cpu.attention import Cache, Heads, Queries, attend, find_turns, remember
 from tenuto.kernels.cpu.layers import (
     ADD,
     SET,
-    SWIGLU,
+    WEIGHT,
+    Active,
     Floats,
     Integers,
+    embed,
+    head_norms,
     linear,
     rms_norm,
     summarise,
 )
-from tenuto.kernels.cpu.packing import unpack_row
 from tenuto.kernels.cpu.team import Member, TeamFunction, deal
 from tenuto.kernels.cpu.vectors import LANES, load, store
 
 QKV, OUTPUT, GATE_UP, DOWN = range(4)
 EMBEDDING, HEAD = range(2)
+ATTENTION_NORM, MLP_NORM, OUTPUT_NORM, DOWN_NORM, QUERY_NORM, KEY_NORM = range(6)
 
 
 class Model(NamedTuple):
     matrices: NDArray[Any]
-    """[layer, QKV to DOWN]"""
+    """[layer, QKV to DOWN, WEIGHT or BIAS]"""
     ends: NDArray[Any]
-    """[EMBEDDING or HEAD]"""
+    """[EMBEDDING or HEAD, WEIGHT or BIAS]"""
     gains: Floats
-    """Two rows for each layer's norms, then the final norm's."""
+    """[layer, ATTENTION_NORM to KEY_NORM], with the final norm first in one more layer."""
+    places: Integers
+    """Each layer's cache group, and its number within that."""
     frequencies: Floats
+    amplitudes: Floats
+    """The RoPE of each cache group."""
     hidden: int
     heads: int
     vocab_size: int
+    max_context: int
     norm_eps: float
+    embedding_scale: float
+    query_scale: float
+    gating: int
+    has_head_norms: bool
+    has_branch_norms: bool
 
 
 class Batch(NamedTuple):
     tokens: Integers
-    """[token, TOKEN to TABLE]"""
+    """Ids. A negative one, ~i, stands for row i of `embeddings`."""
+    positions: Integers
+    embeddings: Floats
+    caches: tuple[Cache, Cache]
+    """One for each cache group. A compiled tuple has one length, so a lone one is repeated."""
+    loras: NDArray[Any]
+    """[layer, QKV to DOWN, adapter, A or B]"""
     everyone: Queries
     wanted: Queries
     """The tokens whose logits are wanted."""
@@ -56,8 +73,9 @@ class Workspace(NamedTuple):
     qkv: Floats
     mixed: Floats
     gated: Floats
+    quantised: Floats
+    reduced: Floats
     turns: Floats
-    spare: Floats
     vectors: Floats
     scores: Floats
 
@@ -69,37 +87,57 @@ class Results(NamedTuple):
 
 
 @TeamFunction
-def forward(
-    team: Member, model: Model, cache: Cache, batch: Batch, work: Workspace, results: Results
-) -> None:
-    x, wanted_x, normed, qkv, mixed, gated, turns, spare, all_vectors, all_scores = work
-    vectors, scores = all_vectors[team.number], all_scores[team.number]
-    matrices, ends, gains, frequencies, hidden, heads, vocab_size, eps = model
-    tokens, queries, rows = batch.tokens, batch.everyone, len(batch.tokens)
+def forward(team: Member, model: Model, batch: Batch, work: Workspace, results: Results) -> None:
+    x, wanted_x, normed, qkv, mixed, gated, quantised, reduced, turns, _, _ = work
+    vectors, scores = work.vectors[team.number], work.scores[team.number]
+    layers, hidden, eps = len(model.matrices), model.hidden, model.norm_eps
+    queries = batch.everyone
+    rows = Active(len(queries.rows), queries.adapted, quantised, reduced)
 
-    for row in deal(team, rows):
-        unpack_row(ends[EMBEDDING], tokens[row, TOKEN], x[row])
-        for i in range(len(frequencies)):
-            angle = np.float32(tokens[row, POSITION]) * frequencies[i]
-            turns[row, i], turns[row, len(frequencies) + i] = math.cos(angle), math.sin(angle)
+    embed(
+        team,
+        model.ends[EMBEDDING, WEIGHT],
+        model.embedding_scale,
+        batch.tokens,
+        batch.embeddings,
+        x,
+    )
+    for group in range(len(model.frequencies)):
+        rope = model.frequencies[group], model.amplitudes[group], model.max_context
+        find_turns(team, batch.caches[group], batch.positions, rope, turns[group])
 
-    for layer in range(len(matrices)):
-        rms_norm(team, x, rows, gains[2 * layer], hidden, eps, normed)
-        linear(team, normed, rows, matrices[layer, QKV], SET, qkv, spare)
-        remember(team, cache, layer, tokens, qkv, heads, turns, vectors)
-        if layer == len(matrices) - 1:
+    for layer in range(layers):
+        weights, loras, gains = model.matrices[layer], batch.loras[layer], model.gains[layer]
+        group, plane = model.places[layer, 0], model.places[layer, 1]
+        cache, heads = batch.caches[group], Heads(qkv, model.heads, turns[group], model.query_scale)
+
+        rms_norm(team, x, rows.total, gains[ATTENTION_NORM], hidden, eps, SET, normed)
+        linear(team, normed, rows, weights[QKV], loras[QKV], SET, qkv)
+        if model.has_head_norms:
+            counts = model.heads, cache.heads
+            head_norms(team, qkv, rows.total, gains[QUERY_NORM:], counts, cache.head_dim, eps)
+        remember(team, cache, plane, heads, vectors)
+        if layer == layers - 1:
             # The pages have all that they need, so only the wanted tokens go on.
-            queries, rows = batch.wanted, len(batch.wanted.rows)
-            for row in deal(team, rows):
-                for i in range(0, gains.shape[1], LANES):
+            queries = batch.wanted
+            rows = Active(len(queries.rows), queries.adapted, quantised, reduced)
+            for row in deal(team, rows.total):
+                for i in range(0, x.shape[1], LANES):
                     store(wanted_x, row, i, load(x, queries.rows[row], i))
             x = wanted_x
-        attend(team, cache, layer, tokens, queries, qkv, heads, turns, vectors, scores, mixed)
-        linear(team, mixed, rows, matrices[layer, OUTPUT], ADD, x, spare)
-        rms_norm(team, x, rows, gains[2 * layer + 1], hidden, eps, normed)
-        linear(team, normed, rows, matrices[layer, GATE_UP], SWIGLU, gated, spare)
-        linear(team, gated, rows, matrices[layer, DOWN], ADD, x, spare)
+        attend(team, cache, plane, heads, queries, vectors, scores, mixed)
+        # A branch that has a norm of its own waits for it, and the others join x at once.
+        joining, branch = (SET, normed) if model.has_branch_norms else (ADD, x)
+        linear(team, mixed, rows, weights[OUTPUT], loras[OUTPUT], joining, branch)
+        if model.has_branch_norms:
+            rms_norm(team, branch, rows.total, gains[OUTPUT_NORM], hidden, eps, ADD, x)
 
-    rms_norm(team, x, rows, gains[len(gains) - 1], hidden, eps, normed)
-    linear(team, normed, rows, ends[HEAD], SET, results.logits, spare)
-    summarise(team, results.logits, vocab_size, results.best, results.log_totals)
+        rms_norm(team, x, rows.total, gains[MLP_NORM], hidden, eps, SET, normed)
+        linear(team, normed, rows, weights[GATE_UP], loras[GATE_UP], model.gating, gated)
+        linear(team, gated, rows, weights[DOWN], loras[DOWN], joining, branch)
+        if model.has_branch_norms:
+            rms_norm(team, branch, rows.total, gains[DOWN_NORM], hidden, eps, ADD, x)
+
+    rms_norm(team, x, rows.total, model.gains[layers, 0], hidden, eps, SET, normed)
+    linear(team, normed, rows, model.ends[HEAD], batch.loras[0, 0][:0], SET, results.logits)
+    summarise(team, results.logits, model.vocab_size, results.best, results.log_totals)

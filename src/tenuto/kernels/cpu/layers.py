@@ -1,18 +1,18 @@
-"""The phases of a step that treat each token alone: norms, linear layers and logits.
+"""The phases of a step that treat each token alone: embedding, norms, linear layers and logits.
 
 Activations are float32 rows, padded with zeros to a multiple of WIDTH.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tenuto.kernels.cpu.compiler import kernel
+from tenuto.kernels.cpu.compiler import inlined, kernel
 from tenuto.kernels.cpu.emit import INT8
 from tenuto.kernels.cpu.int8 import INPUT_GROUP_BYTES, quantise
-from tenuto.kernels.cpu.packing import Matrix
+from tenuto.kernels.cpu.packing import Matrix, unpack_row
 from tenuto.kernels.cpu.team import Member, deal
 from tenuto.kernels.cpu.tiles import WIDTH, multiply
 from tenuto.kernels.cpu.vectors import (
@@ -31,59 +31,141 @@ from tenuto.kernels.cpu.vectors import (
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 
-SET, ADD, SWIGLU = np.arange(3)
-"""What `linear` does with its product. SWIGLU takes panels in pairs: a gate, and what it gates."""
+SET, ADD, SWIGLU, GEGLU = np.arange(4)
+"""What becomes of a result. The last two take panels in pairs: a gate, and what it gates."""
+
+WEIGHT, BIAS = A, B = range(2)
+"""The two matrices of a linear layer, and those of a LoRA. One that is absent has no panels."""
 
 BLOCK_ROWS = 96
 """How many rows of inputs stay in the cache while the weights stream past."""
 
+_ONE = np.ones(1, np.float32)
+
+
+class Active(NamedTuple):
+    """The rows that a linear layer works on, and its scratch space for them."""
+
+    total: int
+    adapted: Integers
+    """Adapter i has the rows from `adapted[i]` to `adapted[i + 1]`."""
+    quantised: Floats
+    reduced: Floats
+    """Each row times its adapter's A."""
+
+
+@kernel
+def embed(
+    team: Member, table: Matrix, scale: float, tokens: Integers, given: Floats, out: Floats
+) -> None:
+    for row in deal(team, len(tokens)):
+        token, x, hidden = tokens[row], out[row], given.shape[1]
+        if token >= 0:
+            unpack_row(table, token, x)
+        for i in range(hidden):
+            x[i] = x[i] * np.float32(scale) if token >= 0 else given[~token, i]
+        for i in range(hidden, len(x)):
+            x[i] = 0
+
+
+@kernel
+def _inverse_rms(x: Floats, row: int, start: int, width: int, eps: float) -> float:
+    squares = spread(0)
+    for i in range(0, width, LANES):
+        values = keep_first(width - i, load(x, row, start + i), 0)
+        squares = squares + values * values
+    return 1 / math.sqrt(lane_sum(squares) / width + eps)
+
 
 @kernel
 def rms_norm(
-    team: Member, x: Floats, rows: int, gain: Floats, width: int, eps: float, out: Floats
+    team: Member, x: Floats, rows: int, gain: Floats, width: int, eps: float, mode: Any, out: Floats
 ) -> None:
     for row in deal(team, rows):
-        squares = spread(0)
-        for i in range(0, width, LANES):
-            squares = squares + load(x, row, i) * load(x, row, i)
-        scale = 1 / math.sqrt(lane_sum(squares) / width + eps)
-        for i in range(0, len(gain), LANES):
-            store(out, row, i, load(x, row, i) * scale * load(gain, i))
+        scale = _inverse_rms(x, row, np.int64(0), width, eps)
+        for i in range(0, (width + WIDTH - 1) // WIDTH * WIDTH, LANES):
+            normed = load(x, row, i) * scale * load(gain, i)
+            store(out, row, i, load(out, row, i) + normed if mode == ADD else normed)
+
+
+@kernel
+def head_norms(
+    team: Member, x: Floats, rows: int, gains: Floats, counts: tuple[int, int], dim: int, eps: float
+) -> None:
+    """Normalise in place the heads of queries, and those of keys that follow, each by its gain."""
+    for row in deal(team, rows):
+        for head in range(counts[0] + counts[1]):
+            start, kind = head * dim, int(head >= counts[0])
+            scale = _inverse_rms(x, row, start, dim, eps)
+            for i in range(0, dim, LANES):
+                values = load(x, row, start + i)
+                normed = values * scale * load(gains, kind, i)
+                store(x, row, start + i, keep_first(dim - i, normed, values))
+
+
+@inlined
+def _product(out: Any, inputs: Any, matrix: Matrix, panel: int, rows: int, add: Any) -> None:
+    panel_bytes = matrix.steps * matrix.step_bytes
+    start = matrix.address + panel * panel_bytes
+    right = (start, matrix.step_bytes)
+    multiply(out, inputs, right, matrix.format, rows, matrix.steps, add, start + panel_bytes)
+
+
+@kernel
+def _at(x: Floats, row: int, panel: int) -> tuple[int, int]:
+    return address(x, row, panel * WIDTH), x.strides[0]
+
+
+@kernel
+def _gate(x: Floats, row: int, start: int, distance: int, mode: Any) -> None:
+    """Both activations are a gate times a sigmoid."""
+    for i in range(start, start + WIDTH, LANES):
+        gate = steep = load(x, row, i)
+        if mode == GEGLU:
+            # Any lower, and the result would be subnormal and slow.
+            steep = maximum(gate * (1 + gate * gate * 0.044715) * math.sqrt(8 / math.pi), -60)
+        store(x, row, i, gate / (1 + exp(0 - steep)) * load(x, row, distance + i))
 
 
 @kernel
 def linear(
-    team: Member, x: Floats, rows: int, weight: Matrix, mode: Any, out: Floats, spare: Floats
+    team: Member, x: Floats, rows: Active, layer: Any, loras: Any, mode: Any, out: Floats
 ) -> None:
-    """Multiply the first rows of x by a matrix. `spare` has room for those rows as int8."""
-    inputs, stride = address(x, 0, 0), x.strides[0]
+    """Multiply rows of x by a weight, then add its bias and each row's own LoRA."""
+    weight, (total, adapted, quantised, reduced), zero = layer[WEIGHT], rows, np.int64(0)
+    inputs, stride = _at(x, zero, zero)
     if weight.format == INT8:
-        inputs, stride = address(spare, 0, 0), weight.steps * INPUT_GROUP_BYTES
-        for row in deal(team, rows):
+        inputs, stride = address(quantised, 0, 0), weight.steps * INPUT_GROUP_BYTES
+        for row in deal(team, total):
             quantise(x, row, weight.steps, inputs + row * stride)
-    parts = 2 if mode == SWIGLU else 1
-    columns, panel_bytes = weight.panels // parts, weight.steps * weight.step_bytes
-    blocks = (rows + BLOCK_ROWS - 1) // BLOCK_ROWS
+    blocks = (total + BLOCK_ROWS - 1) // BLOCK_ROWS
+    if len(loras):
+        for task in deal(team, blocks * len(loras)):
+            block, i = task // len(loras), task % len(loras)
+            low = max(block * total // blocks, adapted[i])
+            count = min((block + 1) * total // blocks, adapted[i + 1]) - low
+            for panel in range(loras[i, A].panels if count > 0 else 0):
+                source, target = _at(x, low, zero), _at(reduced, low, panel)
+                _product(target, source, loras[i, A], panel, count, np.bool_(False))
+
+    parts, yes = 2 if mode >= SWIGLU else 1, np.bool_(True)
+    columns = weight.panels // parts
     for task in deal(team, blocks * columns):
         block, column = task // columns, task % columns
-        first, end = block * rows // blocks, (block + 1) * rows // blocks
+        first, end = block * total // blocks, (block + 1) * total // blocks
         for part in range(parts):
-            panel = weight.address + (column * parts + part) * panel_bytes
-            multiply(
-                (address(out, first, (part * columns + column) * WIDTH), out.strides[0]),
-                (inputs + first * stride, stride),
-                (panel, weight.step_bytes),
-                weight.format,
-                end - first,
-                weight.steps,
-                mode == ADD,
-                panel + panel_bytes,
-            )
-        if mode == SWIGLU:
-            for row in range(first, end):
-                for i in range(column * WIDTH, (column + 1) * WIDTH, LANES):
-                    gate, up = load(out, row, i), load(out, row, columns * WIDTH + i)
-                    store(out, row, i, gate / (1 + exp(0 - gate)) * up)
+            panel, place = column * parts + part, part * columns + column
+            source, target = (inputs + first * stride, stride), _at(out, first, place)
+            _product(target, source, weight, panel, end - first, mode == ADD)
+            if layer[BIAS].panels:
+                _product(target, (address(_ONE, 0), zero), layer[BIAS], panel, end - first, yes)
+            for i in range(len(loras)):
+                low, high = max(first, adapted[i]), min(end, adapted[i + 1])
+                if low < high and loras[i, B].panels:
+                    source, target = _at(reduced, low, zero), _at(out, low, place)
+                    _product(target, source, loras[i, B], panel, high - low, yes)
+        for row in range(first, end if parts == 2 else first):
+            _gate(out, row, column * WIDTH, columns * WIDTH, mode)
 
 
 @kernel

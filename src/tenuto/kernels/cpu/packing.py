@@ -25,6 +25,7 @@ MATRIX = np.dtype(
 """A packed matrix: [panels, steps, step_bytes], where a step is one input or a GROUP of int8."""
 Matrix = Any
 """A record of that type."""
+ABSENT = (0, 0, 0, 0, 0)
 
 _BLOCK_BYTES = 1 << 28
 
@@ -58,8 +59,8 @@ class Packer:
         if self._int8:
             format, steps, step_bytes = INT8, padded(inputs) // GROUP, WEIGHT_GROUP_BYTES
         else:
-            dtype = reduce(torch.promote_types, (part.dtype for part in parts))
-            format, steps, step_bytes = FORMATS[dtype], padded(inputs), WIDTH * dtype.itemsize
+            dtype = reduce(torch.promote_types, map(_narrowest, parts))
+            format, steps, step_bytes = FORMATS[dtype], inputs, WIDTH * dtype.itemsize
         address = self._allocate(len(panels) * steps * step_bytes)
         matrix = (address, format, len(panels), steps, step_bytes)
         _packing.run(torch.get_num_threads(), panels, inputs, np.array([matrix], MATRIX))
@@ -71,6 +72,14 @@ class Packer:
             self._blocks.append(self._free)
         address, self._free = self._free.ctypes.data, self._free[size:]
         return address
+
+
+def _narrowest(matrix: Tensor) -> torch.dtype:
+    """Some checkpoints store bfloat16 numbers as float32, which takes twice as long to read."""
+    if matrix.dtype != torch.float32:
+        return matrix.dtype
+    bits = matrix.detach().view(torch.int32).numpy()
+    return torch.float32 if np.bitwise_or.reduce(bits, axis=None) & 0xFFFF else torch.bfloat16
 
 
 def _locate_rows(matrix: Tensor) -> NDArray[np.int64]:
