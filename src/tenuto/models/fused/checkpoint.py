@@ -21,7 +21,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self._family, config, nestings = language_model(read_json(folder / "config.json"))
-        files = _locate_tensors(folder)
+        files = locate_tensors(folder)
         self._nesting = max(nestings, key=lambda n: sum(k.startswith(n.decoder) for k in files))
         self._files = {
             name: path
@@ -114,7 +114,7 @@ def _settings(value: Any) -> Any:
     }
 
 
-def _locate_tensors(folder: Path) -> dict[str, Path]:
+def locate_tensors(folder: Path) -> dict[str, Path]:
     paths, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
     if index.exists() and not paths[0].exists():
         shards = read_json(index).get("weight_map")

@@ -11,7 +11,7 @@ from tenuto.identity import digest
 from tenuto.kernels.vit.plain import PlainEncoder
 from tenuto.kernels.vit.shape import Role, TowerShape
 from tenuto.media.image import Pixels
-from tenuto.models.fused.checkpoint import _locate_tensors as locate_tensors
+from tenuto.models.fused.checkpoint import locate_tensors
 from tenuto.models.fused.settings import Settings, malformed, positive, section, size
 from tenuto.models.hub import read_json
 from tenuto.models.video.pixels import Preprocessing
