@@ -1,0 +1,68 @@
+"""Results that no session holds, kept for as long as the budget has room to spare."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any, Self
+
+from tenuto.errors import OverBudget
+from tenuto.memory.budget import Budget
+from tenuto.memory.pool import PagePool
+from tenuto.state.blob import Blob
+
+# Cached pages give way before these do, so these must leave them some of the budget.
+LARGEST_SHARE = 0.5
+
+
+class ResultCache:
+    """Holds its own copies. The least recently used goes first."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.nbytes = 0
+        self._budget = budget
+        self._entries: OrderedDict[Hashable, tuple[Blob, int]] = OrderedDict()
+
+    @classmethod
+    def of(cls, pool: PagePool) -> Self:
+        with pool.lock:
+            if not isinstance(pool.other_cache, cls):
+                pool.other_cache = cls(pool.budget)
+            return pool.other_cache
+
+    def get(self, key: Hashable) -> Any:
+        """The value, or None."""
+        with self._budget.lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            blob, _ = self._entries[key]
+        return blob.view()
+
+    def put(self, key: Hashable, value: Any) -> None:
+        """Only other cached things make way for it; without room, it is not kept."""
+        if key in self._entries:
+            return
+        budget, blob = self._budget, Blob.of(value, None)
+        nbytes = sum(size for _, _, size in blob.storages())
+        if nbytes > min(budget.available, budget.limit * LARGEST_SHARE):
+            return
+        while self.nbytes + nbytes > budget.limit * LARGEST_SHARE:
+            self.evict()
+        with suppress(OverBudget):
+            budget.charge(nbytes)
+            with budget.lock:
+                budget.release(nbytes)
+                if self._entries.setdefault(key, (blob, nbytes))[0] is blob:
+                    self._count(nbytes)
+
+    def evict(self) -> bool:
+        with self._budget.lock:
+            if not self._entries:
+                return False
+            _, (_, nbytes) = self._entries.popitem(last=False)
+            self._count(-nbytes)
+            return True
+
+    def _count(self, nbytes: int) -> None:
+        self.nbytes += nbytes
+        self._budget.droppable += nbytes
