@@ -1,10 +1,13 @@
 """The sequence descriptor: which pages hold which tokens of one sequence."""
 
+import copy
 from collections.abc import Iterator
+from typing import Self
 
 from tenuto.errors import ContextOverflow, InvalidInput
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pool import PagePool, Span
+from tenuto.memory.window import Window
 
 
 def pages_for(tokens: int) -> int:
@@ -15,13 +18,22 @@ class SequenceDescriptor:
     """A block table for each cache group, and the count of tokens that they cover.
 
     Token `t` lives in row `t % PAGE_TOKENS` of its page. Each table is contiguous and ends at
-    `seen + in_flight`; it starts later than 0 once pages were freed from the front. A new
-    descriptor holds nothing, so it is also the placeholder for a sequence not yet admitted.
+    `seen + in_flight`; it starts later than 0 once pages were freed from the front. Under a
+    `window` the pages of its first tokens stay at the front, and those after them are freed:
+
+        page     0  1  2  3  4  5  6  7
+        table   [a  b           c  d  e]      first_page is 3, and first_held is 5
+
+    A new descriptor holds nothing, so it is also the placeholder for a sequence not yet admitted.
     """
 
-    def __init__(self, pool: PagePool, max_context: int | None = None) -> None:
+    def __init__(
+        self, pool: PagePool, max_context: int | None = None, window: Window | None = None
+    ) -> None:
         self.pool = pool
         self.max_context = max_context
+        self.window = window
+        """It applies to the groups that have no window of their own."""
         self.start = 0
         """The first token that was not dropped."""
         self.seen = 0
@@ -36,13 +48,36 @@ class SequenceDescriptor:
     def block_ids(self) -> list[list[int]]:
         return [[span.page.id for span in table] for table in self.tables]
 
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin.restore(self)
+        return twin
+
+    def restore(self, other: Self) -> None:
+        """Hold what `other` holds, in place of what this does."""
+        self.start, self.seen, self.in_flight = other.start, other.seen, other.in_flight
+        self.tables = [table.copy() for table in other.tables]
+
+    def reach(self, group: int) -> int | None:
+        """The most tokens that this group's layers read, if there is a limit."""
+        return self.pool.groups[group].window or (self.window and self.window.total)
+
     def first_page(self, group: int) -> int:
+        """A page that is held, from `first_held` on, is at its number less this in the table."""
         return pages_for(self.end) - len(self.tables[group])
 
+    def first_held(self, group: int) -> int:
+        """The page from which none is missing."""
+        freed = self.first_page(group)
+        return freed and freed + self._front_pages(group)
+
     def first_visible(self, group: int, length: int) -> int:
-        """The first token that this group's layers need when the sequence is `length` long."""
-        window = self.pool.groups[group].window
-        return min(length, max(self.start, length - window if window else 0))
+        """From where this group's layers need every token when the sequence is `length` long."""
+        if window := self.pool.groups[group].window:
+            return min(length, max(self.start, length - window))
+        if self.window and length >= self.window.total:
+            return self.window.start(length)
+        return min(length, self.start)
 
     def rows(self, group: int, start: int, stop: int) -> Iterator[tuple[int, slice]]:
         """The page ids and rows of tokens `start` to `stop`."""
@@ -52,14 +87,26 @@ class SequenceDescriptor:
             rows = slice(max(start - base, 0), min(stop - base, PAGE_TOKENS))
             yield table[index - first].page.id, rows
 
-    def bytes_needed(self, tokens: int) -> int:
-        """What `reserve(tokens)` would allocate. Changes nothing."""
-        new_pages = pages_for(self.end + tokens) - pages_for(self.end)
+    def bytes_needed(self, tokens: int, at_once: int | None = None) -> int:
+        """What `reserve(tokens)` would allocate. Changes nothing.
+
+        With `at_once`, the tokens come in slices of that many, and each slice in a group with a
+        window takes the pages that the one before has freed.
+        """
         row, total = self.end % PAGE_TOKENS, 0
-        for group, table in zip(self.pool.groups, self.tables, strict=True):
+        for index, table in enumerate(self.tables):
+            held = at_once if at_once and at_once < tokens and self.reach(index) else tokens
+            new_pages = pages_for(self.end + held) - pages_for(self.end)
             needs_own_tail = tokens and row and not (table and table[-1].page.held_rows == row)
-            total += (new_pages + bool(needs_own_tail)) * group.page_bytes
+            total += (new_pages + bool(needs_own_tail)) * self.pool.groups[index].page_bytes
         return total
+
+    def peak_bytes(self, length: int, margin: int) -> int:
+        """What `length` tokens take, if windows keep up to `margin` more than they read."""
+        return sum(
+            pages_for(min(length, (self.reach(index) or length) + margin)) * group.page_bytes
+            for index, group in enumerate(self.pool.groups)
+        )
 
     def reserve(self, tokens: int) -> None:
         """Put `tokens` more in flight, in every group or, on an error, in none."""
@@ -73,25 +120,29 @@ class SequenceDescriptor:
             table[-1 if replaces_last else len(table) :] = tail
         self.in_flight += tokens
 
-    def advance(self) -> None:
-        """The forward pass has finished: tokens in flight are seen, and windows slide."""
+    def advance(self, slack: int = 0) -> None:
+        """The forward pass has finished: tokens in flight are seen, and windows slide.
+
+        They leave the pages that it takes to cut the last `slack` tokens off again.
+        """
         self.seen, self.in_flight = self.end, 0
         for group, table in enumerate(self.tables):
-            behind = self.first_visible(group, self.seen) // PAGE_TOKENS - self.first_page(group)
-            del table[: max(behind, 0)]
+            if needed := self.first_visible(group, max(self.seen - slack, self.start)):
+                behind = needed // PAGE_TOKENS - self.first_page(group)
+                del table[self._front_pages(group) : max(behind, 0)]
 
-    def adopt(self, pages: list[list[Span]]) -> None:
+    def adopt(self, pages: list[list[Span]], slack: int = 0) -> None:
         """Replace the partial last page, if any, with `pages[i][group]` that others computed."""
         first = self.seen // PAGE_TOKENS
         for group, table in enumerate(self.tables):
             table[first - self.first_page(group) :] = [spans[group] for spans in pages]
         self.seen = (first + len(pages) - 1) * PAGE_TOKENS + pages[-1][0].stop
-        self.advance()
+        self.advance(slack)
 
     def can_truncate(self, length: int) -> bool:
         """False if a window has slid past tokens that the shorter sequence would need."""
         return length <= self.start or all(
-            self.first_page(group) * PAGE_TOKENS <= self.first_visible(group, length)
+            self.first_held(group) * PAGE_TOKENS <= self.first_visible(group, length)
             for group in range(len(self.tables))
         )
 
@@ -119,6 +170,11 @@ class SequenceDescriptor:
         for group, table in enumerate(self.tables):
             behind = self.start // PAGE_TOKENS - self.first_page(group)
             del table[: len(table) if self.start == self.end else max(behind, 0)]
+
+    def _front_pages(self, group: int) -> int:
+        if self.window is None or self.pool.groups[group].window:
+            return 0
+        return self.window.first // PAGE_TOKENS
 
     def _grown_tail(self, group: int, tokens: int) -> list[Span]:
         table, tail = self.tables[group], list[Span]()

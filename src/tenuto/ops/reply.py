@@ -26,6 +26,8 @@ class Reply:
     """In OpenAI's shape: an `id`, and a `function` with a `name` and JSON `arguments`."""
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
     """With that option, the likeliest tokens at each position and their logprobs."""
+    dropped_tokens: int = field(default=0, kw_only=True)
+    """How many tokens of the session its `window` has left behind so far."""
 
 
 class Scored(NamedTuple):

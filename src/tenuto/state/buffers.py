@@ -36,6 +36,10 @@ class LatentBuffer(StateObject):
     def view(self, include_staged: bool = True) -> list[Any]:
         return [blob.view() for blob in self._value(include_staged).chunks]
 
+    def handles(self) -> tuple[Blob, ...]:
+        """The items as they are held. Staging one, here or elsewhere, shares its bytes."""
+        return self._value().chunks
+
     def is_valid(self, value: Value) -> bool:
         return _is_maxlen(value.meta.get("maxlen", 0))
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from tenuto.errors import CorruptSnapshot, InvalidInput
+from tenuto.errors import InvalidInput
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pool import PagePool, Span
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
+from tenuto.memory.window import Window
 from tenuto.state.base import StateObject, Value
 from tenuto.state.pages import DenseKV, decode_span, encode_span, layer_places, read, write
 from tenuto.store import ObjectRecord
@@ -100,7 +101,7 @@ class PagedKV(StateObject):
         try:
             sequence = _descriptor_of(value, self.pool)
             named = sum(value.meta["pages"])
-        except (LookupError, TypeError, ValueError, CorruptSnapshot):
+        except (LookupError, TypeError, ValueError, InvalidInput):
             return False
         return (
             isinstance(value.meta.get("origin", 0), str | None)
@@ -136,12 +137,15 @@ def _value_of(sequence: SequenceDescriptor, origin: str | None) -> Value:
         "pages": [len(table) for table in sequence.tables],
         "origin": origin,
     }
+    if window := sequence.window:
+        meta["window"] = [window.first, window.total]
     return Value(meta, tuple(chain.from_iterable(sequence.tables)))
 
 
 def _descriptor_of(value: Value, pool: PagePool) -> SequenceDescriptor:
     meta, spans = value.meta, iter(value.chunks)
-    sequence = SequenceDescriptor(pool, meta["max_context"])
+    window = Window(*meta["window"]) if "window" in meta else None
+    sequence = SequenceDescriptor(pool, meta["max_context"], window)
     sequence.start, sequence.seen = meta["start"], meta["seen"]
     sequence.tables = [list(islice(spans, count)) for count in meta["pages"]]
     return sequence
@@ -152,15 +156,15 @@ def _covers(sequence: SequenceDescriptor, group: int) -> bool:
     start, seen = sequence.start, sequence.seen
     if type(start) is not int or type(seen) is not int or not 0 <= start <= seen:
         return False
-    if len(sequence.tables) != len(sequence.pool.groups):
+    if len(sequence.tables) != len(sequence.pool.groups) or (start and sequence.window):
         return False
     table, needed = sequence.tables[group], sequence.first_visible(group, seen)
     if not table:
-        return needed == seen
+        return needed == seen and not (seen and sequence.window)
     stops = [PAGE_TOKENS] * (len(table) - 1) + [(seen - 1) % PAGE_TOKENS + 1]
     return (
         len(table) <= pages_for(seen)
-        and sequence.first_page(group) * PAGE_TOKENS + table[0].start <= needed
+        and sequence.first_held(group) * PAGE_TOKENS + table[0].start <= needed
         and [span.stop for span in table] == stops
         and all(span.page.group == group for span in table)
         and not any(span.start for span in table[1:])

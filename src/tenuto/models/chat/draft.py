@@ -59,7 +59,7 @@ class Draft:
             text = reader.push(text) + (reader.flush() if self.finished else "")
         return self._add_piece(text) if text else None
 
-    def reply(self, heard: int, cached_tokens: int) -> Reply:
+    def reply(self, heard: int, prompt_tokens: int, cached_tokens: int) -> Reply:
         """What was said, if the reader took `heard` pieces."""
         whole = self.finished and heard == len(self._pieces)
         kept = len(self._logprobs) if whole else self._ends[heard]
@@ -76,7 +76,7 @@ class Draft:
             token_ids=self._tokens[self._prompt_tokens : self._prompt_tokens + kept],
             logprobs=self._logprobs[:kept],
             finish_reason="length" if ran_out else "tool_calls" if calls else "stop",
-            usage=Usage(self._prompt_tokens, cached_tokens, kept),
+            usage=Usage(prompt_tokens, cached_tokens, kept),
             tool_calls=calls,
             top_logprobs=self._likeliest[:kept],
         )

@@ -1,23 +1,35 @@
 """Messages in OpenAI's shape, checked and brought to one form."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Any
 
 from tenuto.errors import InvalidInput
 
 Message = dict[str, Any]
+Part = dict[str, str]
+"""`{"type": "text", "text": ...}` or `{"type": "image", "id": ...}`. Text alone has no parts."""
+ReadMedia = Callable[[object, str], list[Part]]
+"""Makes image parts of something that is not text, or refuses it. It is also told its place."""
 
 # Many templates leave out a role that they do not know, so "developer" becomes its older name.
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 
 
-def parse_messages(messages: object) -> list[Message]:
+def refuse_media(media: object, where: str) -> list[Part]:
+    kind = media.get("type") if isinstance(media, Mapping) else type(media).__name__
+    raise InvalidInput(
+        f"{where} must be text, not {kind!s:.40}: this model takes no other kind of content"
+    )
+
+
+def parse_messages(messages: object, read: ReadMedia = refuse_media) -> list[Message]:
     if not isinstance(messages, list | tuple):
         raise InvalidInput(f"messages must be a list, not {type(messages).__name__}")
-    return [_parse_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
+    return [_parse_message(each, f"messages[{i}]", read) for i, each in enumerate(messages)]
 
 
-def _parse_message(message: object, where: str) -> Message:
+def _parse_message(message: object, where: str, read: ReadMedia) -> Message:
     if not isinstance(message, Mapping):
         raise InvalidInput(f"{where} must be a dictionary with a role and content")
     role = message.get("role")
@@ -29,7 +41,10 @@ def _parse_message(message: object, where: str) -> Message:
     content, calls = message.get("content"), message.get("tool_calls")
     if content is None and role == "assistant":
         content = message.get("refusal") or ""
-    parsed: Message = {"role": _ROLES[role], "content": parse_text(content, f"{where}.content")}
+    if role != "user" and read is not refuse_media:
+        read = _refuse_outside_user_message
+    content = parse_content(content, f"{where}.content", read)
+    parsed: Message = {"role": _ROLES[role], "content": content}
     for name in ("name", "tool_call_id"):
         if message.get(name) is not None:
             parsed[name] = parse_text(message[name], f"{where}.{name}")
@@ -51,23 +66,63 @@ def tool_call(id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def parse_content(content: object, where: str, read: ReadMedia) -> str | list[Part]:
+    if isinstance(content, str):
+        return _valid(content, where)
+    if not isinstance(content, list | tuple):
+        return content_of(_parse_part(content, where, read))
+    parts = (_parse_part(part, f"{where}[{i}]", read) for i, part in enumerate(content))
+    return content_of([part for some in parts for part in some])
+
+
 def parse_text(content: object, where: str) -> str:
     """Text, or a list of texts and text parts, as one string."""
-    if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(part, f"{where}[{i}]") for i, part in enumerate(content))
-    if not isinstance(content, str):
-        raise InvalidInput(f"{where} must be text, not {type(content).__name__}")
-    try:
-        content.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidInput(f"{where} is not valid Unicode at character {error.start}") from None
-    return content
+    return str(parse_content(content, where, _refuse_all_but_text))
 
 
-def _part_text(part: object, where: str) -> str:
+def content_of(parts: list[Part]) -> str | list[Part]:
+    """Texts in a row become lines of one."""
+    merged: list[Part] = []
+    for kind, run in groupby(parts, lambda part: part["type"]):
+        same = list(run)
+        merged += [_text("\n".join(part["text"] for part in same))] if kind == "text" else same
+    has_images = any(part["type"] == "image" for part in merged)
+    return merged if has_images else "".join(part["text"] for part in merged)
+
+
+def parts_of(message: Message) -> list[Part]:
+    content = message["content"]
+    return [_text(content)] if isinstance(content, str) else content
+
+
+def image_ids(messages: list[Message]) -> list[str]:
+    return [part["id"] for each in messages for part in parts_of(each) if part["type"] == "image"]
+
+
+def _parse_part(part: object, where: str, read: ReadMedia) -> list[Part]:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
-            return text
+            return [_text(_valid(text, where))]
         case {"type": "refusal", "refusal": str(text)}:
-            return text
-    raise InvalidInput(f"{where} must be text: this model takes no other kind of content")
+            return [_text(_valid(text, where))]
+    return read(part, where)
+
+
+def _text(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def _valid(text: str, where: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(f"{where} is not valid Unicode at character {error.start}") from None
+    return text
+
+
+def _refuse_all_but_text(content: object, where: str) -> list[Part]:
+    raise InvalidInput(f"{where} must be text, not {type(content).__name__}")
+
+
+def _refuse_outside_user_message(media: object, where: str) -> list[Part]:
+    raise InvalidInput(f"{where} must be text: images go in user messages")

@@ -1,5 +1,6 @@
 """The options of a chat turn."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -28,6 +29,7 @@ _RULES: dict[str, _Rule] = {
     "cache_salt": (str, lambda text: True, "text"),
     "top_logprobs": (Integral, lambda n: 0 <= n <= MAX_TOP_LOGPROBS, "an integer from 0 to 20"),
     "parallel_tool_calls": (bool, lambda flag: True, "True or False"),
+    "adapter_scale": (Real, lambda x: abs(x) < 1e6, "a number such as 1.0"),
     "idempotency_key": (str, lambda text: 0 < len(text) <= 255, "text of 1 to 255 characters"),
 }
 
@@ -57,6 +59,9 @@ class Options:
     response_format: dict[str, Any] | None = None
     """As a JSON schema."""
     idempotency_key: str | None = None
+    adapter: str | None = None
+    """In place of the session's, for this turn."""
+    adapter_scale: float | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], vocab_size: int) -> Self:
@@ -147,7 +152,16 @@ def _parse_format(response_format: object) -> dict[str, Any] | None:
     )
 
 
+def _parse_adapter(adapter: object) -> str:
+    if isinstance(adapter, os.PathLike):
+        return os.path.abspath(adapter)  # noqa: PTH100 (any kind of path, to text)
+    _check("adapter", adapter, (str, bool, "a name or a folder"))
+    return str(adapter)
+
+
 _PARSERS: dict[str, Callable[[Any], Any]] = {
+    "adapter": _parse_adapter,
+    "adapter_scale": float,
     "instructions": lambda text: parse_text(text, "instructions"),
     "tools": parse_tools,
     "tool_choice": _parse_choice,

@@ -23,6 +23,9 @@ class Receipt(NamedTuple):
         if options.idempotency_key is None:
             return None
         asked = vars(options) | {"logit_bias": sorted(options.logit_bias.items())}
+        if options.adapter is None and options.adapter_scale is None:
+            # Receipts that were stored before these options existed must still match.
+            del asked["adapter"], asked["adapter_scale"]
         return cls(options.idempotency_key, digest((messages, asked)).hex())
 
     def find(self, receipts: LatentBuffer) -> Reply | None:

@@ -17,7 +17,9 @@ class Sampler:
         seed = None if options.seed is None else int.from_bytes(digest(options.seed))
         self._random = np.random.default_rng(seed)
         self._generated: Counter[int] = Counter()
-        self._context = set(prompt) if options.repetition_penalty != 1 else set()
+        # Negative ids stand for media.
+        penalised = prompt if options.repetition_penalty != 1 else []
+        self._context = {token for token in penalised if token >= 0}
         self._penalises_counts = bool(options.presence_penalty or options.frequency_penalty)
 
     def pick(self, logits: Logits, allowed: np.ndarray | None = None) -> int:

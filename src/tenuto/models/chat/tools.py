@@ -141,7 +141,7 @@ def _spell_out(messages: list[Message], tools: list[Tool]) -> list[Message]:
             if role_before == "tool":  # Many templates insist that roles alternate.
                 content = f"{plain.pop()['content']}\n{content}"
         calls = [TAGGED.write(**call["function"]) for call in message.get("tool_calls", ())]
-        content += "\n".join(calls)
+        content = content + "\n".join(calls) if calls else content
         plain.append({"role": "user" if role == "tool" else role, "content": content})
         role_before = role
     if tools:
