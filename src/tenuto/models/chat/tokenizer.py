@@ -32,6 +32,8 @@ class ChatTokenizer:
         """Whether the model has no chat template, and so continues a plain transcript."""
         if self.is_plain:
             self._tokenizer.chat_template = _PLAIN_TEMPLATE
+        elif isinstance(template := self._tokenizer.chat_template, str):
+            self._tokenizer.chat_template = template.removeprefix("\ufeff")  # Editors add it.
         self._backend.no_truncation()
         self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
@@ -74,7 +76,7 @@ def _load(folder: Path) -> Any:
         names = {key: settings[key] for key in ("model_type", "model_name") if key in settings}
         config = PreTrainedConfig(**names)
         config.name_or_path = str(folder)
-    return AutoTokenizer.from_pretrained(folder, config=config)
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
 
 
 def _end_tokens(folder: Path) -> set[int]:
