@@ -64,9 +64,7 @@ class RetrievalStore(StateObject):
         query = _vector(query, "query", chunks)
         if not chunks:
             return []
-        keys = np.array([blob.view() for blob in chunks[::2]])
-        # Summed row by row, so that a score's bits do not depend on the other entries.
-        scores = (_unit(keys) * _unit(query)).sum(-1)
+        scores = _cosines(np.array([blob.view() for blob in chunks[::2]], np.float64), query)
         best = np.argsort(scores, kind="stable")[::-1][:k].tolist()
         return [Match(float(scores[i]), i, chunks[2 * i + 1].view()) for i in best]
 
@@ -104,8 +102,9 @@ def _is_key(key: object) -> bool:
     return len(key) > 0 and bool(np.isfinite(key).all())
 
 
-def _unit(vectors: NDArray[np.float32]) -> NDArray[np.float64]:
-    """A vector of zeros stays so, and scores 0 against everything."""
-    wide = vectors.astype(np.float64)
-    lengths: NDArray[np.float64] = np.sqrt((wide * wide).sum(-1, keepdims=True))
-    return wide / np.where(lengths > 0, lengths, 1)
+def _cosines(keys: NDArray[np.float64], query: NDArray[np.float32]) -> NDArray[np.float64]:
+    """A vector of zeros scores 0. Unlike `@`, einsum wakes no threads and sums each row alike."""
+    wide = query.astype(np.float64)
+    lengths = np.sqrt(np.einsum("ij,ij->i", keys, keys) * (wide * wide).sum())
+    scores: NDArray[np.float64] = np.einsum("ij,j->i", keys, wide) / np.where(lengths, lengths, 1)
+    return scores
