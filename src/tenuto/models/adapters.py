@@ -41,6 +41,9 @@ class _Kept(NamedTuple):
 class Adapters:
     """Keeps the latest few loaded. `bind` checks an adapter against the model and converts it."""
 
+    names_only = False
+    """A server sets this, so that no request or snapshot can make it read a file."""
+
     def __init__(
         self, named: Mapping[str, Source] | None, bind: Callable[[Adapter, float], Any]
     ) -> None:
@@ -87,14 +90,15 @@ class Adapters:
         return len(self._kept) > KEPT_ADAPTERS or nbytes > KEPT_BYTES
 
     def _folder(self, adapter: Source) -> Path:
-        if isinstance(adapter, str):
-            if adapter in self._folders:
-                return self._folders[adapter]
-            if "/" not in adapter and not os.path.isdir(adapter):  # noqa: PTH112 (never raises)
-                raise NotFound(
-                    f"there is no adapter {adapter!r:.100}; this model has "
-                    f"{', '.join(self._folders) or 'none'}, and a folder or a hub name works too"
-                )
+        if isinstance(adapter, str) and adapter in self._folders:
+            return self._folders[adapter]
+        unknown = f"there is no adapter {adapter!r:.100}; this model has "
+        unknown += ", ".join(self._folders) or "none"
+        if self.names_only:
+            raise NotFound(unknown)
+        # Unlike `Path.is_dir`, this never raises.
+        if isinstance(adapter, str) and "/" not in adapter and not os.path.isdir(adapter):  # noqa: PTH112
+            raise NotFound(f"{unknown}, and a folder or a hub name works too")
         return _find(adapter)
 
 

@@ -1,20 +1,68 @@
-"""Chat on a decoder-only language model."""
+"""Chat on a decoder-only language model: on fused kernels if they know it, else on its own code."""
 
+import logging
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tenuto.errors import InvalidInput
+from tenuto.kernels.batch import Decoder
+from tenuto.models.adapters import Adapters, Source
+from tenuto.models.chat.conversation import Conversation
 from tenuto.models.chat.model import ChatModel
 from tenuto.models.chat.tokenizer import ChatTokenizer
-from tenuto.models.fused import load_decoder
+from tenuto.models.fused import Checkpoint, NotFusable, load_decoder
+from tenuto.models.peft import Adapter
 
-_KV_DTYPES = {"auto": torch.float16, "float16": torch.float16, "float32": torch.float32}
+_KV_DTYPES = {"auto": None, "float16": torch.float16, "float32": torch.float32}
+
+_log = logging.getLogger("tenuto.models")
 
 
-def load(folder: Path, *, kv_dtype: str | torch.dtype = "auto", weights: str = "auto") -> ChatModel:
-    dtype = _KV_DTYPES.get(str(kv_dtype).removeprefix("torch."))
-    if dtype is None:
+def load(
+    folder: Path,
+    *,
+    device: str = "cpu",
+    kv_dtype: str | torch.dtype = "auto",
+    weights: str = "auto",
+    adapters: Mapping[str, Source] | None = None,
+    cuda_graphs: bool = False,
+) -> Conversation:
+    if (name := str(kv_dtype).removeprefix("torch.")) not in _KV_DTYPES:
         raise InvalidInput(f"kv_dtype must be one of {', '.join(_KV_DTYPES)}, not {kv_dtype!r}")
-    decoder, identity = load_decoder(folder, kv_dtype=dtype, weights=weights)
-    return ChatModel(decoder, ChatTokenizer(folder), identity)
+    dtype = _KV_DTYPES[name]
+    try:
+        decoder, identity = load_decoder(
+            folder,
+            kv_dtype=dtype or torch.float16,
+            weights=weights,
+            device=device,
+            cuda_graphs=cuda_graphs,
+        )
+    except NotFusable as error:
+        reason = str(error)
+    else:
+        bind = partial(_bind, decoder, Checkpoint(folder))
+        fused = ChatModel(decoder, ChatTokenizer(folder), identity, Adapters(adapters, bind))
+        _log.info("Fused path on %s, because its kernels have this whole configuration.", device)
+        return fused
+
+    if weights != "auto" or cuda_graphs:
+        option = "cuda_graphs" if cuda_graphs else f"weights={weights!r}"
+        raise InvalidInput(f"{option} needs the fused path, but {reason}; leave it out")
+    from tenuto.models import general  # Slow to import.
+
+    model = general.load(folder, device=device, kv_dtype=dtype, adapters=adapters)
+    level = logging.INFO if model.decoder.paging else logging.WARNING
+    _log.log(level, "General path on %s, because %s. %s", device, reason, model.decoder.summary)
+    return model
+
+
+def _bind(decoder: Decoder, checkpoint: Checkpoint, adapter: Adapter, scale: float) -> Any:
+    places, shape = checkpoint.projections(), checkpoint.architecture.shape
+    for module in adapter.updates:
+        adapter.require_fit(module, shape(places[module][0]) if module in places else None)
+    return decoder.adapter({places[name]: pair for name, pair in adapter.updates.items()}, scale)

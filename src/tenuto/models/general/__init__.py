@@ -1,0 +1,30 @@
+"""Chat on any causal language model that transformers has, through its own forward pass."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from tenuto.models.adapters import Adapters, Source
+from tenuto.models.chat.tokenizer import ChatTokenizer
+from tenuto.models.general.loading import identify, load_network
+from tenuto.models.general.model import AttentionModel, RecurrentModel
+from tenuto.models.general.probe import choose_decoder
+
+
+def load(
+    folder: Path,
+    *,
+    device: str = "cpu",
+    kv_dtype: torch.dtype | None = None,
+    adapters: Mapping[str, Source] | None = None,
+) -> AttentionModel | RecurrentModel:
+    """With no `kv_dtype`, keys and values are kept as the model computes them."""
+    network = load_network(folder, device)
+    tokenizer = ChatTokenizer(folder)
+    decoder = choose_decoder(network, kv_dtype)
+    kept = kv_dtype or network.dtype
+    dtypes = f"kv={kept} weights={network.dtype}".replace("torch.", "")
+    identity = identify(folder) | {"dtype": dtypes}
+    model = AttentionModel if decoder.paging and not decoder.carrying else RecurrentModel
+    return model(decoder, tokenizer, identity, Adapters(adapters, network.adapter))

@@ -1,0 +1,97 @@
+"""A session's recurrent state at its latest token, and at a few earlier ones.
+
+The next turn's prompt is rendered from messages, so it can differ from the tokens that were run:
+
+    ... prompt ... | reply ................................ |
+              ^ anchor                     ^ recent         ^ latest
+
+A stop string or a trimmed space changes only the very end, and `recent` serves. A reply that is
+tokenised otherwise, or loses its reasoning, goes back to an anchor.
+"""
+
+from typing import Any
+
+from tenuto.state import FixedState, LatentBuffer
+from tenuto.state.base import StateObject
+from tenuto.state.blob import Blob
+
+KEPT_ANCHORS = 3
+"""One for each turn. A template may rewrite several, such as a run of tool calls."""
+RECENT_STRIDE = 32
+
+
+def checkpoint_objects() -> dict[str, StateObject]:
+    return {"recurrent": FixedState(), "checkpoints": LatentBuffer(), "positions": FixedState()}
+
+
+def stored_positions(state: Any) -> list[int]:
+    """Raises ValueError unless the objects agree with each other."""
+    record = state.positions.view() or {"layout": "", "origin": None, "all": [], "anchors": []}
+    positions: list[int] = record["all"]
+    if not (
+        all(type(each) is int and each > 0 for each in (*positions, *record["anchors"]))
+        and isinstance(record["layout"], str)
+        and isinstance(record["origin"], str | None)
+        and positions == sorted(set(positions))
+        and (len(state.checkpoints), len(state.recurrent)) == (len(positions[1:]), bool(positions))
+    ):
+        raise ValueError("its positions do not describe its recurrent state")
+    return positions
+
+
+class Checkpoints:
+    """Writes every change through to a turn's working copy."""
+
+    def __init__(self, state: Any, layout: str) -> None:
+        self._state, self._layout = state, layout
+        self._blobs: dict[int, Blob] = {}
+        """By how many tokens each has seen, in order."""
+        self._anchors: list[int] = []
+        self.is_frugal = False
+        """Whether to keep only the latest."""
+        self.origin: str | None = None
+        """The namespace in which they were all computed; only that one may share them."""
+        if (record := state.positions.view()) and record["layout"] == layout:
+            blobs = state.checkpoints.freeze().chunks + state.recurrent.freeze().chunks
+            self._blobs = dict(zip(record["all"], blobs, strict=True))
+            self._anchors, self.origin = record["anchors"], record["origin"]
+
+    @property
+    def position(self) -> int:
+        return max(self._blobs, default=0)
+
+    @property
+    def latest(self) -> Blob | None:
+        return self._blobs.get(self.position)
+
+    @property
+    def latest_bytes(self) -> int:
+        return sum(nbytes for _, _, nbytes in self.latest.storages()) if self.latest else 0
+
+    def go_back(self, limit: int) -> int:
+        """Drop what has seen more than `limit` tokens, and give the position that is left."""
+        self._keep({position for position in self._blobs if position <= limit})
+        return self.position
+
+    def keep_anchor(self, position: int) -> None:
+        """Keep the state at `position`, now or when it is reached."""
+        earlier = [each for each in self._anchors if each in self._blobs and each != position]
+        self._anchors = [*earlier, position][-KEPT_ANCHORS:] if position else []
+
+    def advance(self, position: int, carry: Any) -> None:
+        self._blobs[position] = Blob.of(carry, self._state.recurrent.budget)
+        after = max(self._anchors, default=0)
+        strides = [p for p in self._blobs if after < p < position and p % RECENT_STRIDE == 0]
+        self._keep({position} if self.is_frugal else {*self._anchors, *strides[-1:], position})
+
+    def carries(self, positions: set[int]) -> dict[int, Any]:
+        return {at: blob.view() for at, blob in self._blobs.items() if at in positions}
+
+    def _keep(self, positions: set[int]) -> None:
+        self._blobs = {at: blob for at, blob in self._blobs.items() if at in positions}
+        state, blobs = self._state, list(self._blobs.values())
+        state.recurrent.allocate(self.latest)
+        state.checkpoints.allocate()
+        state.checkpoints.extend(blobs[:-1])
+        record = {"layout": self._layout, "origin": self.origin}
+        state.positions.commit(record | {"all": list(self._blobs), "anchors": self._anchors})
