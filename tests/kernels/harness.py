@@ -1,9 +1,11 @@
 """Runs token sequences through a decoder, in pages full of NaN."""
 
+import json
 import random
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from tenuto.kernels.architecture import PROJECTIONS
 from tenuto.kernels.batch import Segment
@@ -58,6 +60,20 @@ class Pages:
 def reference(folder, kv_dtype=torch.float32):
     checkpoint = Checkpoint(folder)
     return ReferenceDecoder(checkpoint.architecture, checkpoint.read, kv_dtype)
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, metadata={"format": "pt"})
+    return folder
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder
 
 
 def prompt(length, seed=0):

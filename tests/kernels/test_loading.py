@@ -1,16 +1,14 @@
-import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.models.fused import load_decoder
-from tests.kernels.harness import ODD, Pages, prompt, reference
+from tests.kernels.harness import ODD, Pages, bits, edit_config, edit_tensors, prompt, reference
 from tests.tiny_models import tiny_llama
 
 LLAMA3 = {
@@ -24,20 +22,6 @@ LLAMA3 = {
 
 def load(folder, **options):
     return load_decoder(folder, **{"kv_dtype": torch.float32} | options)
-
-
-def edit_tensors(folder, edit):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    edit(tensors)
-    save_file(tensors, path, metadata={"format": "pt"})
-    return folder
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return folder
 
 
 def assert_matches_transformers(folder):
@@ -68,6 +52,16 @@ def test_mixed_precisions_are_each_kept(tmp_path):
             tensors[name] = tensors[name].to([torch.float16, torch.bfloat16, torch.float32][i % 3])
 
     assert_matches_transformers(edit_tensors(tiny_llama(tmp_path, dtype=torch.float32), mix))
+
+
+def test_bfloat16_stored_as_float32_is_packed_narrow_and_changes_no_bit(tmp_path):
+    def widen(tensors):
+        tensors.update({name: tensor.float() for name, tensor in tensors.items()})
+
+    narrow = load(tiny_llama(tmp_path))[0]
+    wide = load(edit_tensors(tmp_path, widen))[0]
+    assert (wide._model.matrices["step_bytes"] == narrow._model.matrices["step_bytes"]).all()
+    assert bits(Pages(wide).last(prompt(40))) == bits(Pages(narrow).last(prompt(40)))
 
 
 def test_a_stored_head_that_differs_overrules_tying(tmp_path):
