@@ -39,8 +39,11 @@ class BaseAsyncEngine:
     async def session(self, id: str | None = None, **settings: Any) -> AsyncSession:
         return AsyncSession(await _to_the_end(self._engine.session, id, **settings))
 
-    async def sessions(self, *, tenant: str = "") -> list[SessionInfo]:
-        return await asyncio.to_thread(self._engine.sessions, tenant=tenant)
+    async def sessions(
+        self, *, tenant: str = "", after: str = "", limit: int | None = None
+    ) -> list[SessionInfo]:
+        listing = partial(self._engine.sessions, tenant=tenant, after=after, limit=limit)
+        return await asyncio.to_thread(listing)
 
     async def load(
         self, path: str | os.PathLike[str], id: str | None = None, *, tenant: str = ""
@@ -59,10 +62,19 @@ class BaseAsyncEngine:
         return await asyncio.to_thread(self._engine.stats)
 
     def is_healthy(self, stall_after: float) -> bool:
-        """Whether it is open, its threads live, and no step has run for `stall_after` seconds."""
+        """Whether it is open, its threads live, and no step or use of the store has stalled."""
         runtime = self._engine._runtime
         alive = not runtime.closed and all(thread.is_alive() for thread in self._threads)
-        return alive and runtime.driver.step_seconds < stall_after
+        waited = runtime.storage.open().waits.longest if runtime.storage.is_open else 0
+        return alive and max(runtime.driver.step_seconds, waited) < stall_after
+
+    def holds(self, tenant: str, session: SessionInfo) -> bool:
+        """Whether a session that another engine listed is in this one's memory."""
+        return self._engine._runtime.registry.holds(tenant, session.id, session.updated)
+
+    async def find_stored_prefixes(self) -> None:
+        """Learn of the cached prefixes that other engines have moved to the store."""
+        await asyncio.to_thread(lambda: self._engine._runtime.storage.open().prefixes.refresh())
 
     async def close(self) -> None:
         await _to_the_end(self._close)

@@ -1,6 +1,7 @@
 """The engine over a model object."""
 
 import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -95,10 +96,19 @@ class BaseEngine:
                 )
         return Session(runtime, history)
 
-    def sessions(self, *, tenant: str = "") -> list[SessionInfo]:
-        """The sessions that have an id, in memory or in the store, in the order of their ids."""
+    def sessions(
+        self, *, tenant: str = "", after: str = "", limit: int | None = None
+    ) -> list[SessionInfo]:
+        """The sessions that have an id, in memory or in the store, in the order of their ids.
+
+        For a page of them, give the last id of the page before as `after`.
+        """
+        if not isinstance(after, str):
+            raise InvalidInput(f"after must be a session's id, not {after!r:.80}")
+        if limit is not None and not (type(limit) is int and 0 < limit <= sys.maxsize):
+            raise InvalidInput(f"limit must be a whole number above 0, not {limit!r:.80}")
         self._runtime.require_open()
-        return self._runtime.registry.describe_all(tenant)
+        return self._runtime.registry.describe_all(tenant, after, limit)
 
     def load(
         self, path: str | os.PathLike[str], id: str | None = None, *, tenant: str = ""

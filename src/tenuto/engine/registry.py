@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -65,21 +66,27 @@ class Registry:
             history.require_idle()
             self._residency.delete(history)
 
-    def describe_all(self, tenant: str) -> list[SessionInfo]:
-        storage, found = self._residency.storage, {}
-        for each in storage.open().sessions(tenant) if storage.is_open else ():
-            found[each.id] = describe(each.id, each.turns, False, each.info, each.updated)
+    def describe_all(self, tenant: str, after: str, limit: int | None) -> list[SessionInfo]:
+        storage, began = self._residency.storage, time.time()
+        stored = storage.open().listings(tenant, after, limit) if storage.is_open else iter(())
+        found = {}
+        for each in islice((each for each in stored if not self._has_expired(each.updated)), limit):
+            resident = self.holds(tenant, each.id, each.updated)
+            found[each.id] = describe(each.id, each.turns, resident, each.info, each.updated)
         for history in self._residency.sessions():
-            with history.lock:
-                if history.tenant != tenant or history.temporary or not history.checkpoints:
-                    continue
-                if history.dirty or history.busy:
-                    found[history.id] = history.describe()
-                elif stored := found.get(history.id):
-                    found[history.id] = describe(
-                        stored.id, stored.turns, history.resident, history.info, stored.updated
-                    )
-        return [found[id] for id in sorted(found) if not self._has_expired(found[id].updated)]
+            if history.tenant == tenant and history.id > after and not history.temporary:
+                with history.lock:
+                    # A spill may have written it since the store was listed.
+                    is_ahead = history.dirty or (history.head and history.head.updated >= began)
+                    if history.checkpoints and is_ahead and not self._has_expired(history.updated):
+                        found[history.id] = history.describe()
+        return [found[id] for id in sorted(found)[:limit]]
+
+    def holds(self, tenant: str, id: str, updated: float) -> bool:
+        """Whether the session is in memory, as the store had it at that time or later."""
+        history = self._open.get((tenant, id))
+        head = history and history.head
+        return bool(history and head and history.resident and head.updated >= updated)
 
     def sweep(self) -> bool:
         """Delete abandoned sessions, and say whether there were any."""

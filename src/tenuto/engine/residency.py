@@ -197,7 +197,7 @@ class Residency:
     def catch_up(self, history: History) -> None:
         """Follow what another writer has published, unless that would lose turns of our own."""
         with history.lock:
-            if history.head is None or history.dirty or history.busy:
+            if history.head is None or history.dirty:
                 return
             if not self.store.is_current(*history.key, history.head):
                 self._follow_store(history)

@@ -8,7 +8,7 @@ from tenuto.serve.gate import Visit
 
 
 class Health:
-    """The engine sees a step that hangs. Any other hang, as of the store, shows in the requests."""
+    """The engine sees a step, read or write that hangs. Any other hang shows in the requests."""
 
     def __init__(self, engine: BaseAsyncEngine, stall_after: float) -> None:
         self._engine, self._stall_after = engine, stall_after

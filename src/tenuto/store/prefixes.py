@@ -8,14 +8,15 @@ from operator import attrgetter
 from tenuto.errors import StoreError
 from tenuto.store.backend import BLOCK_BYTES, CHUNKS, PREFIXES, Backend
 from tenuto.store.records import ChunkRef, Encode, checksum
+from tenuto.store.waits import Waits
 
 
 class PrefixTier:
     """Chunks by 32-byte lineage key, the least recently used going first. Thread-safe."""
 
-    def __init__(self, backend: Backend, limit: int) -> None:
+    def __init__(self, backend: Backend, limit: int, waits: Waits) -> None:
         self.nbytes = 0
-        self._backend, self._limit = backend, limit
+        self._backend, self._limit, self._waits = backend, limit, waits
         self._lock = threading.Lock()
         self._index: OrderedDict[bytes, ChunkRef] = OrderedDict()
 
@@ -27,8 +28,11 @@ class PrefixTier:
 
     def put(self, key: bytes, encode: Encode, known: ChunkRef | None = None) -> None:
         """Keep a chunk. If `known` is still in the store, its bytes are not written again."""
-        if self._use(key):
-            return
+        with self._waits.one():
+            if not self._use(key):
+                self._add(key, encode, known)
+
+    def _add(self, key: bytes, encode: Encode, known: ChunkRef | None) -> None:
         if known and known.name:
             ref = known._replace(name=_name(key, known))
             with suppress(StoreError):
@@ -52,7 +56,7 @@ class PrefixTier:
         ref = self._use(key)
         if ref is None:
             return None
-        with suppress(StoreError):
+        with suppress(StoreError), self._waits.one():
             data = self._backend.get(PREFIXES, ref.name, ref.size + 1)
             if data is not None and checksum(data) == ref.digest:
                 return data

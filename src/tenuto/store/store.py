@@ -9,13 +9,15 @@ from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from tenuto.errors import CorruptSnapshot, InvalidInput, StoreError, import_extra
+from tenuto.errors import InvalidInput, StoreError, import_extra
 from tenuto.store.backend import HEADS, OWNERS, TALLIES, Backend
 from tenuto.store.collector import CLAIM_SECONDS, Collected, Collector, freed_bytes
+from tenuto.store.directory import Directory
 from tenuto.store.folder import Folder
-from tenuto.store.head import Head, HeadFile, Listing, head_key, read_chunk, read_head, version_in
+from tenuto.store.head import Head, Listing, head_key, read_chunk, read_head, version_in
 from tenuto.store.prefixes import PrefixTier
 from tenuto.store.records import ChunkRef
+from tenuto.store.waits import Waits
 from tenuto.store.writer import SessionWriter, changed
 
 # A collection is due after this much garbage, or half of what the last one kept if that is more,
@@ -53,6 +55,9 @@ class Store:
         prefix_bytes: int = 4 * 2**30,
     ) -> None:
         self.backend = open_backend(location, sync=sync, create=create)
+        self.waits = Waits()
+        """For one session or chunk. Listing and collecting rightly take longer in a large store."""
+        self._directory = Directory()
         self._prefix_bytes = prefix_bytes
         self._lock = threading.Lock()
         self._owner = secrets.token_hex(16)
@@ -64,17 +69,19 @@ class Store:
     @cached_property
     def prefixes(self) -> PrefixTier:
         """Its index is read on first use."""
-        tier = PrefixTier(self.backend, self._prefix_bytes)
+        tier = PrefixTier(self.backend, self._prefix_bytes, self.waits)
         tier.refresh()
         return tier
 
     def read(self, tenant: str, id: str) -> Head | None:
         key = head_key(tenant, id)
-        return read_head(self.backend, key, self.backend.load(key))
+        with self.waits.one():
+            return read_head(self.backend, key, self.backend.load(key))
 
     def is_current(self, tenant: str, id: str, head: Head | None) -> bool:
         key = head_key(tenant, id)
-        return version_in(key, self.backend.load(key)) == (head and head.version)
+        with self.waits.one():
+            return version_in(key, self.backend.load(key)) == (head and head.version)
 
     @contextmanager
     def writing(
@@ -84,21 +91,23 @@ class Store:
 
         A temporary session is never listed, and is collected once this Store is closed or dead.
         """
-        if self._inherited_garbage is None:
-            tallies = self.backend.names(TALLIES)
-            self._inherited_garbage = sum(max(int(name[33:]), SESSION_BYTES) for name in tallies)
-        self._renew_owner(start=temporary)
-        owner = self._owner if temporary else None
-        with closing(SessionWriter(self.backend, tenant, id, replaces, owner)) as writer:
-            try:
-                yield writer
-            finally:
-                with self._lock:
-                    self._garbage += writer.garbage
+        with self.waits.one():
+            if self._inherited_garbage is None:
+                sizes = [int(name[33:]) for name in self.backend.names(TALLIES)]
+                self._inherited_garbage = sum(max(size, SESSION_BYTES) for size in sizes)
+            self._renew_owner(start=temporary)
+            owner = self._owner if temporary else None
+            with closing(SessionWriter(self.backend, tenant, id, replaces, owner)) as writer:
+                try:
+                    yield writer
+                finally:
+                    with self._lock:
+                        self._garbage += writer.garbage
 
     def get(self, ref: ChunkRef) -> bytes:
         """A chunk's bytes, verified."""
-        return read_chunk(self.backend, ref)
+        with self.waits.one():
+            return read_chunk(self.backend, ref)
 
     def get_all(self, refs: Sequence[ChunkRef]) -> Iterator[bytes]:
         """The same for many, faster, and with little in memory at once."""
@@ -107,26 +116,24 @@ class Store:
     def delete(self, tenant: str, id: str, head: Head | None = None) -> None:
         """Delete a session, even a damaged one; or, given `head`, only that version of it."""
         key = head_key(tenant, id)
-        while (slot := self.backend.load(key)).data is not None:
-            if head is not None and version_in(key, slot) != head.version:
-                raise changed(id)
-            if self.backend.swap(key, None, slot.tag):
-                break
+        with self.waits.one():
+            while (slot := self.backend.load(key)).data is not None:
+                if head is not None and version_in(key, slot) != head.version:
+                    raise changed(id)
+                if self.backend.swap(key, None, slot.tag):
+                    break
         with self._lock:
             self._garbage += freed_bytes(head, None) if head else SESSION_BYTES
 
     def sessions(self, tenant: str | None = None) -> list[Listing]:
         """The sessions that can be read, by tenant and id."""
+        return list(self.listings(tenant))
 
-        def listing(key: str) -> Listing | None:
-            with suppress(CorruptSnapshot):
-                if data := self.backend.load(key).data:
-                    file = HeadFile.parse(key, data)
-                    return file.listing if file.owner is None else None
-            return None
-
-        found = filter(None, self.backend.map(listing, self.backend.names(HEADS)))
-        return sorted(each for each in found if tenant in (None, each.tenant))
+    def listings(
+        self, tenant: str | None, after: str | None = None, batch: int | None = None
+    ) -> Iterator[Listing]:
+        """The same, from past the id `after`, and read only as they are wanted."""
+        return self._directory.listings(self.backend, tenant, after, batch)
 
     def gc_due(self) -> bool:
         """Does no I/O."""
