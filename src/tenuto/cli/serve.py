@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.errors import import_extra
+from tenuto.errors import InvalidInput, import_extra
 
 
 def serve(
@@ -60,6 +60,16 @@ def serve(
     drain: Annotated[
         int, Option(min=0, metavar="SECONDS", help="How long requests may run after SIGTERM.")
     ] = 20,
+    replicas: Annotated[
+        int | None, Option(min=1, help="Run this many copies on Ray Serve. Needs --store.")
+    ] = None,
+    replica_cores: Annotated[
+        int | None,
+        Option(min=1, help="Cores for each: a share of this machine, or 1 on a cluster."),
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="The Ray cluster for the replicas, or auto.")
+    ] = None,
     verbose: Annotated[bool, Option("--verbose", help="Log probes and polls too.")] = False,
 ) -> None:
     """Serve a model over HTTP: OpenAI's API, sessions, metrics and a dashboard."""
@@ -97,9 +107,16 @@ def serve(
 
     # What can fail quickly comes before the model, which takes a while.
     recipe.access()
+    if replicas is None and (ray_address is not None or replica_cores is not None):
+        raise InvalidInput("--ray-address and --replica-cores need --replicas; give a number")
     with process.bind(host, port) as listener:
         if api_keys is None and not access.is_loopback(listener.getsockname()[0]):
             log.warning("without --api-keys, anyone who can reach %s can use every session", host)
+        if replicas is not None:
+            from tenuto.serve.cluster import command
+
+            command.run(recipe, listener, replicas, replica_cores, ray_address)
+            return
         engine, app = recipe.make()
         try:
             process.run(app, listener, drain)

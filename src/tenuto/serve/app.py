@@ -8,7 +8,6 @@ from urllib.parse import unquote
 
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
@@ -16,7 +15,7 @@ from starlette.responses import Response
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
 from tenuto.errors import InvalidInput, TenutoError
-from tenuto.serve import completions, pages, responses, sessions
+from tenuto.serve import completions, pages, responses, sessions, status
 from tenuto.serve.access import Access
 from tenuto.serve.failures import Json, Refusal, as_refusal
 from tenuto.serve.gate import Gate
@@ -45,10 +44,12 @@ def create_app(
 
     app = FastAPI(title="tenuto", version="1", docs_url=None, redoc_url=None)
     app.openapi = partial(pages.describe_api, app.openapi, needs_key=api_keys is not None)  # type: ignore[method-assign]
+    app.state.status = status.Status(service, health)
     app.include_router(completions.routes(service))
     app.include_router(responses.routes(service, max_responses))
-    app.include_router(sessions.routes(service))
-    _add_status_routes(app, service, health)
+    app.include_router(sessions.routes(service, app.state.status))
+    _add_model_routes(app, service)
+    app.include_router(status.routes(service, app.state.status))
     pages.add_to(app)
     robots = OpenPIEndpoint(engine)
 
@@ -69,8 +70,7 @@ async def _answer_failure(request: Request, error: Exception) -> Response:
     return as_refusal(error).response()
 
 
-def _add_status_routes(app: FastAPI, service: Service, health: Health) -> None:
-    engine, metrics = service.engine, service.metrics
+def _add_model_routes(app: FastAPI, service: Service) -> None:
     model = {"id": service.name, "object": "model", "created": int(time.time())}
     model["owned_by"] = "tenuto"
 
@@ -83,26 +83,3 @@ def _add_status_routes(app: FastAPI, service: Service, health: Health) -> None:
         if unquote(name) != service.name:
             raise Refusal(404, "model_not_found", f"this server has only {service.name!r}")
         return Json(model)
-
-    @app.head("/healthz", include_in_schema=False)
-    @app.get("/healthz", tags=["status"])
-    async def healthz() -> Response:
-        """503 once the engine has closed, lost a thread, or stopped making progress."""
-        if not await health.is_good():
-            raise Refusal(503, "stalled", "the engine has stopped making progress")
-        return Json({"status": "ok"})
-
-    @app.get("/v1/stats", tags=["status"])
-    async def stats() -> Response:
-        """Totals for the whole server."""
-        tokens = {
-            "generated_tokens": metrics.generated_tokens,
-            "prompt_tokens": metrics.prompt_tokens,
-            "cached_tokens": metrics.cached_tokens,
-        }
-        about = {"model": service.name, "chat": service.is_chat}
-        return Json(about | vars(await engine.stats()) | tokens)
-
-    @app.get("/metrics", tags=["status"], response_class=Response)
-    async def prometheus() -> Response:
-        return Response(metrics.render(await engine.stats()), media_type=CONTENT_TYPE_LATEST)

@@ -1,6 +1,6 @@
 """Prometheus metrics. Each app has its own registry, so several can share a process."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -40,9 +40,8 @@ class Metrics:
         # Plain integers, since one of them grows with every token.
         self.generated_tokens = self.prompt_tokens = self.cached_tokens = 0
 
-    def render(self, stats: Stats) -> bytes:
-        now = _Snapshot(list(self._read(stats)))
-        return generate_latest(self._registry) + generate_latest(now)
+    def read(self, stats: Stats) -> list[Metric]:
+        return [*self._registry.collect(), *self._read(stats)]
 
     def _read(self, stats: Stats) -> Iterator[Metric]:
         for name, meaning in _TOTALS.items():
@@ -65,6 +64,21 @@ class Metrics:
         tiers.add_metric(["cached"], stats.cached_bytes)
         tiers.add_metric(["stored_prefix"], stats.stored_prefix_bytes)
         yield tiers
+
+
+def by_replica(metrics: Mapping[str, list[Metric]]) -> list[Metric]:
+    """Labelled and not summed, since a sum of counters would fall when a replica ends."""
+    merged: dict[str, Metric] = {}
+    for replica, families in metrics.items():
+        for each in families:
+            family = merged.setdefault(each.name, Metric(each.name, each.documentation, each.type))
+            for sample in each.samples:
+                family.add_sample(sample.name, {**sample.labels, "replica": replica}, sample.value)
+    return list(merged.values())
+
+
+def render(metrics: list[Metric]) -> bytes:
+    return generate_latest(_Snapshot(metrics))
 
 
 class _Snapshot:

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType
 
@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tenuto.errors import InvalidInput
 
+BACKLOG = 2048
 MAX_WEBSOCKET_MESSAGE = 256 * 2**20
 
 
@@ -34,16 +35,22 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def run(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
-    """On SIGTERM or Ctrl-C, stop accepting, let requests finish for a while, and return."""
+def listen(listener: socket.socket) -> str:
+    """Start taking connections, and give the URL."""
+    listener.listen(BACKLOG)
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
+
+def configure(app: ASGIApp, drain_seconds: int) -> uvicorn.Config:
     async def quietly(scope: Scope, receive: Receive, send: Send) -> None:
         # Uvicorn cancels what outlasts the drain, and would then log that as a crash.
         with suppress(asyncio.CancelledError):
             await app(scope, receive, send)
 
-    config = uvicorn.Config(
+    return uvicorn.Config(
         quietly,
+        backlog=BACKLOG,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -53,20 +60,35 @@ def run(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
         ws_max_size=MAX_WEBSOCKET_MESSAGE,
         ws_per_message_deflate=False,
     )
+
+
+def run(
+    app: ASGIApp,
+    listener: socket.socket,
+    drain_seconds: int,
+    close: Callable[[], Awaitable[None]] | None = None,
+) -> None:
+    """On SIGTERM or Ctrl-C, stop accepting, let requests finish for a while, and return.
+
+    `close` runs last on the app's loop.
+    """
     # Uvicorn raises the signal again when it is done, which must not cut short the engine's close.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    listener.listen(config.backlog)
-    host, port = listener.getsockname()[:2]
-    address = f"[{host}]" if ":" in host else host
-    logging.getLogger("tenuto.serve").info("serving on http://%s:%d", address, port)
-    _RestingServer(config).run([listener])
+    server = _RestingServer(configure(app, drain_seconds), close)
+    logging.getLogger("tenuto.serve").info("serving on %s", listen(listener))
+    server.run([listener])
 
 
 class _RestingServer(uvicorn.Server):
     """Uvicorn's own loop wakes ten times a second to see whether it should stop."""
 
-    _wake: Callable[[], object] | None = None
+    def __init__(
+        self, config: uvicorn.Config, close: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
+        super().__init__(config)
+        self._close = close
+        self._wake: Callable[[], object] = lambda: None
 
     async def main_loop(self) -> None:
         signalled = asyncio.Event()
@@ -74,7 +96,23 @@ class _RestingServer(uvicorn.Server):
         if not self.should_exit:
             await signalled.wait()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if self._close:
+            await self._close()
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
-        if self._wake:
-            self._wake()
+        self._wake()
+
+
+class EmbeddedServer(_RestingServer):
+    """In a process whose signals are another's."""
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._wake()

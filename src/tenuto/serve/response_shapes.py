@@ -1,6 +1,5 @@
 """The Responses API's own shapes: its request as a chat turn, and a reply as items and events."""
 
-import secrets
 import time
 from typing import Any, Literal
 
@@ -95,10 +94,10 @@ def _parts(content: object) -> object:
     ]
 
 
-def begun(body: NewResponse, model: str) -> dict[str, Any]:
+def begun(id: str, body: NewResponse, model: str) -> dict[str, Any]:
     """The response object before it has any output."""
     return {
-        "id": f"resp_{secrets.token_hex(16)}",
+        "id": id,
         "object": "response",
         "created_at": int(time.time()),
         "status": "in_progress",

@@ -103,7 +103,8 @@ def routes(service: Service, limit: int) -> APIRouter:
 
     @router.post("")
     async def create_response(request: Request, body: NewResponse) -> Response:
-        visit, response = visit_of(request), begun(body, service.name)
+        visit = visit_of(request)
+        response = begun(visit.new_id("resp", 16), body, service.name)
         events = Events(response)
 
         async def produce(emit: Emit) -> None:

@@ -1,7 +1,6 @@
 """The sessions routes: the library's verbs over HTTP."""
 
 import asyncio
-import secrets
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -18,6 +17,7 @@ from tenuto.errors import CorruptSnapshot
 from tenuto.serve.bodies import Body, Message, Sampling, Tool, example
 from tenuto.serve.failures import Json, invalid
 from tenuto.serve.service import Service, visit_of
+from tenuto.serve.status import Status
 from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event, read_body
 
 SNAPSHOT_BUDGETS = 4
@@ -73,7 +73,7 @@ class Rewind(Body):
     to: int
 
 
-def routes(service: Service) -> APIRouter:
+def routes(service: Service, status: Status) -> APIRouter:
     router = APIRouter(prefix="/v1/sessions", tags=["sessions"], route_class=JsonRoute)
     engine = service.engine
 
@@ -84,7 +84,9 @@ def routes(service: Service) -> APIRouter:
     async def create_session(request: Request, body: NewSession | None = None) -> Response:
         """Create a session, or resume the one with this id if its settings are the same."""
         body, tenant = body or NewSession.model_construct(), visit_of(request).tenant
-        session = await engine.session(_new_id(body.id), tenant=tenant, **body.given(Settings))
+        session = await engine.session(
+            _new_id(request, body.id), tenant=tenant, **body.given(Settings)
+        )
         return Json(_describe(session))
 
     @router.get("")
@@ -92,8 +94,7 @@ def routes(service: Service) -> APIRouter:
         request: Request, after: str = "", limit: Annotated[int, Query(ge=1, le=1000)] = 100
     ) -> Response:
         """In the order of their ids. For the next page, give `last_id` as `after`."""
-        sessions = await engine.sessions(tenant=visit_of(request).tenant)
-        rest = [each for each in sessions if each.id > after]
+        rest = await status.sessions(visit_of(request).tenant, after, limit + 1)
         data = [{"object": "session", **vars(each)} for each in rest[:limit]]
         last = data[-1]["id"] if data else None
         return Json(
@@ -144,7 +145,7 @@ def routes(service: Service) -> APIRouter:
     async def fork_session(request: Request, id: str, body: NewFork | None = None) -> Response:
         """A new session that shares this one's state now, or after turn `at`."""
         body, session = body or NewFork.model_construct(), await find(request, id)
-        return Json(_describe(await session.fork(_new_id(body.id), at=body.at)))
+        return Json(_describe(await session.fork(_new_id(request, body.id), at=body.at)))
 
     @router.post("/{id}/rewind")
     async def rewind_session(request: Request, id: str, body: Rewind) -> Response:
@@ -167,7 +168,8 @@ def routes(service: Service) -> APIRouter:
     @router.put("/{id}/snapshot", openapi_extra={"requestBody": {"content": _FILE}})
     async def put_snapshot(request: Request, id: str) -> Response:
         """Create a session from a snapshot. The id must be free."""
-        id, limit = _new_id(unquote(id)), SNAPSHOT_BUDGETS * (await engine.stats()).budget_bytes
+        id = _new_id(request, unquote(id))
+        limit = SNAPSHOT_BUDGETS * (await engine.stats()).budget_bytes
         with tempfile.NamedTemporaryFile(prefix="tenuto-") as file:
             async for chunk in read_body(request, limit):
                 await asyncio.to_thread(file.write, chunk)
@@ -185,10 +187,10 @@ def _describe(session: AsyncSession) -> dict[str, Any]:
     return {"object": "session", **vars(session.info)}
 
 
-def _new_id(given: str | None) -> str:
+def _new_id(request: Request, given: str | None) -> str:
     if given in (".", ".."):
         raise invalid(f"no URL can name a session called {given!r}; choose another id", "id")
-    return f"sess_{secrets.token_hex(8)}" if given is None else given
+    return visit_of(request).new_id("sess", 8) if given is None else given
 
 
 class _Download(Response):

@@ -64,7 +64,8 @@ async function readStats() {
     pane.reload();
   }
   byId("new").hidden = !isChat;
-  byId("model").textContent = stats.model;
+  const replicas = stats.replicas ? ` · ${stats.replicas} replica${stats.replicas > 1 ? "s" : ""}` : "";
+  byId("model").textContent = stats.model + replicas;
   document.title = `${stats.model} · tenuto`;
 }
 

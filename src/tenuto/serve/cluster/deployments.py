@@ -1,0 +1,175 @@
+"""The replicas and the front, as Ray Serve runs them."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
+
+from tenuto.engine.limits import default_budget
+from tenuto.errors import TenutoError
+from tenuto.serve.cluster.door import Address, Door
+from tenuto.serve.cluster.front import Front
+from tenuto.serve.failures import Refusal
+from tenuto.serve.recipe import Recipe
+
+RESERVE_SECONDS = 60
+"""How long a request waits for a replica, as while Ray replaces the only one."""
+ASK_SECONDS = 5
+CLOSE_SECONDS = 30
+"""A drained replica's time to write its cached prefixes."""
+UNLIMITED = 100_000
+"""Ray would queue requests past its limit, where the app answers 429 past its own."""
+
+_QUIET = {"enable_access_log": False, "log_level": "WARNING"}
+
+
+class Replica:
+    async def __init__(self, recipe: Recipe) -> None:  # type: ignore[misc]
+        recipe.start_log()
+        self._engine, app = _within_its_share(recipe).make()
+        context = serve.get_replica_context()
+        self._name = context.replica_tag
+        self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
+        self._status = app.state.status
+        self._status.ask_replicas = partial(self._ask_all, "answer")
+        self._door = Door(app, ray.util.get_node_ip_address())
+
+    async def record_replica_metadata(self) -> dict[str, str]:
+        return self._door.address._asdict()
+
+    async def check_health(self) -> None:
+        if not await self._status.health.is_good():
+            raise RuntimeError("the engine has stopped making progress")
+
+    async def answer(self, question: str, *arguments: Any) -> tuple[str, Any]:
+        return self._name, await getattr(self._status, question)(*arguments)
+
+    async def take_over(self) -> None:
+        await self._engine.find_stored_prefixes()
+
+    async def __del__(self) -> None:
+        """Ray has drained it. Its sessions are in the store already, and its prefixes follow."""
+        if hasattr(self, "_door"):
+            await self._door.close()
+            await self._engine.close()
+            await self._ask_all("take_over")
+
+    async def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        """The answers of those that give one in time."""
+        asking = self._replicas.broadcast(method, *arguments)
+        with suppress(TimeoutError, RayServeException):
+            answers = await asking.results_async(timeout_s=ASK_SECONDS, return_exceptions=True)
+            return [each for each in answers if not isinstance(each, BaseException)]
+        return []
+
+
+def _within_its_share(recipe: Recipe) -> Recipe:
+    """Each of the replicas on a node would otherwise take the defaults for a whole machine."""
+    import torch
+
+    here = ray.get_runtime_context()
+    assigned = here.get_assigned_resources()
+    cores = assigned.get("CPU", 1)
+    torch.set_num_threads(max(int(cores), 1))
+    if "GPU" in assigned:
+        return recipe
+    node = next(each for each in ray.nodes() if each["NodeID"] == here.get_node_id())
+    memory = int(default_budget() * cores / max(node["Resources"].get("CPU", 0), cores))
+    return replace(recipe, engine={"memory": memory, **recipe.engine})
+
+
+def front_of(recipe: Recipe, replicas: DeploymentHandle) -> Front:
+    @asynccontextmanager
+    async def reserve(key: str) -> AsyncIterator[Address]:
+        stack = AsyncExitStack()
+        try:
+            async with asyncio.timeout(RESERVE_SECONDS):
+                choosing = replicas.options(session_id=key).choose_replica()
+                chosen = await stack.enter_async_context(choosing)
+        except (TimeoutError, RayServeException, RayError) as error:
+            message = "no replica is running; try again shortly"
+            raise Refusal(503, "no_replica", message, headers={"Retry-After": "5"}) from error
+        try:
+            yield Address(**chosen.replica_metadata)
+        finally:
+            with suppress(RayError):  # A dead replica has no place to give back.
+                await stack.aclose()
+
+    return Front(recipe.access(), reserve)
+
+
+class Ingress:
+    def __init__(self, recipe: Recipe, replicas: DeploymentHandle) -> None:
+        self._front = front_of(recipe, replicas)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._front
+
+    async def __del__(self) -> None:
+        await self._front.close()
+
+
+def replicas_of(recipe: Recipe, cores: int = 1, **options: Any) -> serve.Application:
+    router = RequestRouterConfig(
+        request_router_class="ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
+        # With fallbacks, a session would move whenever its replica took 0.1 s over a probe.
+        request_router_kwargs={"num_fallback_replicas": 0, "num_virtual_nodes": 500},
+    )
+    gpus = int(str(recipe.engine.get("device")).startswith("cuda"))
+    deployment = serve.deployment(
+        Replica,
+        ray_actor_options={"num_cpus": cores, "num_gpus": gpus},
+        request_router_config=router,
+        max_ongoing_requests=UNLIMITED,
+        health_check_period_s=1,  # A dead replica's sessions wait until Ray has seen it.
+        graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=recipe.drain + CLOSE_SECONDS,
+        logging_config=_QUIET,
+    )
+    return deployment.options(**options).bind(recipe)
+
+
+def behind_proxy(recipe: Recipe) -> serve.Application:
+    deployment = serve.deployment(
+        serve.ingress()(Ingress),
+        name="Front",
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=UNLIMITED,
+        graceful_shutdown_wait_loop_s=0.2,
+        graceful_shutdown_timeout_s=recipe.drain,
+        logging_config=_QUIET,
+    )
+    return deployment.bind(recipe, replicas_of(recipe))
+
+
+@contextmanager
+def deployed(application: serve.Application, name: str) -> Iterator[DeploymentHandle]:
+    """Runs the application, with no route through Ray's proxies, until the block ends."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    was_running = "SERVE_CONTROLLER_ACTOR" in {
+        each["name"] for each in ray.util.list_named_actors(all_namespaces=True)
+    }
+    serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
+    try:
+        try:
+            handle = serve.run(application, name=name, route_prefix=None)
+        except RuntimeError as error:
+            ours = re.findall(r"^tenuto\.errors\.\w+: (.*)", str(error), re.MULTILINE)
+            raise TenutoError(ours[-1] if ours else f"a replica did not start: {error}") from error
+        yield handle
+    finally:
+        serve.delete(name)
+        if not was_running and not serve.status().applications:
+            serve.shutdown()  # Or later applications would find it running without proxies.

@@ -1,0 +1,47 @@
+"""A replica's own port, which admits only what a front has relayed."""
+
+import asyncio
+import secrets
+from typing import NamedTuple
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tenuto.serve import process
+from tenuto.serve.failures import Refusal
+
+HEADER = "x-tenuto-relay"
+CLOSING_SECONDS = 2
+
+
+class Address(NamedTuple):
+    url: str
+    secret: str
+
+    def header(self, home: str, arrived_at: str) -> tuple[str, str]:
+        return HEADER, f"{self.secret},{home},{arrived_at}"
+
+
+class Door:
+    """Listens on the running loop until `close`."""
+
+    def __init__(self, app: ASGIApp, host: str) -> None:
+        self._app = app
+        listener = process.bind(host, 0)
+        self.address = Address(process.listen(listener), secrets.token_hex(16))
+        self._server = process.EmbeddedServer(process.configure(self._admit, CLOSING_SECONDS))
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+
+    async def close(self) -> None:
+        self._server.stop()
+        await self._serving
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        secret, _, rest = Headers(scope=scope).get(HEADER, "").partition(",")
+        if not secrets.compare_digest(secret.encode(), self.address.secret.encode()):
+            refusal = Refusal(403, "not_relayed", "this is one replica; use the cluster's address")
+            await refusal.response()(scope, receive, send)
+            return
+        # The app judges a request's host name by the address at which the client arrived.
+        home, _, arrived_at = rest.partition(",")
+        await self._app({**scope, "server": (arrived_at, None), "tenuto.home": home}, receive, send)

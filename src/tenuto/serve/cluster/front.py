@@ -1,0 +1,195 @@
+"""What clients talk to: finds each request's replica, and passes bytes to it and back.
+
+Ray chooses the replica and counts the request against it, but the bytes go over plain HTTP. That
+costs a streamed token a fraction of a Ray call, and a slow or departed client is felt as such.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from functools import cached_property
+
+import aiohttp
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+from starlette.websockets import WebSocket
+from yarl import URL
+
+from tenuto.serve import wire
+from tenuto.serve.access import Access
+from tenuto.serve.cluster import homes, robots
+from tenuto.serve.cluster.door import HEADER, Address
+from tenuto.serve.failures import Refusal
+from tenuto.serve.gate import Visit, until_client_leaves
+from tenuto.serve.process import MAX_WEBSOCKET_MESSAGE
+
+Reserve = Callable[[str], AbstractAsyncContextManager[Address]]
+"""Gives the replica for a key, which does not finish draining before the block ends."""
+
+_NOT_RELAYED = (HEADER, "connection", "keep-alive", "transfer-encoding", "upgrade", "expect")
+
+
+class Front:
+    def __init__(self, access: Access, reserve: Reserve) -> None:
+        self._access, self._reserve = access, reserve
+        self._crowds = homes.Crowds()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return
+        visit = Visit()
+        scope = {**scope, "tenuto.visit": visit}
+        try:
+            if scope["type"] == "http":
+                await until_client_leaves(self._relay, scope, receive, send)
+            else:
+                await self._relay_robot(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Refusal as refusal:
+            if not visit.status:
+                await refusal.response()(scope, receive, send)
+        except asyncio.CancelledError:
+            if scope["type"] == "http" and not visit.status:
+                stopping = Refusal(503, "shutting_down", "the server is stopping; try again")
+                await stopping.response()(scope, receive, send)
+            raise
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    @cached_property
+    def _client(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=10),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        )
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body, tenant, path = _Body(Request(scope, receive)), self._tenant(scope), _path(scope)
+        if tenant is not None and homes.needs_body(scope["method"], path):
+            home = homes.of_body(tenant, path, await body.peek())
+        else:
+            home = homes.of_path(tenant or "", path)
+        with self._crowds.joining(home) as key:
+            async with self._reserve(key) as address:
+                try:
+                    answer = await self._client.request(
+                        scope["method"],
+                        _url(address, scope),
+                        headers=_headers(address, scope, key),
+                        data=await body.to_send(),
+                        allow_redirects=False,
+                    )
+                except aiohttp.ClientError as error:
+                    raise _lost() from error
+                try:
+                    await _pass_back(answer, send)
+                finally:
+                    answer.close()  # If it is unfinished, the replica sees a client hang up.
+
+    async def _relay_robot(self, scope: Scope, receive: Receive, send: Send) -> None:
+        @asynccontextmanager
+        async def dial(home: homes.Home) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+            async with AsyncExitStack() as stack:
+                address = await stack.enter_async_context(self._reserve(home.key))
+                headers = _headers(address, scope, home.key)
+                connecting = self._client.ws_connect(
+                    _url(address, scope),
+                    headers=[each for each in headers if not each[0].startswith("sec-websocket-")],
+                    max_msg_size=MAX_WEBSOCKET_MESSAGE,
+                )
+                try:
+                    replica = await stack.enter_async_context(connecting)
+                except aiohttp.ClientError as error:
+                    raise _lost() from error
+                yield replica
+
+        # A refused handshake would come back from the replica without its reason.
+        self._access.check_site(Headers(scope=scope), _arrived_at(scope))
+        tenant = self._access.identify(Headers(scope=scope))
+        await robots.relay(WebSocket(scope, receive, send), tenant, dial)
+
+    def _tenant(self, scope: Scope) -> str | None:
+        """None for a stranger, whose body is not worth holding. The replica does the refusing."""
+        with suppress(Refusal):
+            return self._access.identify(Headers(scope=scope))
+        return None
+
+
+class _Body:
+    def __init__(self, request: Request) -> None:
+        self._headers, self._rest = request.headers, request.stream()
+        self._read = bytearray()
+
+    async def peek(self) -> bytes:
+        """All of it, or nothing if the replica will refuse it as too long."""
+        async for chunk in self._rest:
+            self._read += chunk
+            if len(self._read) > wire.MAX_BODY_BYTES:
+                return b""
+        return bytes(self._read)
+
+    async def to_send(self) -> AsyncIterator[bytes] | None:
+        if "content-length" in self._headers or "transfer-encoding" in self._headers:
+            return self._chunks()
+        await self.peek()  # Only past the body's end is a client watched for leaving.
+        return None
+
+    async def _chunks(self) -> AsyncIterator[bytes]:
+        yield bytes(self._read)
+        async for chunk in self._rest:
+            yield chunk
+
+
+async def _pass_back(answer: aiohttp.ClientResponse, send: Send) -> None:
+    headers = [each for each in answer.raw_headers if each[0].lower() != b"transfer-encoding"]
+    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+    last = b""
+    try:
+        async for chunk in answer.content.iter_any():
+            await send({"type": "http.response.body", "body": chunk, "more_body": True})
+    except aiohttp.ClientError as error:
+        if answer.content_type != "text/event-stream":
+            raise _lost() from error
+        last = wire.event(_lost().body).encode()
+    await send({"type": "http.response.body", "body": last})
+
+
+def _path(scope: Scope) -> str:
+    """With its escapes, and without the prefix that the application is deployed under."""
+    return str(scope["raw_path"].decode("latin-1").removeprefix(scope.get("root_path", "")))
+
+
+def _url(address: Address, scope: Scope) -> URL:
+    """Built from parts, so that no path can name another host."""
+    replica, query = URL(address.url), scope["query_string"].decode("latin-1")
+    return URL.build(
+        scheme=replica.scheme,
+        authority=replica.raw_authority,
+        path="/" + _path(scope).removeprefix("/"),
+        query_string=query,
+        encoded=True,
+    )
+
+
+def _arrived_at(scope: Scope) -> str:
+    return str((scope.get("server") or [""])[0])
+
+
+def _headers(address: Address, scope: Scope, home: str) -> list[tuple[str, str]]:
+    given = [(name.decode(), value.decode(errors="replace")) for name, value in scope["headers"]]
+    relayed = [each for each in given if each[0] not in _NOT_RELAYED]
+    return [*relayed, address.header(home, _arrived_at(scope))]
+
+
+def _lost() -> Refusal:
+    message = (
+        "the replica stopped before it had answered; send the request again, and a turn with the "
+        "same Idempotency-Key, since it may have committed"
+    )
+    return Refusal(503, "replica_lost", message, headers={"Retry-After": "1"})

@@ -1,0 +1,55 @@
+"""A Ray for this machine alone, which ends with the block that started it."""
+
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from tenuto.errors import import_extra
+
+OBJECT_STORE_BYTES = 80 * 2**20
+"""Nearly Ray's least: no state passes through it."""
+MAX_FOLDER_LENGTH = 20
+"""Ray puts sockets deep in its folder, and a socket's path has at most 107 bytes."""
+
+
+def private_environment() -> dict[str, str]:
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this means loopback only.
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Or any user of this machine could run code as this one.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_DEDUP_LOGS": "0",  # Each request has its line.
+    }
+
+
+@contextmanager
+def head_options() -> Iterator[dict[str, Any]]:
+    """Within the block, a Ray started with these options calls on no other host."""
+    # Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which
+    # asks three clouds' metadata addresses where it is. No setting stops that.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        # Given a TPU, Ray would ask about that too.
+        yield {"resources": {"TPU": 0}, "object_store_memory": OBJECT_STORE_BYTES}
+
+
+def new_folder() -> tempfile.TemporaryDirectory[str]:
+    parent = None if len(tempfile.gettempdir()) <= MAX_FOLDER_LENGTH else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="tenuto-", dir=parent, ignore_cleanup_errors=True)
+
+
+@contextmanager
+def local_ray(cores: int, **options: Any) -> Iterator[None]:
+    os.environ.update(private_environment())
+    ray = import_extra("ray", "cluster")
+    with new_folder() as folder:
+        try:
+            with head_options() as head:
+                ray.init("local", num_cpus=cores, _temp_dir=folder, **head, **options)
+            yield
+        finally:
+            ray.shutdown()

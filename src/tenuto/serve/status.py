@@ -1,0 +1,93 @@
+"""What a server says of itself. A replica asks the others, and speaks for all of them."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client.core import Metric
+from starlette.responses import Response
+
+from tenuto.engine.stats import SessionInfo
+from tenuto.serve.failures import Json, Refusal
+from tenuto.serve.health import Health
+from tenuto.serve.metrics import by_replica, render
+from tenuto.serve.service import Service
+
+AskReplicas = Callable[..., Awaitable[list[tuple[str, Any]]]]
+"""Calls the named method of every replica's `Status`. Gives each one's name and answer."""
+
+
+class Status:
+    def __init__(self, service: Service, health: Health) -> None:
+        self._service, self.health = service, health
+        self.ask_replicas: AskReplicas | None = None
+
+    async def totals(self) -> dict[str, int]:
+        if self.ask_replicas is None:
+            return await self.own_totals()
+        answers = await self._ask(self.ask_replicas, "own_totals")
+        totals = Counter(replicas=len(answers))
+        for own in answers.values():
+            totals.update(own)
+        # Every replica counts the one store's.
+        shared = max(own["stored_prefix_bytes"] for own in answers.values())
+        return {**totals, "stored_prefix_bytes": shared}
+
+    async def metrics(self) -> list[Metric]:
+        if self.ask_replicas is None:
+            return await self.own_metrics()
+        return by_replica(await self._ask(self.ask_replicas, "own_metrics"))
+
+    async def sessions(self, tenant: str, after: str, limit: int) -> list[SessionInfo]:
+        page = await self._service.engine.sessions(tenant=tenant, after=after, limit=limit)
+        if self.ask_replicas is None:
+            return page
+        answers = await self.ask_replicas("own_resident", tenant, page)
+        resident = {id for _, ids in answers for id in ids}
+        return [replace(each, resident=each.resident or each.id in resident) for each in page]
+
+    async def own_totals(self) -> dict[str, int]:
+        metrics = self._service.metrics
+        return vars(await self._service.engine.stats()) | {
+            "generated_tokens": metrics.generated_tokens,
+            "prompt_tokens": metrics.prompt_tokens,
+            "cached_tokens": metrics.cached_tokens,
+        }
+
+    async def own_metrics(self) -> list[Metric]:
+        return self._service.metrics.read(await self._service.engine.stats())
+
+    async def own_resident(self, tenant: str, sessions: list[SessionInfo]) -> list[str]:
+        engine = self._service.engine
+        return [each.id for each in sessions if engine.holds(tenant, each)]
+
+    async def _ask(self, ask: AskReplicas, question: str) -> dict[str, Any]:
+        if answers := dict(await ask(question)):
+            return answers
+        raise Refusal(503, "no_replica", "the replicas did not all answer in time; try again")
+
+
+def routes(service: Service, status: Status) -> APIRouter:
+    router = APIRouter(tags=["status"])
+
+    @router.head("/healthz", include_in_schema=False)
+    @router.get("/healthz")
+    async def healthz() -> Response:
+        """503 once the engine has closed, lost a thread, or stopped making progress."""
+        if not await status.health.is_good():
+            raise Refusal(503, "stalled", "the engine has stopped making progress")
+        return Json({"status": "ok"})
+
+    @router.get("/v1/stats")
+    async def stats() -> Response:
+        """Totals for the whole server."""
+        return Json({"model": service.name, "chat": service.is_chat, **await status.totals()})
+
+    @router.get("/metrics", response_class=Response)
+    async def prometheus() -> Response:
+        return Response(render(await status.metrics()), media_type=CONTENT_TYPE_LATEST)
+
+    return router

@@ -1,0 +1,60 @@
+import socket
+from contextlib import ExitStack
+
+import pytest
+from typer.testing import CliRunner
+
+from tenuto import InvalidInput
+from tenuto.cli import app as command
+from tenuto.serve.cluster import app, homes
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--replicas 2", "replicas need a store"),
+        ("--replicas 2 --store here --durability suspend", "leave durability out"),
+        ("--replicas 2 --store here --ray-address 127.0.0.1:1", "its own folder"),
+        ("--replicas 2 --store s3://b --ray-address ray://127.0.0.1:1", "is HOST:PORT"),
+        ("--replicas 2 --store gs://b", "a store is a folder or"),
+        ("--ray-address auto", "need --replicas"),
+    ],
+)
+def test_options_that_cannot_work_are_refused_before_ray_starts(flags, reason):
+    result = CliRunner().invoke(command, ["serve", "model", "--port", "0", *flags.split()])
+    assert isinstance(result.exception, InvalidInput) and reason in str(result.exception)
+
+
+def test_a_cluster_that_does_not_answer_is_reported_at_once():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        flags = f"--replicas 2 --store s3://b --ray-address 127.0.0.1:{deaf.getsockname()[1]}"
+        result = CliRunner().invoke(command, ["serve", "model", "--port", "0", *flags.split()])
+    assert "cannot join the Ray cluster" in str(result.exception)
+
+
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        ({}, "give `model`"),
+        ({"model": "m"}, "replicas need a store"),
+        ({"model": "m", "store": "here"}, "its own folder"),
+        ({"model": "m", "store": "s3://b", "durability": "suspend"}, "leave durability out"),
+        ({"model": "m", "store": "s3://b", "api_keys": "absent.txt"}, "cannot read the keys"),
+        ({"model": "m", "store": "s3://b", "drain": "soon"}, "drain"),
+    ],
+)
+def test_the_application_refuses_the_same(args, reason):
+    with pytest.raises(InvalidInput, match=reason):
+        app(args)
+
+
+def test_a_crowd_on_one_prefix_spreads_but_a_session_never_does():
+    crowds = homes.Crowds()
+    prefix = homes.of_body("", "/v1/chat/completions", b'{"messages": [{"content": "Hi"}]}')
+    for home, spread in ((prefix, 3), (homes.of_id("", "ada"), 1)):
+        with ExitStack() as stack:
+            keys = {stack.enter_context(crowds.joining(home)) for _ in range(3 * homes.CROWD)}
+        assert len(keys) == spread
+        with crowds.joining(home) as key:
+            assert key == home.key
