@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -64,9 +65,9 @@ class Runtime:
         self.driver = Driver(self.scheduler)
         self.pool.budget.relieve = self._relieve
 
-        self._prefixes = PrefixIndex(self.pool) if prefix_cache and model.cache_groups else None
+        self._prefixes = PrefixIndex(self.pool) if prefix_cache else None
         self._stored_prefixes = None
-        if self._prefixes and store is not None:
+        if self._prefixes and model.cache_groups and store is not None:
             self._stored_prefixes = StoredPrefixes(self._prefixes, self.storage.open())
         self._results: WeakValueDictionary[Hashable, Blob] = WeakValueDictionary()
         self._namespace = digest((self.residency.identity, model.arithmetic))
@@ -141,11 +142,12 @@ class Runtime:
             # A dropped stream holds its memory until a step, which no one else may be due to run.
             dropped = [task for task in self.scheduler.active if task.cancelled]
             self.wait(lambda: all(task.closed for task in dropped))
+        other = self.pool.other_cache
         return Stats(
             **asdict(self.counters),
             budget_bytes=self.pool.budget.limit,
             resident_bytes=self.pool.budget.resident,
-            cached_bytes=self.pool.cached_bytes,
+            cached_bytes=self.pool.cached_bytes + (other.nbytes if other else 0),
             stored_prefix_bytes=self.storage.open().prefixes.nbytes if self._stored_prefixes else 0,
             resident_sessions=len(self.residency),
             running=sum(not (task.closed or task.cancelled) for task in self.scheduler.active),
@@ -184,6 +186,8 @@ def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings as they will read back from the store."""
     try:
         given = {name: value for name, value in settings.items() if value is not None}
+        if isinstance(given.get("adapter"), os.PathLike):
+            given["adapter"] = str(Path(given["adapter"]).absolute())
         return dict(json.loads(json.dumps(given, allow_nan=False)))
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInput(f"a session's settings must be JSON data: {error}") from error

@@ -153,9 +153,14 @@ class Session:
         method = None if name.startswith("_") else getattr(self._runtime.model, name, None)
         if method is None or not getattr(method, "is_verb", False):
             raise AttributeError(f"a session of this model has no {name!r}")
-        return lambda *arguments, **options: self._transaction(
-            lambda state: method(state, *arguments, **options), 0, streaming=False
-        )
+        prepare = getattr(self._runtime.model, f"prepare_{name}", None)
+
+        def make_turn(*arguments: Any, **options: Any) -> Transaction:
+            if prepare:
+                arguments, options = (prepare(*arguments, **options),), {}
+            return self._transaction(lambda state: method(state, *arguments, **options), 0, False)
+
+        return make_turn
 
     def _turn(self, content: Any, options: dict[str, Any], *, streaming: bool) -> Transaction:
         model = self._runtime.model

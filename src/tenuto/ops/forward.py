@@ -27,7 +27,7 @@ class Forward(Work):
     """Yield this to get the `Logits` after `tokens`; append a token and yield it again.
 
     The first `reusable` rows of `kv` must be those of `tokens`; later rows are dropped. Only
-    turns with an equal `salt` share prefixes, so it must cover the `adapter`.
+    turns with an equal `salt` share prefixes, so it must cover the `adapter`; with None, none do.
 
     A list may leave out `skipped` tokens that are behind the window of `kv`. Its rows can then
     never be computed again, so they must all be reusable, and they are shared with no one.
@@ -190,7 +190,7 @@ class Forward(Work):
         namespace = digest((scope.namespace, self._salt, *sight))
         # Rows from other kernels or another salt serve this session, but no other.
         shareable = self._kv.sequence.seen == 0 or self._kv.origin == namespace.hex()
-        shareable &= not self._skipped
+        shareable &= self._salt is not None and not self._skipped
         self._kv.origin = namespace.hex() if shareable else None
         if shareable and scope.prefixes:
             self._lineage = Lineage(namespace, self.tokens)

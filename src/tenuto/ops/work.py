@@ -12,6 +12,7 @@ from tenuto.memory.pool import PagePool
 from tenuto.memory.prefix import Lineage, PrefixIndex
 from tenuto.state import PagedKV
 from tenuto.state.blob import Blob
+from tenuto.state.cache import ResultCache
 
 Chore = Callable[[], Any]
 """Something that may wait on the store, and so runs outside the batch."""
@@ -94,7 +95,8 @@ class Call(Work):
 
     With a `key`, which must cover all that the result depends on, the result is computed once
     for all sessions that hold it. It then comes as an immutable handle: read it with `.view()`,
-    or commit it to a state object, which shares it.
+    or commit it to a state object, which shares it. If it is `cached`, it is also kept after the
+    last of them has let go, until the room is needed.
     """
 
     def __init__(
@@ -105,6 +107,7 @@ class Call(Work):
         cost: int = 1,
         rows: Iterable[tuple[PagedKV, int]] = (),
         key: object = None,
+        cached: bool = False,
     ) -> None:
         self.batch = self._function = function
         self._item = item
@@ -112,6 +115,7 @@ class Call(Work):
         self._rows = [(kv.sequence, tokens) for kv, tokens in rows]
         self._inputs = None if key is None else digest(key)
         self._key: Hashable | None = None
+        self._cached = cached
 
     @property
     def pending(self) -> int:
@@ -123,6 +127,8 @@ class Call(Work):
             self._key = scope.namespace, self.batch, self._inputs
             if (known := scope.results.get(self._key)) is not None:
                 self.result, self._pending = known, 0
+            elif self._cached and (kept := ResultCache.of(scope.pool).get(self._key)) is not None:
+                self.finish(kept)
 
     def follows(self, other: Work) -> bool:
         return self._key is not None and isinstance(other, Call) and other._key == self._key
@@ -141,6 +147,8 @@ class Call(Work):
     def finish(self, result: Any) -> None:
         for sequence, _ in self._rows:
             sequence.advance()
+        if self._key and self._cached and self._scope.prefixes:
+            ResultCache.of(self._scope.pool).put(self._key, result)
         if self._inputs:
             result = Blob.of(result, self._scope.pool.budget)
         if self._key:

@@ -205,7 +205,7 @@ class Conversation(Model):
         state.note.commit(note)
 
     @verb
-    def observe(self, state: Any, request: Any, /) -> Any:
+    def observe(self, state: Any, media: Any, /, **options: Any) -> Any:
         """Add an image, a list of them or a video's frames, with no reply."""
         raise InvalidInput("this model takes only text; to observe, use one such as SmolVLM2")
 

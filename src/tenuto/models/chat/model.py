@@ -38,6 +38,8 @@ class ChatModel(Conversation):
         self.decoder = decoder
         self.cache_groups = decoder.cache_groups
         self.cache_device = getattr(decoder, "device", "cpu")
+        if self.cache_device != "cpu":
+            self.step_tokens = 2048
         self.arithmetic = decoder.arithmetic
 
     def cache_objects(self, pool: PagePool) -> dict[str, StateObject]:
