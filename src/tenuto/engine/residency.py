@@ -154,7 +154,7 @@ class Residency:
             return checkpoint.values
         assert checkpoint.record
         with self.reading(history):
-            return self.loader.load(checkpoint.record, self.store.get_all)
+            return self.loader.load(checkpoint.record, self.store.get_all, self.store.backend.fill)
 
     def load_object(self, history: History, name: str) -> Value | None:
         """For a view, which is the caller's memory: reading a session should not spill another."""

@@ -158,6 +158,9 @@ class Arena(BaseArena):
         self._advise("MADV_DONTNEED", page * self.group.page_bytes, self.group.page_bytes)
         super().give_back(page)
 
+    def memory(self, page: int) -> memoryview:
+        return memoryview(self._bytes[page])
+
     def _bits(self, page: int, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         return self.key_bits[page, ..., rows], self.value_bits[page, :, :, rows]
 

@@ -8,7 +8,7 @@ from tenuto.errors import Conflict
 from tenuto.memory.budget import Budget
 from tenuto.memory.pool import Span
 from tenuto.state.blob import Blob
-from tenuto.store import ObjectRecord
+from tenuto.store import ObjectRecord, Target
 
 Chunk = Blob | Span
 
@@ -92,6 +92,10 @@ class StateObject(ABC):
 
     def decode(self, document: bytes | memoryview) -> Chunk:
         return Blob.decode(document, self.budget)
+
+    def blank(self, size: int) -> tuple[Chunk, Target] | None:
+        """A new chunk that a document of this size could be read into, with no decoding."""
+        return None
 
     def decoded_bytes(self, record: ObjectRecord) -> list[int]:
         """At most how much memory each stored chunk will take."""

@@ -51,25 +51,30 @@ class RawTensor(NamedTuple):
 
 
 def pack(meta: Any, tensors: Mapping[str, torch.Tensor]) -> bytes:
+    parts = [tensor_bytes(tensor).data for tensor in tensors.values()]
+    return b"".join([header_of(meta, tensors), *parts])
+
+
+def header_of(meta: Any, tensors: Mapping[str, torch.Tensor]) -> bytes:
+    """All that comes before the tensors' bytes."""
     header: dict[str, Any] = {"__metadata__": {"tenuto": json.dumps(meta, separators=(",", ":"))}}
-    parts, offset = [], 0
+    offset = 0
     for name, tensor in tensors.items():
-        parts.append(tensor_bytes(tensor).data)
         header[name] = {
             "dtype": DTYPE_NAMES[tensor.dtype],
             "shape": list(tensor.shape),
-            "data_offsets": [offset, offset := offset + len(parts[-1])],
+            "data_offsets": [offset, offset := offset + tensor.nbytes],
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return b"".join([len(text).to_bytes(8, "little"), text, *parts])
+    return len(text).to_bytes(8, "little") + text
 
 
 def unpack(document: bytes | memoryview) -> tuple[Any, dict[str, RawTensor]]:
     """Every size is checked against the bytes that are really there."""
     try:
         offset = min(8 + int.from_bytes(document[:8], "little"), len(document))
-        header = json.loads(bytes(document[8:offset]))
+        header = json.loads(str(document[8:offset], "utf-8"))
         meta, tensors = json.loads(header.pop("__metadata__")["tenuto"]), {}
         for name, entry in header.items():
             dtype, shape = DTYPES[entry["dtype"]], tuple(entry["shape"])

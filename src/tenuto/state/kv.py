@@ -13,8 +13,8 @@ from tenuto.memory.pool import PagePool, Span
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
 from tenuto.memory.window import Window
 from tenuto.state.base import StateObject, Value
-from tenuto.state.pages import DenseKV, decode_span, encode_span, layer_places, read, write
-from tenuto.store import ObjectRecord
+from tenuto.state.pages import DenseKV, blank_page, decode_span, encode_span, layer_places, read, write
+from tenuto.store import ObjectRecord, Target
 
 KeysValues = tuple[torch.Tensor, torch.Tensor]
 
@@ -93,6 +93,9 @@ class PagedKV(StateObject):
 
     def decode(self, document: bytes | memoryview) -> Span:
         return decode_span(document, self.pool)
+
+    def blank(self, size: int) -> tuple[Span, Target] | None:
+        return blank_page(size, self.pool)
 
     def decoded_bytes(self, record: ObjectRecord) -> list[int]:
         return [max(group.page_bytes for group in self.pool.groups)] * len(record.chunks)

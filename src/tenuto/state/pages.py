@@ -1,15 +1,17 @@
 """Moves keys and values between pages and other forms: dense tensors, and stored chunks."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from tenuto.errors import CorruptSnapshot, InvalidInput
-from tenuto.memory.layout import PAGE_TOKENS
+from tenuto.memory.layout import PAGE_TOKENS, Arena, CacheGroup
 from tenuto.memory.pool import PagePool, Span
 from tenuto.memory.sequence import SequenceDescriptor
 from tenuto.state import codec
+from tenuto.store import Target
 
 
 class Place(NamedTuple):
@@ -78,10 +80,8 @@ def decode_span(document: bytes | memoryview, pool: PagePool) -> Span:
             span = pool.allocate(group, start, stop)
         case _:
             raise CorruptSnapshot("a chunk of attention state does not describe rows of a page")
-    arena, rows = pool.arenas[group], stop - start
-    layers, heads, head_dim = arena.group.layers, arena.group.heads, arena.group.head_dim
-    shapes = {"keys": (layers, heads, head_dim, rows), "values": (layers, heads, rows, head_dim)}
-    for name, shape in shapes.items():
+    arena = pool.arenas[group]
+    for name, shape in _stored_shapes(arena.group, stop - start).items():
         raw = stored.get(name)
         if raw is None or (raw.dtype, raw.shape) != (arena.group.dtype, shape):
             raise CorruptSnapshot(
@@ -90,3 +90,26 @@ def decode_span(document: bytes | memoryview, pool: PagePool) -> Span:
             )
     arena.restore(span.page.id, slice(start, stop), stored["keys"].data, stored["values"].data)
     return span
+
+
+def blank_page(size: int, pool: PagePool) -> tuple[Span, Target] | None:
+    """A full page on the host is stored as it lies in memory, after a header that never varies."""
+    for index, arena in enumerate(pool.arenas):
+        header, nbytes = _full_page(index, arena.group)
+        if isinstance(arena, Arena) and size == len(header) + nbytes:
+            span = pool.allocate(index, 0, PAGE_TOKENS)
+            return span, Target(header, arena.memory(span.page.id)[:nbytes])
+    return None
+
+
+@cache
+def _full_page(index: int, group: CacheGroup) -> tuple[bytes, int]:
+    shapes = _stored_shapes(group, PAGE_TOKENS).items()
+    tensors = {name: torch.empty(shape, dtype=group.dtype, device="meta") for name, shape in shapes}
+    header = codec.header_of({"group": index, "rows": [0, PAGE_TOKENS]}, tensors)
+    return header, sum(tensor.nbytes for tensor in tensors.values())
+
+
+def _stored_shapes(group: CacheGroup, rows: int) -> dict[str, tuple[int, ...]]:
+    heads = (group.layers, group.heads)
+    return {"keys": (*heads, group.head_dim, rows), "values": (*heads, rows, group.head_dim)}

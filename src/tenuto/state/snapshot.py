@@ -1,16 +1,17 @@
 """Turns values into the store's records and back, for every kind of state object."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from weakref import WeakValueDictionary
 
 from tenuto.errors import CorruptSnapshot
 from tenuto.state.base import Chunk, StateObject, Value, Values
-from tenuto.store import CheckpointRecord, ChunkRef, ObjectRecord, Writer
+from tenuto.store import CheckpointRecord, ChunkRef, ObjectRecord, Target, Writer
 
 Objects = Mapping[str, StateObject]
 Read = Callable[[Sequence[ChunkRef]], Iterable[bytes]]
+Fill = Callable[[Mapping[ChunkRef, Target]], Iterable[ChunkRef]]
 
 _RESET = {"reset": True}
 
@@ -83,9 +84,10 @@ class Loader:
                 "load it into a state with the same objects"
             )
 
-    def load(self, checkpoint: CheckpointRecord, read: Read) -> Values:
+    def load(self, checkpoint: CheckpointRecord, read: Read, fill: Fill | None = None) -> Values:
+        """`fill` saves a copy where it can. `read` gets the rest, and tells what is wrong."""
         self.check_names(checkpoint)
-        loaded = {name: self._load_object(checkpoint, name, read) for name in self.objects}
+        loaded = {name: self._load_object(checkpoint, name, read, fill) for name in self.objects}
         values = {name: value for name, value in loaded.items() if value}
         self._check(values)
         return values
@@ -96,7 +98,9 @@ class Loader:
         item.budget = None
         return Loader({name: item}, self._initial)._load_object(checkpoint, name, read)
 
-    def _load_object(self, checkpoint: CheckpointRecord, name: str, read: Read) -> Value | None:
+    def _load_object(
+        self, checkpoint: CheckpointRecord, name: str, read: Read, fill: Fill | None = None
+    ) -> Value | None:
         if (stored := checkpoint.objects.get(name)) is None:
             return self._initial[name]
         if stored.meta == _RESET and not stored.chunks:
@@ -104,11 +108,26 @@ class Loader:
         item = self.objects[name]
         chunks = {ref.digest: self._live.get((item.kind, ref.digest)) for ref in stored.chunks}
         missing = {ref.digest: ref for ref in stored.chunks if chunks[ref.digest] is None}
-        for ref, document in zip(missing.values(), read(list(missing.values())), strict=True):
-            chunk = item.decode(document)
+        for ref, chunk in _fetch(item, list(missing.values()), read, fill):
             chunk.ref = ref
             chunks[ref.digest] = self._live.setdefault((item.kind, ref.digest), chunk)
         value = Value(stored.meta, tuple(chunks[ref.digest] for ref in stored.chunks))
         if stored.meta == _RESET or not item.is_valid(value):
             raise CorruptSnapshot(f"the stored {name!r} does not agree with its own description")
         return value
+
+
+def _fetch(
+    item: StateObject, refs: list[ChunkRef], read: Read, fill: Fill | None
+) -> Iterator[tuple[ChunkRef, Chunk]]:
+    filled = _fill_blanks(item, refs, fill) if fill else {}
+    yield from filled.items()
+    rest = [ref for ref in refs if ref not in filled]
+    yield from zip(rest, map(item.decode, read(rest)), strict=True)
+
+
+def _fill_blanks(item: StateObject, refs: list[ChunkRef], fill: Fill) -> dict[ChunkRef, Chunk]:
+    """The blanks that stay unfilled are freed on return, before anything else is decoded."""
+    blanks = {ref: blank for ref in refs if (blank := item.blank(ref.size))}
+    filled = fill({ref: target for ref, (_, target) in blanks.items()}) if blanks else ()
+    return {ref: blanks[ref][0] for ref in filled}

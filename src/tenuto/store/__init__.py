@@ -13,6 +13,7 @@ from tenuto.store.records import (
     Encode,
     Manifest,
     ObjectRecord,
+    Target,
     Writer,
 )
 from tenuto.store.snapshot import Snapshot, open_snapshot, writing_snapshot
@@ -32,6 +33,7 @@ __all__ = [
     "PrefixTier",
     "Snapshot",
     "Store",
+    "Target",
     "Unsettled",
     "Writer",
     "open_snapshot",

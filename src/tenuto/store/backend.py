@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import NamedTuple, Protocol, TypeVar
 
 from tenuto.errors import InvalidInput
-from tenuto.store.records import Bytes, ChunkRef
+from tenuto.store.records import Bytes, ChunkRef, Target
 
 HEADS = "heads"
 CHUNKS = "chunks"
@@ -94,6 +94,9 @@ class Backend(Protocol):
 
     def stream(self, read: Callable[[ChunkRef], R], refs: Sequence[ChunkRef]) -> Iterator[R]:
         """Like `map` over chunks, but lazily, with a few under way ahead of the caller."""
+
+    def fill(self, targets: Mapping[ChunkRef, Target]) -> list[ChunkRef]:
+        """Read chunks straight into memory, if that can be done. Returns those found whole."""
 
     def load(self, key: str) -> Slot: ...
 

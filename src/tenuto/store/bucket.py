@@ -23,7 +23,7 @@ from tenuto.store.backend import (
     T,
     refuse_to_adopt,
 )
-from tenuto.store.records import Bytes, ChunkRef
+from tenuto.store.records import Bytes, ChunkRef, Target
 
 REQUESTS_AT_ONCE = 16
 READ_AHEAD_BYTES = 12 * 2**20
@@ -117,6 +117,9 @@ class Bucket:
         window = min(READ_AHEAD_BYTES // (largest + 1) + 1, 4 * REQUESTS_AT_ONCE)
         for start in range(0, len(refs), window):
             yield from self.map(read, refs[start : start + window])
+
+    def fill(self, targets: Mapping[ChunkRef, Target]) -> list[ChunkRef]:
+        return []  # obstore reads only into buffers of its own.
 
     def load(self, key: str) -> Slot:
         with self._errors(), suppress(FileNotFoundError):

@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from io import FileIO
 from pathlib import Path
@@ -24,11 +25,12 @@ from tenuto.store.backend import (
     T,
     refuse_to_adopt,
 )
-from tenuto.store.records import Bytes, ChunkRef, checksum
+from tenuto.store.records import Bytes, ChunkRef, Target, checksum
 
 STAGING = "staging"
 STAGING_SECONDS = 3600
 FILES_AT_ONCE = 32
+BYTES_WORTH_A_THREAD = 4 * 2**20
 
 
 @contextmanager
@@ -153,12 +155,42 @@ class Folder:
         return [function(item) for item in items]
 
     def stream(self, read: Callable[[ChunkRef], R], refs: Sequence[ChunkRef]) -> Iterator[R]:
-        # The kernel reads ahead; threads would lose more to the interpreter's lock than they gain.
-        for ref in refs:
-            if ref.name:
-                with suppress(OSError), self._open(CHUNKS, ref.name) as file:
-                    _advise(file, "POSIX_FADV_WILLNEED")
+        # Threads would lose more to the interpreter's lock than they gain.
+        self._read_ahead(refs)
         return map(read, refs)
+
+    def fill(self, targets: Mapping[ChunkRef, Target]) -> list[ChunkRef]:
+        def fill_each(refs: list[ChunkRef]) -> list[ChunkRef]:
+            return [ref for ref in refs if self._fill_one(ref, targets[ref])]
+
+        refs = [ref for ref in targets if ref.name]
+        self._read_ahead(refs)
+        if sum(ref.size for ref in refs) < BYTES_WORTH_A_THREAD:
+            return fill_each(refs)
+        # In halves, so that the threads do not fault in the same huge pages.
+        half = len(refs) // 2
+        with ThreadPoolExecutor(1) as helper:
+            later = helper.submit(fill_each, refs[half:])
+            return fill_each(refs[:half]) + later.result()
+
+    def _fill_one(self, ref: ChunkRef, target: Target) -> bool:
+        header, excess = bytearray(len(target.header)), bytearray(1)
+        with suppress(OSError), self._open(CHUNKS, ref.name) as file:
+            size = os.readv(file.fileno(), [header, target.memory, excess])
+            expected = size == ref.size and header == target.header
+            return expected and checksum(target.memory, header) == ref.digest
+        return False
+
+    def _read_ahead(self, refs: Iterable[ChunkRef]) -> None:
+        """Have the system fetch them all at once, unless one shows that they are in memory."""
+        names = [ref.name for ref in refs if ref.name]
+        with suppress(AttributeError, IndexError, OSError):  # Only Linux can tell.
+            with self._open(CHUNKS, names[len(names) // 2]) as file:
+                os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+            return
+        for name in names:
+            with suppress(OSError), self._open(CHUNKS, name) as file:
+                _advise(file, "POSIX_FADV_WILLNEED")
 
     def load(self, key: str) -> Slot:
         data = self.get(HEADS, key)

@@ -36,6 +36,13 @@ class ChunkRef(NamedTuple):
         return cls(checksum(data), memoryview(data).nbytes)
 
 
+class Target(NamedTuple):
+    """What a chunk is expected to begin with, and memory for the rest of it."""
+
+    header: bytes
+    memory: memoryview
+
+
 class ObjectRecord(NamedTuple):
     """One state object. `meta` is small JSON."""
 
@@ -80,8 +87,8 @@ class Writer(Protocol):
         """Publish the manifest: all of it or nothing."""
 
 
-def checksum(data: Bytes) -> bytes:
-    return blake3(memoryview(data).cast("B")).digest()
+def checksum(data: Bytes, header: Bytes = b"") -> bytes:
+    return blake3(header).update(memoryview(data).cast("B")).digest()
 
 
 def verified(ref: ChunkRef, data: bytes | None, what: str) -> bytes:
