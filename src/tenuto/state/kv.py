@@ -13,7 +13,15 @@ from tenuto.memory.pool import PagePool, Span
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
 from tenuto.memory.window import Window
 from tenuto.state.base import StateObject, Value
-from tenuto.state.pages import DenseKV, blank_page, decode_span, encode_span, layer_places, read, write
+from tenuto.state.pages import (
+    DenseKV,
+    blank_page,
+    decode_span,
+    encode_span,
+    layer_places,
+    read,
+    write,
+)
 from tenuto.store import ObjectRecord, Target
 
 KeysValues = tuple[torch.Tensor, torch.Tensor]
