@@ -1,0 +1,118 @@
+"""Whisper, SmolLM2 and Piper with their real weights."""
+
+import difflib
+import sys
+
+import numpy as np
+import pytest
+
+import tenuto
+from tenuto import Audio, Transcript, cli
+from tenuto.media.audio import RATE, read_audio
+from tenuto.models.speech.model import SpeechModel
+from tenuto.models.speech.question import WINDOW, windows
+from tests.cli.command import SMOLLM
+from tests.speech.support import VOICE, WHISPER, noise, recorded, words
+
+UNSPOKEN = {"max_tokens": 1, "speak": False}
+
+
+@pytest.fixture
+def engine(smollm, whisper, voice):
+    with tenuto.Engine(SpeechModel(smollm, whisper, voice), memory="512MiB") as engine:
+        yield engine
+
+
+def likeness(one, other):
+    return difflib.SequenceMatcher(None, words(one), words(other)).ratio()
+
+
+def test_questions_in_one_batch_are_transcribed_as_whisper_alone_does(engine):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    texts = ["How many people live in London?", "Please tell me a story about a dog and a cat."]
+    questions = [recorded(text) for text in texts]
+    replies = engine.send_all([(engine.session(), each) for each in questions], **UNSPOKEN)
+
+    alone = WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    processor = WhisperProcessor.from_pretrained(WHISPER)
+    for text, question, reply in zip(texts, questions, replies, strict=True):
+        heard = processor(read_audio(question).samples, sampling_rate=RATE, return_tensors="pt")
+        tokens = alone.generate(heard.input_features)[0]
+        assert reply.transcript == processor.decode(tokens, skip_special_tokens=True).strip()
+        assert likeness(reply.transcript, text) > 0.7
+
+
+def test_speech_starts_with_the_first_sentence_and_reads_back_as_the_text(engine):
+    chat = engine.session()
+    with chat.stream(recorded("Tell me about dogs."), temperature=0, max_tokens=36) as stream:
+        events = list(stream.events())
+    reply, kinds = stream.reply, [type(event) for event in events]
+    first = kinds.index(Audio)
+    assert events[0] == Transcript(reply.transcript) and str in kinds[first:]
+    assert len([word for word in "".join(events[1:first]).split() if word[-1] in ".!?"]) == 1
+    sounds = [event.samples for event in events if isinstance(event, Audio)]
+    assert np.array_equal(np.concatenate(sounds), reply.audio.samples)
+    assert [each["content"] for each in chat.messages] == [reply.transcript, reply.text]
+
+    read_back = engine.session().send(reply.audio.encode("mp3"), **UNSPOKEN).transcript
+    assert likeness(read_back, reply.text) > 0.85
+
+
+def test_a_long_question_is_heard_to_its_end(engine):
+    start, end = (read_audio(recorded(t)).samples for t in ("Good morning.", "What time is it?"))
+    # The last words lie across the 30 second mark.
+    samples = np.concatenate([start, np.zeros(WINDOW - len(start) - RATE // 2, "f4"), end])
+    parts = windows(samples)
+    assert len(parts) == 2 and len(parts[1]) > len(end)
+    assert np.array_equal(np.concatenate(parts), samples)
+    transcript = engine.session().send((samples, RATE), **UNSPOKEN).transcript
+    assert words(transcript) == words("Good morning. What time is it?")
+
+
+def test_silence_and_faint_noise_are_not_made_into_words(engine):
+    chat = engine.session()
+    for level in (0, 0.002):
+        with pytest.raises(tenuto.InvalidInput, match="no speech"):
+            chat.send(noise(0, level, seconds=3))
+    assert chat.turns == 0
+    assert chat.send(["Hello.", noise(0, 0)], **UNSPOKEN).transcript == ""
+
+
+def talk(monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", ["tenuto", "talk", *arguments])
+    with pytest.raises(SystemExit) as exit:
+        cli.main()
+    return exit.value.code, *capsys.readouterr()
+
+
+def test_talk_answers_aloud_and_goes_on_from_a_stored_chat(
+    smollm, voice, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "q.wav").write_bytes(recorded("What is my name?"))
+    with tenuto.Engine(smollm, store="store") as engine:
+        engine.session("ada", system="Be brief.").send("I am Ada.", max_tokens=2)
+    status, out, err = talk(
+        monkeypatch,
+        capsys,
+        *("q.wav", "-o", "a.ogg", "--model", SMOLLM, "--listen", WHISPER, "--voice", VOICE),
+        *("--store", "store", "--session", "ada", "--max-tokens", "6", "--temperature", "0"),
+    )
+    assert not status and "Heard: What is my name?" in err
+    assert read_audio(tmp_path / "a.ogg").seconds > 0.5
+    with tenuto.Engine(smollm, store="store") as engine:
+        said = [message["content"] for message in engine.session("ada").messages]
+    assert said[:2] + said[3:] == ["Be brief.", "I am Ada.", "What is my name?", out[:-1]]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["absent.wav"], ["cut.wav"], *(["q.wav", "-o", o] for o in ("a.txt", "no/a.wav", "q.wav"))],
+)
+def test_talk_refuses_a_bad_file_before_it_loads(arguments, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    noise(0).save("q.wav")
+    (tmp_path / "cut.wav").write_bytes(noise(0).encode("wav")[:999])
+    status, _, err = talk(monkeypatch, capsys, *arguments)
+    assert status == 1 and err.startswith("error: ")
