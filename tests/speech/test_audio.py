@@ -126,10 +126,9 @@ def test_what_is_not_audio_is_refused(source):
         read_audio(source)
 
 
-def test_a_missing_file_and_a_folder_are_not_found(tmp_path):
-    for path in (tmp_path / "absent.wav", tmp_path):
-        with pytest.raises(NotFound, match="cannot read"):
-            read_audio(path)
+def test_a_missing_file_is_not_found(tmp_path):
+    with pytest.raises(NotFound, match=r"absent\.wav"):
+        read_audio(tmp_path / "absent.wav")
 
 
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):

@@ -79,6 +79,8 @@ def test_a_payload_round_trips(dtype):
         Payload(bytes(7), (2,), "float32"),
         Payload(bytes(8), (2,), "float33"),
         Payload(bytes(8), (-1, -2), "float32"),
+        Payload(bytes(8), (2, "text"), "float32"),
+        Payload(b"", (0, 2**70), "float32"),
         Payload("text", (1,), "float32"),
         object(),
     ],

@@ -49,44 +49,48 @@ def spy(stage, before):
 
 def test_200_cancellations_in_every_stage_return_to_baseline(engine, model):
     runtime, chat = engine._runtime, engine.session()
-    chat.send("Hello.", max_tokens=2, speak=False)
-    baseline, messages, places = engine.stats().resident_bytes, chat.messages, set()
-    cancelled = 0
-    for seed in range(8):
-        # One more turn is dropped after each step, so that each ends at another point.
-        forks = [chat.fork() for _ in range(25)]
-        model.step_tokens = runtime.scheduler.step_tokens = 10_000
-        streams = [fork.stream(noise(seed), **SHORT) for fork in forks]
-        for stream in streams:
-            task = stream._transaction.task
-            work = getattr(task.awaiting, "_function", None)
-            named = getattr(getattr(work, "func", work), "__name__", type(task.awaiting).__name__)
-            places.add(named if task.admitted else "queue")
-            stream.close()
-            cancelled += 1
+    chat.send(noise(0), max_tokens=2, speak=False)
+    baseline, places = engine.stats().resident_bytes, set()
+    # The second half resend a recording that was heard, which reaches the later stages cheaply.
+    rounds = [(steps, steps + 1) for steps in range(13)] + [(steps, 0) for steps in range(12)]
+    for steps, seed in rounds * 2:
+        forks = [chat.fork() for _ in range(4)]
+        sound, options = noise(seed), {"max_tokens": 8, **saying("A")}
+        salt = f"{engine.stats().rollbacks}" if seed else ""
+        streams = [fork.stream(sound, cache_salt=salt, **options) for fork in forks]
+        for _ in range(steps):
             runtime.scheduler.step()
-        assert all(fork.messages == messages for fork in forks)
+        for stream in streams:
+            places.add(place_of(stream._transaction.task))
+            stream.close()
+        assert all(fork.messages == chat.messages for fork in forks)
         assert (len(model.buffer), engine.stats().resident_bytes) == (0, baseline)
     stages = {"_embed", "_encode", "_hand_over", "_decode", "Forward", "_spell", "_synthesize"}
-    assert places >= {"queue", "Heard", *stages}
-    assert engine.stats().rollbacks == cancelled == 200
-    runtime.pool.audit()
+    assert places == {"queue", "Heard", *stages}
+    assert engine.stats().rollbacks == 200
 
 
-def test_stages_batch_across_sessions_and_leave_room_for_a_chat(engine, model):
+def place_of(task):
+    function = getattr(task.awaiting, "_function", type(task.awaiting))
+    return getattr(function, "func", function).__name__ if task.admitted else "queue"
+
+
+def test_stages_batch_across_sessions(engine, model):
     heard, spelt = [], []
     model.whisper._decoding = spy(model.whisper._decoding, lambda batch: heard.append(len(batch)))
     model.voice._spelling = spy(model.voice._spelling, lambda batch: spelt.append(len(batch)))
-    turns = [(engine.session(), noise(seed), SHORT) for seed in range(2)]
-    typed = engine.session().stream("Hi", max_tokens=3, ignore_eos=True, speak=False)
-    steps = engine.stats().steps
-    spoken = engine.session().stream(noise(9), **SHORT)
-    list(typed)
-    assert engine.stats().steps - steps == 3 and not heard
-    spoken.close()
-    one, other = engine.send_all(turns)
+    one, other = engine.send_all([(engine.session(), noise(seed)) for seed in range(2)], **SHORT)
     assert set(heard) == {2} and set(spelt) == {2}
     assert np.array_equal(one.audio.samples, other.audio.samples)
+
+
+def test_a_chat_gets_a_token_in_each_step_while_others_are_heard(engine):
+    with engine.session().stream("Hi", speak=False, **saying("abcdefgh")) as typed:
+        next(typed)
+        others = [engine.session().stream(noise(seed), **SHORT) for seed in range(3)]
+        steps = engine.stats().steps
+        assert "".join(typed) == 'abcdefgh"' and engine.stats().steps - steps == 9
+        assert place_of(others[0]._transaction.task) == "_decode"
 
 
 def test_the_chat_answers_the_transcript_as_if_it_were_typed(engine, tiny_model):

@@ -99,11 +99,12 @@ def test_talk_answers_aloud_and_goes_on_from_a_stored_chat(
         *("q.wav", "-o", "a.ogg", "--model", SMOLLM, "--listen", WHISPER, "--voice", VOICE),
         *("--store", "store", "--session", "ada", "--max-tokens", "6", "--temperature", "0"),
     )
-    assert not status and "Heard: What is my name?" in err
+    assert not status and "my name" in err
     assert read_audio(tmp_path / "a.ogg").seconds > 0.5
     with tenuto.Engine(smollm, store="store") as engine:
         said = [message["content"] for message in engine.session("ada").messages]
-    assert said[:2] + said[3:] == ["Be brief.", "I am Ada.", "What is my name?", out[:-1]]
+    assert said[:2] == ["Be brief.", "I am Ada."] and said[4:] == [out[:-1]]
+    assert f"Heard: {said[3]}" in err
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from tenuto.errors import InvalidInput, NotFound, import_extra
+from tenuto.errors import InvalidInput, import_extra
+from tenuto.media.files import name_of, open_file
 from tenuto.media.truncation import ends_early, states_its_length
 
 RATE = 16_000
@@ -85,15 +86,10 @@ def read_audio(source: object) -> Audio:
     match source:
         case Audio(samples, rate) | (samples, rate):
             return _from_array(samples, rate)
-        case bytes() | bytearray() | memoryview():
-            return _from_file(io.BytesIO(source), "the audio")
-        case os.PathLike():
-            try:
-                with Path(source).open("rb") as file:
-                    whole = file if file.seekable() else io.BytesIO(file.read())
-                    return _from_file(whole, os.fspath(source))
-            except OSError as error:
-                raise NotFound(f"cannot read {source} ({error.strerror}); name a file") from error
+        case os.PathLike() | bytes() | bytearray() | memoryview():
+            with open_file(source) as file:
+                whole = file if file.seekable() else io.BytesIO(file.read())
+                return _from_file(whole, name_of(source, "audio"))
     raise InvalidInput(
         f"audio is a pathlib.Path, a file's bytes or (samples, rate), not {type(source).__name__}"
     )
@@ -122,7 +118,7 @@ def _from_array(given: Any, rate: Any) -> Audio:
     return _mix_down(_frames(mono, int(rate)), "the audio")
 
 
-def _from_file(file: IO[bytes], name: str) -> Audio:
+def _from_file(file: BinaryIO, name: str) -> Audio:
     av = _av()
     truncated = InvalidInput(f"{name} is truncated; copy or record it again")
     if ends_early(file):
@@ -136,7 +132,7 @@ def _from_file(file: IO[bytes], name: str) -> Audio:
             if not container.streams.audio:
                 raise NotSound(f"{name} has no sound in it; send audio, such as WAV, MP3 or Ogg")
             stream = container.streams.best("audio") or container.streams.audio[0]
-            stated = _stated_seconds(container, stream) if has_length else 0
+            stated = float((stream.duration or 0) * stream.time_base) if has_length else 0
             _check_size(name, stated, 1)
             audio = _mix_down(container.decode(stream), name)
     except (av.FFmpegError, OSError, ValueError) as error:
@@ -149,13 +145,6 @@ def _from_file(file: IO[bytes], name: str) -> Audio:
     if audio.seconds < stated - 0.25:  # A stated length may include the encoder's padding.
         raise truncated
     return audio
-
-
-def _stated_seconds(container: Any, stream: Any) -> float:
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    # The file's duration is that of its longest stream.
-    return float(container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
 
 
 def _mix_down(frames: Iterable[Any], name: str) -> Audio:

@@ -2,17 +2,18 @@
 
 import io
 import struct
-from typing import IO
+from typing import BinaryIO
+
+from tenuto.media.files import declared_size
 
 # A program that writes to a pipe cannot go back to fill in a size, and leaves one above this.
 _UNKNOWN_SIZE = 0x7FFF_0000
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _MOST_CHUNKS = 100
-_MATROSKA = b"\x1aE\xdf\xa3"
 
 
-def ends_early(file: IO[bytes]) -> bool:
-    """Whether a WAV or an Ogg file has fewer bytes than its own framing says."""
+def ends_early(file: BinaryIO) -> bool:
+    """Whether the file has fewer bytes than its own framing says."""
     size, head = file.seek(0, io.SEEK_END), _read(file, 0, 12)
     if head.startswith(b"RIFF") and head.endswith(b"WAVE"):
         return _wav_ends_early(file, size)
@@ -20,13 +21,13 @@ def ends_early(file: IO[bytes]) -> bool:
         tail = _read(file, max(size - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE)
         page = tail[tail.rfind(b"OggS\0") :]
         return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-    return False
+    return (declared_size(file) or 0) > size
 
 
-def states_its_length(file: IO[bytes]) -> bool:
+def states_its_length(file: BinaryIO) -> bool:
     """Whether FFmpeg reads the duration from a header. Otherwise it may guess, and badly."""
     head = _read(file, 0, 12)
-    if head.startswith((b"fLaC", b"FORM", _MATROSKA)) or head[4:8] == b"ftyp":
+    if head.startswith((b"fLaC", b"FORM")):
         return True
     start = 0
     if head.startswith(b"ID3"):  # The tag's size has seven bits to a byte.
@@ -35,7 +36,7 @@ def states_its_length(file: IO[bytes]) -> bool:
     return frame.startswith(b"\xff") and any(tag in frame for tag in (b"Xing", b"Info", b"VBRI"))
 
 
-def _wav_ends_early(file: IO[bytes], size: int) -> bool:
+def _wav_ends_early(file: BinaryIO, size: int) -> bool:
     at = 12
     for _ in range(_MOST_CHUNKS):
         if at + 8 > size:
@@ -47,6 +48,6 @@ def _wav_ends_early(file: IO[bytes], size: int) -> bool:
     return False
 
 
-def _read(file: IO[bytes], start: int, count: int) -> bytes:
+def _read(file: BinaryIO, start: int, count: int) -> bytes:
     file.seek(start)
     return file.read(count)

@@ -5,6 +5,7 @@ import reprlib
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import index
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -166,7 +167,9 @@ def _decode(payload: Payload, name: str) -> torch.Tensor:
             f"{name} has the unknown dtype {payload.dtype!r:.80}; use one of {', '.join(_DTYPES)}"
         )
     try:
-        data, shape = np.frombuffer(payload.data, np.uint8), tuple(payload.shape)
+        data, shape = np.frombuffer(payload.data, np.uint8), tuple(map(index, payload.shape))
+        if len(shape) > 64 or not all(0 <= size < 2**48 for size in shape):
+            raise ValueError(f"the shape {shape!r:.80} is impossible")
         if len(data) != (needed := math.prod(shape) * dtype.itemsize):
             raise ValueError(f"{shape} of {payload.dtype} is {needed} bytes, not {len(data)}")
         return RawTensor(dtype, shape, data).copy()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, scaled_dot_product_attention
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+from transformers.utils import logging
 
 from tenuto.errors import InvalidInput
 from tenuto.media.audio import RATE
@@ -35,6 +36,8 @@ class Whisper:
     def __init__(self, folder: Path, device: str = "cpu") -> None:
         if read_json(folder / "config.json").get("model_type") != "whisper":
             raise InvalidInput("listen= takes a Whisper model, such as openai/whisper-base")
+        shows_progress = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
         try:
             self._processor: Any = WhisperProcessor.from_pretrained(folder)
             self._network: Any = WhisperForConditionalGeneration.from_pretrained(
@@ -46,6 +49,9 @@ class Whisper:
             raise InvalidInput(
                 f"cannot load Whisper from {folder} ({error}); fetch it again"
             ) from error
+        finally:
+            if shows_progress:
+                logging.enable_progress_bar()
         self._device = device
         self._network.to(device)
         self._encoder, self._decoder = self._network.model.encoder, self._network.model.decoder
