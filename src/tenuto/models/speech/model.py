@@ -14,7 +14,7 @@ from tenuto.errors import InvalidInput, import_extra
 from tenuto.identity import digest
 from tenuto.models.chat.conversation import TYPICAL_REPLY_TOKENS, ChatState, Conversation, Request
 from tenuto.models.hub import find_folder
-from tenuto.models.speech.question import Question, Recording
+from tenuto.models.speech.question import Question, Recording, fill_in
 from tenuto.models.speech.reply import SpokenReply, Transcript
 from tenuto.models.speech.speaker import Speaker
 from tenuto.models.speech.voice import Voice
@@ -31,10 +31,9 @@ SECONDS_PER_TOKEN = 0.35
 
 
 class SpokenRequest(NamedTuple):
-    question: Question
-    options: dict[str, Any]
     chat: Request
-    """With no text yet for the recordings."""
+    spoken: list[list[Recording]]
+    """The recordings that each of its messages has marks for."""
     speak: bool
 
 
@@ -76,11 +75,11 @@ class SpeechModel(Model):
         if speak and not self.speaks:
             raise InvalidInput("this engine has no voice; start it with voice= a Piper voice")
         question = Question(content, options.pop("messages", None), listens=self.listens)
-        request = self._chat_request(question, {}, options)
-        return SpokenRequest(question, options, request, self.speaks and speak is not False)
+        request = self.chat.prepare(question.content, messages=question.messages, **options)
+        return SpokenRequest(request, question.spoken, self.speaks and speak is not False)
 
     def turn_bytes(self, request: SpokenRequest, /) -> int:
-        hearing = self.whisper.peak_bytes if self.whisper and request.question.spoken else 0
+        hearing = self.whisper.peak_bytes if self.whisper and request.spoken else 0
         tokens = min(request.chat.options.max_tokens or TYPICAL_REPLY_TOKENS, TYPICAL_REPLY_TOKENS)
         rate = self.voice.rate if self.voice and request.speak else 0
         speaking = int(4 * rate * SECONDS_PER_TOKEN * tokens)
@@ -93,7 +92,7 @@ class SpeechModel(Model):
         with Relay(self.buffer, slot) as relay:
             speaker = Speaker(self.voice if request.speak else None, relay)
             transcript, asked = None, request.chat
-            if request.question.spoken:
+            if request.spoken:
                 transcript, asked = yield from self._listen(relay, request, scope.namespace)
                 yield from speaker.show(Aside(Transcript(transcript)))
             with closing(self.chat.turn(state, asked)) as answer:
@@ -103,16 +102,19 @@ class SpeechModel(Model):
     def _listen(
         self, relay: Relay, request: SpokenRequest, namespace: bytes
     ) -> Turn[tuple[str, Request]]:
-        question, texts = request.question, {}
-        for recording in (each for message in question.spoken for each in message):
-            key = digest((namespace, request.chat.options.cache_salt, recording.digest))
-            texts[recording] = yield from self._transcribe(relay, recording, key)
-        transcript = "\n".join(filter(None, map(texts.get, question.spoken[-1])))
-        if not transcript and question.ends_in_speech_alone:
+        texts = {}
+        for recording in (each for message in request.spoken for each in message):
+            key = digest((namespace, request.chat.options.cache_salt, recording.mark))
+            texts[recording.mark] = yield from self._transcribe(relay, recording, key)
+        marked = request.chat.messages
+        messages = [fill_in(message, texts) for message in marked]
+        last = messages[-1]["content"]
+        if last != marked[-1]["content"] and isinstance(last, str) and not last.strip():
             raise InvalidInput(
                 "no speech was heard in the audio; check the microphone and its level"
             )
-        return transcript, self._chat_request(question, texts, request.options)
+        transcript = "\n".join(filter(None, (texts[each.mark] for each in request.spoken[-1])))
+        return transcript, request.chat._replace(messages=messages)
 
     def _transcribe(self, relay: Relay, recording: Recording, key: bytes) -> Turn[str]:
         assert self.whisper
@@ -128,12 +130,6 @@ class SpeechModel(Model):
             if len(self._transcripts) > KEPT_TRANSCRIPTS:
                 self._transcripts.popitem(last=False)
         return text
-
-    def _chat_request(
-        self, question: Question, texts: Mapping[Recording, str], options: dict[str, Any]
-    ) -> Request:
-        content, messages = question.as_text(texts)
-        return self.chat.prepare(content, messages=messages, **options)
 
 
 def load(load_chat: Callable[[], Model], *, listen: Any, voice: Any) -> SpeechModel:

@@ -2,16 +2,17 @@
 
 import base64
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tenuto.errors import InvalidInput
 from tenuto.identity import digest
 from tenuto.media.audio import RATE, Audio, NotSound, read_audio
+from tenuto.models.chat.messages import Message
 
 WINDOW = 30 * RATE
 CUT_WITHIN = 10 * RATE
@@ -19,47 +20,41 @@ PAUSE = RATE // 5
 SILENT_PEAK = 1e-3
 MAX_SECONDS_A_TURN = 1800
 
+_MARK = re.compile(r"<audio [0-9a-f]{64}>")
 
-@dataclass(eq=False)
-class Recording:
+
+class Recording(NamedTuple):
+    mark: str
+    """Made from its samples. It stands in the message until there is a transcript."""
     windows: list[np.ndarray]
     """The parts that are not silent, none longer than `WINDOW`."""
-    digest: bytes
 
 
 class Question:
-    """The user's messages, with a `Recording` in the place of each piece of audio."""
+    """What was sent, with a mark for each recording, so that the chat model can check it now."""
 
     def __init__(self, content: Any, messages: Any, *, listens: bool) -> None:
         self._listens = listens
         self._seconds = 0.0
         self.spoken: list[list[Recording]] = []
         """The recordings of each message that has any."""
-        self._content, self._messages = _map_contents(self._find, content, messages)
+        if isinstance(messages, list | tuple):  # What is malformed is the chat model's to refuse.
+            messages = [
+                {**message, "content": self._mark(message.get("content"))}
+                if isinstance(message, Mapping) and message.get("role") == "user"
+                else message
+                for message in messages
+            ]
+        self.messages, self.content = messages, self._mark(content)
 
-    def as_text(self, texts: Mapping[Recording, str]) -> tuple[Any, Any]:
-        """The content and the messages for the chat model."""
-
-        def write(parts: Any) -> Any:
-            if not isinstance(parts, list):
-                return parts
-            return [texts.get(part, "") if isinstance(part, Recording) else part for part in parts]
-
-        return _map_contents(write, self._content, self._messages)
-
-    @property
-    def ends_in_speech_alone(self) -> bool:
-        last = self._content
-        if last is None and self._messages:
-            last = self._messages[-1].get("content")
-        return bool(self.spoken) and isinstance(last, list) and last == self.spoken[-1]
-
-    def _find(self, content: Any) -> Any:
+    def _mark(self, content: Any) -> Any:
         is_list = isinstance(content, list | tuple) and not _is_samples(content)
-        parts = [self._record(part) or part for part in (content if is_list else [content])]
-        if recordings := [part for part in parts if isinstance(part, Recording)]:
-            self.spoken.append(recordings)
-        return parts if recordings else content
+        parts = content if is_list else [content]
+        found = list(map(self._record, parts))
+        if not any(found):
+            return content
+        self.spoken.append(list(filter(None, found)))
+        return [each.mark if each else part for each, part in zip(found, parts, strict=True)]
 
     def _record(self, part: Any) -> Recording | None:
         if isinstance(part, Mapping) and part.get("type") == "input_audio":
@@ -84,7 +79,7 @@ class Question:
                 "messages as text"
             )
         audible = [each for each in windows(audio.samples) if np.abs(each).max() > SILENT_PEAK]
-        return Recording(audible, digest(audio.samples))
+        return Recording(f"<audio {digest(audio.samples).hex()}>", audible)
 
 
 def windows(samples: np.ndarray) -> list[np.ndarray]:
@@ -98,16 +93,16 @@ def windows(samples: np.ndarray) -> list[np.ndarray]:
     return [*parts, samples]
 
 
-def _map_contents(change: Callable[[Any], Any], content: Any, messages: Any) -> tuple[Any, Any]:
-    """What is malformed passes through, for the chat model to refuse."""
-    if isinstance(messages, list | tuple):
-        messages = [
-            {**message, "content": change(message.get("content"))}
-            if isinstance(message, Mapping) and message.get("role") == "user"
-            else message
-            for message in messages
-        ]
-    return change(content), messages
+def fill_in(message: Message, transcripts: Mapping[str, str]) -> Message:
+    """A message that the chat model has parsed, with each mark replaced by its transcript."""
+
+    def fill(text: str) -> str:
+        return _MARK.sub(lambda mark: transcripts.get(mark[0], mark[0]), text)
+
+    if isinstance(content := message["content"], str):
+        return message | {"content": fill(content)}
+    parts = [part | {"text": fill(part["text"])} if "text" in part else part for part in content]
+    return message | {"content": parts}
 
 
 def _is_samples(part: Any) -> bool:
