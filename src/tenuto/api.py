@@ -21,16 +21,23 @@ def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options:
     chosen = choose_device(device)
     folder = find_folder(name)
     load: Callable[..., Model]
-    if "action_head_cfg" in read_json(folder / "config.json"):
+    config = read_json(folder / "config.json")
+    if "action_head_cfg" in config:
         load = import_extra("tenuto.models.dreamzero", "robot").load
     else:
         from tenuto.models.chat import load
     parameters = inspect.signature(load).parameters.values()
     known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
     refuse_unknown("engine option", options, known)
-    if "device" not in known:
-        return load(folder, **options)
-    return load_on(chosen, partial(load, folder, **options), or_cpu=device == "auto")
+    if "device" in known:
+        model = load_on(chosen, partial(load, folder, **options), or_cpu=device == "auto")
+    else:
+        model = load(folder, **options)
+    if config.get("model_type") == "smolvlm":
+        from tenuto.models.video.loading import with_vision
+
+        return with_vision(folder, model)
+    return model
 
 
 class Engine(BaseEngine):

@@ -1,1 +1,1 @@
-"""Video chat: a vision tower in front of a chat model."""
+"""Chat about images and video, on SmolVLM."""

@@ -1,0 +1,212 @@
+import asyncio
+import base64
+import copy
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import tenuto
+from tenuto.api import load_model
+from tests.engine.support import GREEDY, assert_empty, bits
+from tests.media.clips import clip
+from tests.video.tiny import tiny_smolvlm
+
+IMAGE_TOKENS = 16 + 3
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_smolvlm(tmp_path_factory.mktemp("vlm"), text={"max_position_embeddings": 512})
+
+
+@pytest.fixture(scope="module")
+def loaded(folder):
+    return load_model(folder, kv_dtype="float32")
+
+
+@pytest.fixture
+def model(loaded):
+    """It counts the images that it encodes."""
+    model = copy.copy(loaded)
+    model.tower, model.encoded = copy.copy(loaded.tower), 0
+
+    def encode(fitted):
+        model.encoded += len(fitted)
+        return loaded.tower.encode(fitted)
+
+    model.tower.encode = encode
+    return model
+
+
+def picture(seed, shape=(30, 50, 3)):
+    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def part(pixels):
+    url = "data:image/png;base64," + base64.b64encode(png(pixels)).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def test_answers_equal_transformers_on_the_same_prompt(folder, model):
+    from transformers import AutoTokenizer, SmolVLMForConditionalGeneration
+    from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+
+    with tenuto.Engine(model) as engine:
+        chat = engine.session(system="Watch.")
+        chat.observe(picture(0))
+        chat.observe([picture(1), picture(2)])
+        chat.send("What?", **GREEDY)
+        reply = chat.send(["This ", picture(3), " one?"], **GREEDY)
+        messages = json.loads(json.dumps(chat.messages))
+    assert [each["role"] for each in messages] == ["system", *["user", "assistant"] * 2]
+    assert model.encoded == 4
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    text = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, tokenize=False)
+    border = "<fake_token_around_image>"
+    text = text.replace("<image>", f"{border}<global-img>{'<image>' * 16}{border}")
+    prompt = tokenizer.encode(text, add_special_tokens=False)
+    processor = SmolVLMImageProcessorPil.from_pretrained(folder, do_image_splitting=False)
+    images = processor([[Image.fromarray(picture(i)) for i in range(4)]], return_tensors="pt")
+    with torch.no_grad():
+        logits = SmolVLMForConditionalGeneration.from_pretrained(folder)(
+            input_ids=torch.tensor([prompt + reply.token_ids[:-1]]),
+            pixel_values=images["pixel_values"],
+        ).logits[0, len(prompt) - 1 :]
+    best = logits.log_softmax(-1).max(-1)
+    assert (reply.usage.prompt_tokens, reply.token_ids) == (len(prompt), best.indices.tolist())
+    assert reply.logprobs == pytest.approx(best.values.tolist(), abs=2e-3)
+
+
+def test_a_question_computes_none_of_the_frames_that_were_observed(model):
+    with tenuto.Engine(model, prefix_cache=False) as engine:
+        chat = engine.session()
+        seen = [chat.observe(picture(i)) for i in range(3)]
+        assert seen[2].prompt_tokens - seen[2].cached_tokens == IMAGE_TOKENS
+        reply = chat.send("What?", repetition_penalty=1.2, **GREEDY)
+        assert reply.usage.cached_tokens == seen[2].prompt_tokens
+        at_once = [*map(picture, range(3)), "What?"]
+        assert bits(engine.session().send(at_once, repetition_penalty=1.2, **GREEDY)) == bits(reply)
+
+
+def test_an_image_is_one_image_in_every_form_and_in_later_requests(model, tmp_path):
+    pixels = picture(0)
+    (tmp_path / "a.png").write_bytes(png(pixels))
+    forms = [pixels, Image.fromarray(pixels), png(pixels), tmp_path / "a.png", part(pixels)]
+    with tenuto.Engine(model) as engine:
+        replies = []
+        for form in forms:
+            with engine.session() as chat:
+                replies.append(chat.send([form, "What?"], **GREEDY))
+        message = {"role": "user", "content": [part(pixels), {"type": "text", "text": "What?"}]}
+        with engine.session(messages=[message]) as chat:
+            chat.save(tmp_path / "unseen")
+        with engine.load(tmp_path / "unseen") as chat:
+            replies.append(chat.send(**GREEDY))
+        with engine.session() as chat:
+            chat.send(["After other words: ", pixels, pixels], **GREEDY)
+        assert_empty(engine)
+    assert model.encoded == 1
+    for reply in replies[1:]:
+        assert bits(reply) == bits(replies[0])
+        assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
+
+
+def test_reuse_ends_where_images_differ(model):
+    pixels, nudged = picture(0), picture(0)
+    nudged[3, 3, 0] ^= 1
+    with tenuto.Engine(model) as engine:
+        images = [pixels, nudged, pixels.reshape(50, 30, 3), picture(1)]
+        usages = [engine.session().send([image, "What?"], **GREEDY).usage for image in images]
+        assert [usage.cached_tokens for usage in usages] == [0] + [1 + len("User:") + 2] * 3
+        assert model.encoded == 4
+        engine.session(tenant="other").send([pixels, "What?"], **GREEDY)
+        engine.session().send([pixels, "What?"], cache_salt="other", **GREEDY)
+        assert model.encoded == 6
+
+
+def test_text_that_spells_an_image_token_stays_text(model):
+    spelt = "<fake_token_around_image><global-img><image>"
+    with tenuto.Engine(model) as engine:
+        chat = engine.session(system=spelt)
+        odd = chat.send([picture(0), spelt], **GREEDY)
+        plain = engine.session(system="x" * len(spelt))
+        assert plain.send([picture(0), "x" * len(spelt)], **GREEDY).usage.prompt_tokens == (
+            odd.usage.prompt_tokens
+        )
+        assert chat.messages[1]["content"][1] == {"type": "text", "text": spelt}
+
+
+def test_a_resumed_session_encodes_nothing_again(model, tmp_path):
+    with tenuto.Engine(model, store=tmp_path) as engine:
+        chat = engine.session("a")
+        chat.observe([picture(0), picture(1)])
+        expected = chat.fork().send([picture(0), "Again?"], instructions="Hm.", **GREEDY)
+    with tenuto.Engine(model, store=tmp_path) as engine:
+        reply = engine.session("a").send([picture(0), "Again?"], instructions="Hm.", **GREEDY)
+    assert (bits(reply), model.encoded) == (bits(expected), 2)
+
+
+def test_a_clip_gives_a_frame_a_second_and_a_retry_adds_none(model):
+    async def main():
+        async with tenuto.AsyncEngine(model) as engine:
+            chat, video = await engine.session(), clip([i / 4 for i in range(12)])
+            first = await chat.observe(video, idempotency_key="k")
+            assert (await chat.observe(video, idempotency_key="k"), chat.turns) == (first, 1)
+            with pytest.raises(tenuto.Conflict):
+                await chat.observe(picture(0), idempotency_key="k")
+
+    asyncio.run(main())
+    assert model.encoded == 3
+
+
+def test_bad_media_is_refused_and_changes_nothing(model):
+    remote = {"type": "image_url", "image_url": {"url": "photo.png"}}
+    with tenuto.Engine(model) as engine:
+        chat = engine.session()
+        for media in ("photo.png", [], [picture(0), "text"], png(picture(0))[:99], 7, remote):
+            with pytest.raises(tenuto.InvalidInput):
+                chat.observe(media)
+        with pytest.raises(tenuto.InvalidInput, match="holds no image"):
+            chat.send([{"type": "image", "id": "0" * 64}])
+        with pytest.raises(tenuto.InvalidInput, match="user messages"):
+            chat.send(messages=[{"role": "system", "content": [part(picture(0))]}])
+        with pytest.raises(tenuto.ContextOverflow, match="30 images"):
+            chat.observe([picture(i) for i in range(30)])
+        assert (chat.turns, model.encoded) == (0, 0)
+
+
+def test_a_text_model_refuses_media(tiny_model):
+    with tenuto.Engine(tiny_model) as engine:
+        with pytest.raises(tenuto.InvalidInput, match="only text"):
+            engine.session().observe(picture(0))
+        for media in (picture(0), part(picture(0))):
+            with pytest.raises(tenuto.InvalidInput, match="no other kind"):
+                engine.session().send([media, "What?"])
+
+
+def test_an_endless_stream_stays_flat_and_resumes_with_the_same_bits(model, tmp_path):
+    with tenuto.Engine(model, keep_turns=1) as engine:
+        chat, sizes = engine.session(window=128), []
+        for index in range(100):
+            usage = chat.observe(picture(index))
+            stats = engine.stats()
+            sizes.append(stats.resident_bytes + stats.cached_bytes)
+        assert usage.prompt_tokens - usage.cached_tokens == IMAGE_TOKENS
+        assert max(sizes[70:]) <= 1.02 * max(sizes[:70])
+        assert len(chat.messages[0]["content"]) == len(chat.view("images")) <= 6
+        chat.save(tmp_path / "file")
+        twin = engine.load(tmp_path / "file")
+        replies = [each.send("What?", **GREEDY) for each in (chat, twin)]
+        assert bits(replies[0]) == bits(replies[1])
+        assert replies[0].dropped_tokens > 90 * IMAGE_TOKENS
+    assert model.encoded == 100
