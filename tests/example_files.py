@@ -38,18 +38,21 @@ def keys(path, request):
 
 
 def adapter(path, request):
-    """A LoRA of SmolLM2-135M's queries, as PEFT saves one."""
-    path.mkdir()
+    write_lora(path, layers=30, width=576)  # SmolLM2-135M's sizes
+
+
+def write_lora(folder, *, layers, width, seed=0):
+    """A random adapter of a Llama's queries, as PEFT saves one."""
+    folder.mkdir(exist_ok=True)
     config = {"peft_type": "LORA", "r": 4, "lora_alpha": 4, "target_modules": ["q_proj"]}
-    (path / "adapter_config.json").write_text(json.dumps(config | {"task_type": "CAUSAL_LM"}))
-    generator, prefix = torch.Generator().manual_seed(0), "base_model.model.model.layers"
-    tensors = {
-        f"{prefix}.{layer}.self_attn.q_proj.{name}.weight": torch.randn(shape, generator=generator)
-        / 50
-        for layer in range(30)
-        for name, shape in (("lora_A", (4, 576)), ("lora_B", (576, 4)))
-    }
-    save_file(tensors, path / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"task_type": "CAUSAL_LM"}))
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for layer in range(layers):
+        for name, shape in (("lora_A", (4, width)), ("lora_B", (width, 4))):
+            key = f"base_model.model.model.layers.{layer}.self_attn.q_proj.{name}.weight"
+            tensors[key] = torch.randn(shape, generator=generator) / width**0.5
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
 
 
 def dreamzero(path, request):

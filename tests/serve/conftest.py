@@ -1,7 +1,11 @@
+import shutil
+
 import pytest
 
+from tests.example_files import write_lora
 from tests.serve.support import CONTEXT, PuppetServer
 from tests.tiny_models import tiny_llama
+from tests.video.tiny import tiny_smolvlm
 
 
 @pytest.fixture(scope="session")
@@ -10,8 +14,17 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _open_server(tiny_folder):
+def adapters(tmp_path_factory):
+    return {
+        name: write_lora(tmp_path_factory.mktemp("adapter"), layers=2, width=64, seed=seed)
+        for seed, name in enumerate(["poet", "team/judge"])
+    }
+
+
+@pytest.fixture(scope="session")
+def _open_server(tiny_folder, adapters):
     arguments = ["--memory", "256MiB", "--stall-after", 1, "--allow-origin", "https://app.example"]
+    arguments += [f"--adapter={name}={folder}" for name, folder in adapters.items()]
     with PuppetServer(tiny_folder, *arguments) as server:
         yield server
 
@@ -38,3 +51,32 @@ def keyed(_keyed_server):
     """Two tenants, a store and small limits. Its own clients are Ada's."""
     yield _keyed_server
     _keyed_server.direct()
+
+
+@pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    return tiny_smolvlm(tmp_path_factory.mktemp("seeing"))
+
+
+@pytest.fixture(scope="session")
+def seeing(seeing_folder):
+    """Takes images, and fetches them from 127.0.0.1."""
+    with PuppetServer(seeing_folder, "--memory", "64MiB", "--image-host", "127.0.0.1") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def _speaking_server(seeing_folder):
+    if not shutil.which("espeak-ng"):
+        pytest.skip("the espeak-ng program is absent")
+    arguments = ["--memory", "256MiB", "--listen", "openai/whisper-tiny"]
+    arguments += ["--voice", "en_US-ljspeech-medium"]
+    with PuppetServer(seeing_folder, *arguments) as server:
+        yield server
+
+
+@pytest.fixture
+def speaking(_speaking_server):
+    """Takes images and audio, has a voice, and fetches nothing."""
+    yield _speaking_server
+    _speaking_server.direct()

@@ -55,7 +55,8 @@ def main():
 
     def create_with_strings(engine, **options):
         app = create_app(engine, **options)
-        engine.model.decoder = puppet = Puppet(engine.model)
+        chat = getattr(engine.model, "chat", engine.model)
+        chat.decoder = puppet = Puppet(chat)
         swap = Folder.swap
         Folder.swap = lambda *arguments: puppet.storing.wait() and swap(*arguments)
 

@@ -1,9 +1,12 @@
+import base64
+import io
 import json
 import socket
 import time
 from contextlib import contextmanager
 
 import openai
+from PIL import Image
 
 from tests.serve.process import Server
 from tests.serve.puppet import PROGRAM
@@ -28,6 +31,19 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def picture(colour):
+    Image.new("RGB", (48, 32), colour).save(file := io.BytesIO(), "png")
+    return file.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def image_part(url):
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 class PuppetServer(Server):

@@ -28,7 +28,7 @@ def bits(completion):
 
 
 def test_the_model_is_listed_under_its_folders_name(server):
-    assert [model.id for model in server.client.models.list()] == ["tiny"]
+    assert next(iter(server.client.models.list())).id == "tiny"
     assert server.client.models.retrieve("tiny").id == server.chat("hi").model
     with pytest.raises(openai.NotFoundError):
         server.client.models.retrieve("other")

@@ -22,6 +22,14 @@ def serve(
         list[str] | None, Option(help="A site whose pages may call this server. Repeatable.")
     ] = None,
     name: Annotated[str | None, Option(help="The model's name in answers.")] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="A LoRA adapter that clients may choose. Repeatable."),
+    ] = None,
+    image_host: Annotated[
+        list[str] | None,
+        Option(help="A host to fetch image URLs from, or '*' for any public one. Repeatable."),
+    ] = None,
     listen: Annotated[
         str | None, Option(metavar="MODEL", help="A Whisper model, to take spoken questions.")
     ] = None,
@@ -39,6 +47,13 @@ def serve(
     streaming_vae: Annotated[
         bool,
         Option("--streaming-vae", help="Encode one frame a call; changes DreamZero's actions."),
+    ] = False,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    host_memory: Annotated[
+        str | None, Option(help="On a GPU, the host memory for state that has left it.")
+    ] = None,
+    cuda_graphs: Annotated[
+        bool, Option("--cuda-graphs", help="Replay decode steps as CUDA graphs.")
     ] = False,
     weights: Annotated[str | None, Option(help="How to hold the weights: auto or int8.")] = None,
     kv_dtype: Annotated[
@@ -76,10 +91,12 @@ def serve(
     process = import_extra("tenuto.serve.process", "serve")
     access = import_extra("tenuto.serve.access", "serve")
     from tenuto.serve.recipe import Recipe
+    from tenuto.serve.remote_images import RemoteImages
 
     engine_options = {
         "store": store,
         "memory": memory,
+        "adapters": _named_paths(adapter) if adapter else None,
         "listen": listen,
         "voice": voice,
         "prompts": prompts,
@@ -87,6 +104,9 @@ def serve(
         "schedule": schedule,
         "keep_video": keep_video,
         "streaming_vae": streaming_vae or None,
+        "device": device,
+        "host_memory": host_memory,
+        "cuda_graphs": cuda_graphs or None,
         "weights": weights,
         "kv_dtype": kv_dtype,
         "durability": durability,
@@ -98,6 +118,7 @@ def serve(
         "name": name,
         "api_keys": None if api_keys is None else access.read_keys(api_keys),
         "allow_origins": allow_origin,
+        "image_hosts": image_host,
         "max_queue": max_queue,
         "max_responses": max_responses,
         "stall_after": stall_after,
@@ -107,6 +128,7 @@ def serve(
 
     # What can fail quickly comes before the model, which takes a while.
     recipe.access()
+    RemoteImages(image_host or ())
     if replicas is None and (ray_address is not None or replica_cores is not None):
         raise InvalidInput("--ray-address and --replica-cores need --replicas; give a number")
     with process.bind(host, port) as listener:
@@ -122,6 +144,16 @@ def serve(
             process.run(app, listener, drain)
         finally:
             asyncio.run(engine.close())
+
+
+def _named_paths(flags: list[str]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for flag in flags:
+        name, _, path = flag.partition("=")
+        if not (name and path) or name in paths:
+            raise InvalidInput(f"--adapter takes NAME=PATH, each name once, not {flag!r}")
+        paths[name] = path
+    return paths
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

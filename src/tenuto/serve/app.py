@@ -1,10 +1,8 @@
 """Puts the routes together."""
 
-import time
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 from fastapi import FastAPI, Request, WebSocket
 from fastapi.exceptions import RequestValidationError
@@ -15,12 +13,13 @@ from starlette.responses import Response
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
 from tenuto.errors import InvalidInput, TenutoError
-from tenuto.serve import completions, pages, responses, sessions, status
+from tenuto.serve import completions, models, pages, responses, sessions, status, turns, wire
 from tenuto.serve.access import Access
-from tenuto.serve.failures import Json, Refusal, as_refusal
+from tenuto.serve.failures import as_refusal
 from tenuto.serve.gate import Gate
 from tenuto.serve.health import Health
 from tenuto.serve.openpi import OpenPIEndpoint
+from tenuto.serve.remote_images import RemoteImages
 from tenuto.serve.service import Service, visit_of
 
 
@@ -30,25 +29,28 @@ def create_app(
     name: str = "tenuto",
     api_keys: Iterable[str] | None = None,
     allow_origins: Iterable[str] = (),
+    image_hosts: Iterable[str] = (),
     max_queue: int = 256,
     max_responses: int = 1000,
     stall_after: float = 300.0,
 ) -> FastAPI:
     """An ASGI app to run or to mount. Closing the engine afterwards is left to the caller."""
-    access = Access(api_keys, allow_origins)
+    access, images = Access(api_keys, allow_origins), RemoteImages(image_hosts)
     if min(max_queue, max_responses, stall_after) <= 0:
         raise InvalidInput("max_queue, max_responses and stall_after must be above 0")
     if isinstance(engine, BaseEngine):
         engine = BaseAsyncEngine(engine)
-    service, health = Service(engine, name, max_queue), Health(engine, stall_after)
+    service, health = Service(engine, name, max_queue, images), Health(engine, stall_after)
 
     app = FastAPI(title="tenuto", version="1", docs_url=None, redoc_url=None)
     app.openapi = partial(pages.describe_api, app.openapi, needs_key=api_keys is not None)  # type: ignore[method-assign]
+    app.state.max_body_bytes = wire.MEDIA_BODY_BYTES if service.takes_media else wire.MAX_BODY_BYTES
     app.state.status = status.Status(service, health)
     app.include_router(completions.routes(service))
     app.include_router(responses.routes(service, max_responses))
     app.include_router(sessions.routes(service, app.state.status))
-    _add_model_routes(app, service)
+    app.include_router(turns.routes(service))
+    app.include_router(models.routes(service))
     app.include_router(status.routes(service, app.state.status))
     pages.add_to(app)
     robots = OpenPIEndpoint(engine)
@@ -68,18 +70,3 @@ def create_app(
 
 async def _answer_failure(request: Request, error: Exception) -> Response:
     return as_refusal(error).response()
-
-
-def _add_model_routes(app: FastAPI, service: Service) -> None:
-    model = {"id": service.name, "object": "model", "created": int(time.time())}
-    model["owned_by"] = "tenuto"
-
-    @app.get("/v1/models", tags=["OpenAI"])
-    async def list_models() -> Response:
-        return Json({"object": "list", "data": [model]})
-
-    @app.get("/v1/models/{name:path}", tags=["OpenAI"])
-    async def get_model(name: str) -> Response:
-        if unquote(name) != service.name:
-            raise Refusal(404, "model_not_found", f"this server has only {service.name!r}")
-        return Json(model)

@@ -11,13 +11,22 @@ def _object(*required: str, **properties: Any) -> dict[str, Any]:
 
 # These schemas are for the OpenAPI page. The model checks the values.
 _TEXT = {"type": "string"}
-_PARTS = {"type": "array", "items": _object("type", "text", type={"const": "text"}, text=_TEXT)}
+_PART = {
+    "anyOf": [
+        _object("type", kind, type={"const": kind}, **{kind: value})
+        for kind, value in (
+            ("text", _TEXT),
+            ("image_url", _object("url", url=_TEXT)),
+            ("input_audio", _object("data", data=_TEXT, format=_TEXT)),
+        )
+    ]
+}
 _CALL = _object("id", "function", id=_TEXT, function=_object(name=_TEXT, arguments=_TEXT))
 _MESSAGE = _object(
     "role",
     "content",
     role={"enum": ["user", "system", "developer", "assistant", "tool"]},
-    content={"anyOf": [_TEXT, _PARTS]},
+    content={"anyOf": [_TEXT, {"type": "array", "items": _PART}]},
     tool_calls={"type": "array", "items": _CALL},
     tool_call_id=_TEXT,
 )
@@ -26,6 +35,9 @@ _FUNCTION = _object(
 )
 _TOOL = _object("type", "function", type={"const": "function"}, function=_FUNCTION)
 
+FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+Part = Annotated[dict[str, Any], WithJsonSchema(_PART)]
 Message = Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]
 Tool = Annotated[dict[str, Any], WithJsonSchema(_TOOL)]
 
@@ -53,7 +65,12 @@ class Body(BaseModel):
         return {name: getattr(self, name) for name in names}
 
 
-class Sampling(Body):
+class Adapted(Body):
+    adapter: str | None = Field(None, description="One of those in /v1/models")
+    adapter_scale: float | None = None
+
+
+class Sampling(Adapted):
     """The options that go to the model under the same name on every route."""
 
     temperature: float | None = None
@@ -77,7 +94,7 @@ class StreamOptions(Body):
 class OpenAIBody(Sampling):
     """What both of OpenAI's routes take. The labels ask nothing of the reply."""
 
-    model: str | None = Field(None, description="Any name means the server's one model")
+    model: str | None = Field(None, description="An adapter; any other name is the model itself")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     tools: list[dict[str, Any]] | None = None

@@ -3,13 +3,16 @@
 import asyncio
 import secrets
 import time
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
 
+from tenuto.media.audio import Audio
+from tenuto.models.speech.reply import SpokenReply
 from tenuto.ops.reply import Piece, Reply
+from tenuto.serve.audio import AudioOptions, as_text, reference_to
 from tenuto.serve.bodies import Message, OpenAIBody, Sampling, Tool, example
 from tenuto.serve.failures import Json, invalid, to_json
 from tenuto.serve.gate import Visit
@@ -30,17 +33,25 @@ class NewCompletion(OpenAIBody):
     logprobs: bool = False
     response_format: dict[str, Any] | None = None
     store: Literal[False] = False
-    modalities: list[Literal["text"]] | None = None
+    modalities: list[Literal["text", "audio"]] = Field(["text"])
+    audio: AudioOptions | None = None
     reasoning_effort: Literal["none"] = "none"
     verbosity: Literal["medium"] = "medium"
 
-    def arguments(self, choice: int) -> dict[str, Any]:
+    @property
+    def speech(self) -> AudioOptions | None:
+        return self.audio if "audio" in self.modalities else None
+
+    def arguments(self) -> dict[str, Any]:
+        if self.speech:
+            self.speech.check(stream=self.stream)
+        elif "audio" in self.modalities:
+            raise invalid('modalities needs audio too, such as {"format": "wav"}', "audio")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
         return self.given(Sampling) | {
-            "messages": self.messages,
+            "messages": list(map(as_text, self.messages)),
             "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "seed": None if self.seed is None else self.seed + choice,
             "top_logprobs": (self.top_logprobs or 0) if self.logprobs else None,
             "tools": self.tools,
             "tool_choice": self.tool_choice,
@@ -68,7 +79,7 @@ class _Completion:
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "object": "chat.completion.chunk" if body.stream else "chat.completion",
             "created": int(time.time()),
-            "model": service.name,
+            "model": service.choose_model(body),
         }
 
     async def whole(self) -> dict[str, Any]:
@@ -76,7 +87,7 @@ class _Completion:
         choices = [
             {
                 "index": index,
-                "message": _message(reply),
+                "message": await _message(reply, self._body.speech),
                 "logprobs": self._logprobs and {"content": self._logprobs.of_reply(reply)},
                 "finish_reason": reply.finish_reason,
             }
@@ -90,26 +101,33 @@ class _Completion:
         await emit(last + DONE if self._body.stream_options.include_usage else DONE)
 
     async def _all_choices(self, emit: Emit | None) -> list[Reply]:
-        with self._service.seats(self._body.n):
-            if self._body.logprobs:
-                self._logprobs = await self._service.logprob_writer()
+        service, body = self._service, self._body
+        with service.seats(body.n):
+            arguments = await service.prepare(body.arguments(), speak=bool(body.speech))
+            if body.logprobs:
+                self._logprobs = await service.logprob_writer()
             try:
                 async with asyncio.TaskGroup() as group:
-                    tasks = [group.create_task(self._choice(i, emit)) for i in range(self._body.n)]
+                    choices = (self._choice(index, arguments, emit) for index in range(body.n))
+                    tasks = list(map(group.create_task, choices))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    async def _choice(self, index: int, emit: Emit | None) -> Reply:
-        service, visit = self._service, self._visit
-        chunks = _Chunks(self._head, index, self._logprobs)
+    async def _choice(self, index: int, arguments: dict[str, Any], emit: Emit | None) -> Reply:
+        service, visit, speech = self._service, self._visit, self._body.speech
+        chunks = _Chunks(self._head, index, self._logprobs, spoken=bool(speech))
+        if self._body.seed is not None:
+            arguments = arguments | {"seed": self._body.seed + index}
 
-        async def on_piece(piece: Piece) -> None:
-            if emit:
-                await emit(chunks.text(piece))
+        async def on_output(output: Any) -> None:
+            if emit and isinstance(output, str):
+                await emit(chunks.text(output))
+            elif emit and speech and isinstance(output, Audio):
+                await emit(chunks.audio(data=await speech.encode(output)))
 
         async with await service.engine.session(tenant=visit.tenant) as session:
-            reply = await service.turn(visit, session, self._body.arguments(index), on_piece)
+            reply = await service.turn(visit, session, arguments, on_output)
             if emit:
                 await emit(chunks.ending(reply))
         return reply
@@ -118,25 +136,35 @@ class _Completion:
 class _Chunks:
     """One choice's events. All that does not change is encoded once."""
 
-    def __init__(self, head: dict[str, Any], index: int, logprobs: LogprobWriter | None) -> None:
+    def __init__(
+        self, head: dict[str, Any], index: int, logprobs: LogprobWriter | None, *, spoken: bool
+    ) -> None:
         self._start = f'data: {to_json(head)[:-1]},"choices":[{{"index":{index},"delta":'
         self._logprobs = logprobs
         self._tokens_sent = 0
-        self._opening = self._chunk('{"role":"assistant","content":""}')
+        self._spoken = spoken
+        empty = '"audio":{"transcript":"","data":""}' if spoken else '"content":""'
+        self._opening = self._chunk(f'{{"role":"assistant",{empty}}}')
 
-    def text(self, piece: Piece) -> str:
+    def text(self, piece: str) -> str:
         scores = None
         if self._logprobs:
-            scores = self._logprobs.of_tokens(piece.tokens)
+            scores = self._logprobs.of_tokens(cast(Piece, piece).tokens)
             self._tokens_sent += len(scores)
+        if self._spoken:
+            return self.audio(scores, transcript=piece)
         opening, self._opening = self._opening, ""
         return opening + self._chunk(f'{{"content":{to_json(piece)}}}', scores)
+
+    def audio(self, scores: list[Any] | None = None, **fields: Any) -> str:
+        opening, self._opening = self._opening, ""
+        return opening + self._chunk(to_json({"audio": fields}), scores)
 
     def ending(self, reply: Reply) -> str:
         calls = [{"index": index, **call} for index, call in enumerate(reply.tool_calls)]
         scores = self._logprobs.of_reply(reply, self._tokens_sent) if self._logprobs else None
         return (
-            self._opening
+            (self.audio(**reference_to(reply.text)) if self._spoken else self._opening)
             + "".join(self._chunk(to_json({"tool_calls": [call]})) for call in calls)
             + self._chunk("{}", scores, f'"{reply.finish_reason}"')
         )
@@ -146,10 +174,14 @@ class _Chunks:
         return f'{self._start}{delta},"logprobs":{logprobs},"finish_reason":{finish}}}]}}\n\n'
 
 
-def _message(reply: Reply) -> dict[str, Any]:
+async def _message(reply: Reply, speech: AudioOptions | None) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
     if reply.tool_calls:
-        return {"role": "assistant", "content": reply.text or None, "tool_calls": reply.tool_calls}
-    return {"role": "assistant", "content": reply.text}
+        message |= {"content": reply.text or None, "tool_calls": reply.tool_calls}
+    if speech and isinstance(reply, SpokenReply) and reply.audio:
+        audio = {"transcript": reply.text, "data": await speech.encode(reply.audio)}
+        message |= {"content": None, "audio": reference_to(reply.text) | audio}
+    return message
 
 
 def _usage(replies: list[Reply]) -> dict[str, Any]:

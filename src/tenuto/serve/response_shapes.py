@@ -84,14 +84,18 @@ def _messages(given: str | list[Item]) -> list[Message]:
 
 
 def _parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    return [
-        part | {"type": "text"}
-        if isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
-        else part
-        for part in content
-    ]
+    return list(map(_part, content)) if isinstance(content, list) else content
+
+
+def _part(part: object) -> object:
+    match part:
+        case {"type": "input_text" | "output_text", "text": text}:
+            return {"type": "text", "text": text}
+        case {"type": "input_image", "image_url": str(url)}:
+            return {"type": "image_url", "image_url": {"url": url}}
+        case {"type": "input_image"}:
+            raise invalid("an input_image needs an image_url; this server keeps no files", "input")
+    return part
 
 
 def begun(id: str, body: NewResponse, model: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.engine.registry import MAX_NAME
 from tenuto.errors import CorruptSnapshot, NotFound
-from tenuto.ops.reply import Piece
+from tenuto.models.speech.reply import Transcript
 from tenuto.serve.failures import Json, invalid
 from tenuto.serve.gate import Visit
 from tenuto.serve.response_shapes import Events, NewResponse, begun, finished
@@ -88,14 +88,15 @@ def routes(service: Service, limit: int) -> APIRouter:
         visit: Visit, body: NewResponse, response: dict[str, Any], events: Events, emit: Emit | None
     ) -> dict[str, Any]:
         with service.seats():
+            arguments = await service.prepare(body.arguments())
             scores = await service.logprob_writer() if body.wants_logprobs else None
 
-            async def on_piece(piece: Piece) -> None:
-                if emit:
+            async def on_piece(piece: Any) -> None:
+                if emit and not isinstance(piece, Transcript):
                     await emit(events.text(piece, scores.of_tokens(piece.tokens) if scores else []))
 
             async with await shelf.working_copy(visit.tenant, body.previous_response_id) as session:
-                reply = await service.turn(visit, session, body.arguments(), on_piece)
+                reply = await service.turn(visit, session, arguments, on_piece)
                 response = finished(response, reply, scores.of_reply(reply) if scores else [])
                 if body.store:
                     await shelf.keep(visit.tenant, session, response)
@@ -104,7 +105,7 @@ def routes(service: Service, limit: int) -> APIRouter:
     @router.post("")
     async def create_response(request: Request, body: NewResponse) -> Response:
         visit = visit_of(request)
-        response = begun(visit.new_id("resp", 16), body, service.name)
+        response = begun(visit.new_id("resp", 16), body, service.choose_model(body))
         events = Events(response)
 
         async def produce(emit: Emit) -> None:

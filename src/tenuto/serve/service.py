@@ -4,18 +4,24 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
+from urllib.parse import unquote
 
 from starlette.requests import HTTPConnection
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
+from tenuto.errors import InvalidInput
 from tenuto.models.chat.conversation import Conversation
+from tenuto.models.chat.messages import refuse_media
+from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.reply import Reply, Scored
+from tenuto.serve.bodies import OpenAIBody
 from tenuto.serve.failures import Refusal, invalid
 from tenuto.serve.gate import Visit
 from tenuto.serve.metrics import Metrics
+from tenuto.serve.remote_images import RemoteImages
 
-OnPiece = Callable[[Any], Awaitable[None]]
+OnOutput = Callable[[Any], Awaitable[None]]
 
 
 def visit_of(connection: HTTPConnection) -> Visit:
@@ -24,12 +30,50 @@ def visit_of(connection: HTTPConnection) -> Visit:
 
 
 class Service:
-    def __init__(self, engine: BaseAsyncEngine, name: str, max_queue: int) -> None:
+    def __init__(
+        self, engine: BaseAsyncEngine, name: str, max_queue: int, images: RemoteImages
+    ) -> None:
         self.engine, self.name = engine, name
-        self.is_chat = isinstance(engine.model, Conversation)
+        self._speech = engine.model if isinstance(engine.model, SpeechModel) else None
+        inner = self._speech.chat if self._speech else engine.model
+        self._chat = chat = inner if isinstance(inner, Conversation) else None
+        self.is_chat = chat is not None
+        self._images = images if chat and chat.reader() is not refuse_media else None
+        self.takes_media = bool(self._images or self._speech)
+        self.adapters: list[str] = []
+        if chat and chat.adapters:
+            # A client chooses an adapter in a request or a snapshot, and must not name a path.
+            chat.adapters.names_only = True
+            self.adapters = chat.adapters.names
+        if name in self.adapters:
+            raise InvalidInput(f"{name!r} names both the model and an adapter; rename one")
         self.metrics = Metrics()
         self._max_queue = max_queue
         self._seated = 0
+
+    async def find(self, request: HTTPConnection, id: str) -> AsyncSession:
+        tenant = visit_of(request).tenant
+        return await self.engine.session(unquote(id), create=False, tenant=tenant)
+
+    def choose_model(self, body: OpenAIBody) -> str:
+        """Take a `model` that is an adapter's name as `adapter`, and give the name to answer as."""
+        if body.model in self.adapters:
+            if body.adapter not in (None, body.model):
+                raise invalid("model and adapter name two adapters; give only one", "adapter")
+            body.adapter = body.model
+        return body.adapter or self.name
+
+    async def fetch_images(self, contents: Iterable[object]) -> None:
+        if self._images:
+            await self._images.inline(contents)
+
+    async def prepare(self, arguments: dict[str, Any], *, speak: bool = False) -> dict[str, Any]:
+        """A request's arguments as the model takes them."""
+        if speak and not (self._speech and self._speech.speaks):
+            raise invalid("this server has no voice; ask for text, or start it with --voice")
+        contents = (message.get("content") for message in arguments.get("messages") or ())
+        await self.fetch_images([arguments.get("content"), *contents])
+        return arguments | {"speak": speak} if self._speech else arguments
 
     @contextmanager
     def seats(self, turns: int = 1) -> Iterator[None]:
@@ -52,20 +96,20 @@ class Service:
         visit: Visit,
         session: AsyncSession,
         arguments: Mapping[str, Any],
-        on_piece: OnPiece | None = None,
+        on_output: OnOutput,
     ) -> Reply:
         """Streams whether or not the client does, so that the metrics are the same either way."""
         metrics, first, counted = self.metrics, None, 0
         async with session.stream(**arguments) as stream:
             turns = session.turns
-            async for piece in stream:
-                # Each later piece is one token or more; the end of the turn makes up the rest.
-                if first:
-                    counted += 1
-                    metrics.generated_tokens += 1
-                first = first or self._note_first_text(visit)
-                if on_piece:
-                    await on_piece(piece)
+            async for output in stream.events() if self._speech else stream:
+                if isinstance(output, str):
+                    # Each later piece is one token or more; the end of the turn makes up the rest.
+                    if first:
+                        counted += 1
+                        metrics.generated_tokens += 1
+                    first = first or self._note_first_text(visit)
+                await on_output(output)
         reply: Reply = stream.reply
         if session.turns == turns:  # Its idempotency key found the reply, and nothing ran.
             return reply
@@ -82,7 +126,8 @@ class Service:
         return reply
 
     async def logprob_writer(self) -> "LogprobWriter":
-        grammars = cast(Conversation, self.engine.model).grammars
+        assert self._chat
+        grammars = self._chat.grammars
         return LogprobWriter(await asyncio.to_thread(lambda: grammars.vocabulary.decode_bytes))
 
     def _note_first_text(self, visit: Visit) -> float:

@@ -2,66 +2,37 @@
 
 import asyncio
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import unquote
 
-from fastapi import APIRouter, Header, Query, Request
-from pydantic import Field
+from fastapi import APIRouter, Query, Request
 from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tenuto.engine.aio import AsyncSession
 from tenuto.errors import CorruptSnapshot
-from tenuto.serve.bodies import Body, Message, Sampling, Tool, example
+from tenuto.serve.bodies import FILE, Adapted, Body, Message, Tool, example
 from tenuto.serve.failures import Json, invalid
 from tenuto.serve.service import Service, visit_of
 from tenuto.serve.status import Status
-from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event, read_body
+from tenuto.serve.wire import JsonRoute, read_body
 
 SNAPSHOT_BUDGETS = 4
 """An upload may be this many times the memory budget, since it holds history as well."""
 
-_FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
-
-class Settings(Body):
+class Settings(Adapted):
     system: str | None = None
     messages: list[Message] | None = None
     tools: list[Tool] | None = None
+    window: int | None = None
 
 
 class NewSession(Settings):
     model_config = example(id="ada", system="Be brief.")
 
     id: str | None = None
-
-
-class TurnOptions(Sampling):
-    max_tokens: int | None = None
-    top_logprobs: int | None = None
-    tools: list[Tool] | None = None
-    tool_choice: str | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
-    response_format: dict[str, Any] | None = None
-    instructions: str | None = None
-
-
-class NewTurn(TurnOptions):
-    model_config = example(content="Name a river.", max_tokens=32)
-
-    content: str | list[str | dict[str, Any]] | None = None
-    messages: list[Message] | None = Field(None, description="Such as tool results")
-    stream: bool = False
-    options: TurnOptions | None = Field(None, description="Options may stand here or beside it")
-
-    def arguments(self) -> dict[str, Any]:
-        given = self.given(TurnOptions)
-        for name, value in (self.options.given() if self.options else {}).items():
-            if given.setdefault(name, value) != value:
-                raise invalid(f"{name} differs from options.{name}; give only one of them", name)
-        return given | {"content": self.content, "messages": self.messages}
 
 
 class NewFork(Body):
@@ -75,15 +46,13 @@ class Rewind(Body):
 
 def routes(service: Service, status: Status) -> APIRouter:
     router = APIRouter(prefix="/v1/sessions", tags=["sessions"], route_class=JsonRoute)
-    engine = service.engine
-
-    async def find(request: Request, id: str) -> AsyncSession:
-        return await engine.session(unquote(id), create=False, tenant=visit_of(request).tenant)
+    engine, find = service.engine, service.find
 
     @router.post("")
     async def create_session(request: Request, body: NewSession | None = None) -> Response:
         """Create a session, or resume the one with this id if its settings are the same."""
         body, tenant = body or NewSession.model_construct(), visit_of(request).tenant
+        await service.fetch_images(message.get("content") for message in body.messages or ())
         session = await engine.session(
             _new_id(request, body.id), tenant=tenant, **body.given(Settings)
         )
@@ -116,31 +85,6 @@ def routes(service: Service, status: Status) -> APIRouter:
         messages = {"messages": await session.view("messages")} if service.is_chat else {}
         return _describe(session) | messages
 
-    @router.post("/{id}/turns")
-    async def take_turn(
-        request: Request,
-        id: str,
-        body: NewTurn,
-        idempotency_key: Annotated[str | None, Header()] = None,
-    ) -> Response:
-        """With `stream`, events of `{"delta"}`, then `{"reply"}`, then `[DONE]`."""
-        visit, session = visit_of(request), await find(request, id)
-        arguments = body.arguments()
-        if idempotency_key is not None:
-            arguments["idempotency_key"] = idempotency_key
-
-        async def produce(emit: Emit) -> None:
-            with service.seats():
-                reply = await service.turn(
-                    visit, session, arguments, lambda piece: emit(event({"delta": piece}))
-                )
-            await emit(event({"reply": asdict(reply)}) + DONE)
-
-        if body.stream:
-            return EventStream(produce)
-        with service.seats():
-            return Json(asdict(await service.turn(visit, session, arguments)))
-
     @router.post("/{id}/fork")
     async def fork_session(request: Request, id: str, body: NewFork | None = None) -> Response:
         """A new session that shares this one's state now, or after turn `at`."""
@@ -161,11 +105,11 @@ def routes(service: Service, status: Status) -> APIRouter:
         await session.suspend()
         return Json(_describe(session))
 
-    @router.get("/{id}/snapshot", response_class=Response, responses={200: {"content": _FILE}})
+    @router.get("/{id}/snapshot", response_class=Response, responses={200: {"content": FILE}})
     async def get_snapshot(request: Request, id: str) -> Response:
         return _Download(await find(request, id))
 
-    @router.put("/{id}/snapshot", openapi_extra={"requestBody": {"content": _FILE}})
+    @router.put("/{id}/snapshot", openapi_extra={"requestBody": {"content": FILE}})
     async def put_snapshot(request: Request, id: str) -> Response:
         """Create a session from a snapshot. The id must be free."""
         id = _new_id(request, unquote(id))

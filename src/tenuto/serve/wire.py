@@ -15,6 +15,8 @@ from tenuto.memory.budget import format_size
 from tenuto.serve.failures import Refusal, as_refusal, invalid, to_json
 
 MAX_BODY_BYTES = 8 * 2**20
+MEDIA_BODY_BYTES = 64 * 2**20
+"""The limit instead, for a model that takes images or audio."""
 MAX_NESTING = 64
 
 Emit = Callable[[str], Awaitable[None]]
@@ -35,12 +37,17 @@ async def read_body(request: Request, limit: int) -> AsyncIterator[bytes]:
 class _JsonRequest(Request):
     async def body(self) -> bytes:
         if not hasattr(self, "_body"):
-            self._body = b"".join([chunk async for chunk in read_body(self, MAX_BODY_BYTES)])
+            chunks = read_body(self, self.app.state.max_body_bytes)
+            self._body = b"".join([chunk async for chunk in chunks])
         return self._body
 
     async def json(self) -> Any:
+        body = await self.body()
+        # The room for media is for long strings. As many small values would stall every reply.
+        if len(body) > MAX_BODY_BYTES and body.count(b",") > MAX_BODY_BYTES // 8:
+            raise Refusal(413, "too_large", "the body holds too many values; send it in parts")
         try:
-            value = json.loads(await self.body())
+            value = json.loads(body)
         except ValueError as error:
             raise invalid(f"the body is not JSON: {error}") from None
         except RecursionError:

@@ -1,0 +1,124 @@
+"""The routes that add to a session: a turn with a reply, and frames with none."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import Field, ValidationError
+from starlette.responses import Response
+
+from tenuto.media.audio import Audio
+from tenuto.models.speech.reply import SpokenReply, Transcript
+from tenuto.ops.reply import Reply
+from tenuto.serve.audio import AudioOptions, as_text
+from tenuto.serve.bodies import FILE, Body, Message, Part, Sampling, Tool, example
+from tenuto.serve.failures import Json, invalid
+from tenuto.serve.service import Service, visit_of
+from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event
+
+Key = Annotated[str | None, Header(alias="idempotency-key")]
+
+
+class TurnOptions(Sampling):
+    max_tokens: int | None = None
+    top_logprobs: int | None = None
+    tools: list[Tool] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: dict[str, Any] | None = None
+    instructions: str | None = None
+
+
+class NewTurn(TurnOptions):
+    model_config = example(content="Name a river.", max_tokens=32)
+
+    content: str | list[str | Part] | None = None
+    messages: list[Message] | None = Field(None, description="Such as tool results")
+    stream: bool = False
+    audio: AudioOptions | None = Field(None, description="Asks for the answer spoken too")
+    options: TurnOptions | None = Field(None, description="Options may stand here or beside it")
+
+    def arguments(self) -> dict[str, Any]:
+        given = self.given(TurnOptions)
+        for name, value in (self.options.given() if self.options else {}).items():
+            if given.setdefault(name, value) != value:
+                raise invalid(f"{name} differs from options.{name}; give only one of them", name)
+        if self.audio:
+            self.audio.check(stream=self.stream)
+        messages = self.messages and list(map(as_text, self.messages))
+        return given | {"content": self.content, "messages": messages}
+
+    async def event_of(self, output: str | Transcript | Audio) -> str:
+        if isinstance(output, str):
+            return event({"delta": output})
+        if isinstance(output, Transcript):
+            return event({"transcript": output.text})
+        assert self.audio
+        return event({"audio": await self.audio.encode(output)})
+
+    async def fields_of(self, reply: Reply) -> dict[str, Any]:
+        if not isinstance(reply, SpokenReply):
+            return asdict(reply)
+        fields = asdict(replace(reply, audio=None))
+        if self.audio and reply.audio and not self.stream:  # A stream has sent it already.
+            fields["audio"] = await self.audio.encode(reply.audio)
+        return fields
+
+
+class Frames(Body):
+    content: list[Part] = Field(min_length=1)
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/sessions/{id}", tags=["sessions"], route_class=JsonRoute)
+
+    @router.post("/turns")
+    async def take_turn(request: Request, id: str, body: NewTurn, key: Key = None) -> Response:
+        """With `stream`, events of `{"delta"}`, then `{"reply"}`, then `[DONE]`."""
+        visit, session = visit_of(request), await service.find(request, id)
+        given = body.arguments() | {"idempotency_key": key}
+
+        async def answer(emit: Emit | None) -> dict[str, Any]:
+            async def on_output(output: Any) -> None:
+                if emit:
+                    await emit(await body.event_of(output))
+
+            with service.seats():
+                arguments = await service.prepare(given, speak=bool(body.audio))
+                return await body.fields_of(
+                    await service.turn(visit, session, arguments, on_output)
+                )
+
+        async def produce(emit: Emit) -> None:
+            await emit(event({"reply": await answer(emit)}) + DONE)
+
+        return EventStream(produce) if body.stream else Json(await answer(None))
+
+    either = {"application/json": {"schema": Frames.model_json_schema()}, **FILE}
+
+    @router.post("/observe", openapi_extra={"requestBody": {"content": either}})
+    async def observe(request: Request, id: str, key: Key = None) -> Response:
+        """Add images as one turn with no reply. The body is image parts, or an image or video."""
+        session, media = await service.find(request, id), await _frames_or_file(request)
+        with service.seats():
+            await service.fetch_images([media])
+            usage = await session.observe(media, idempotency_key=key)
+        visit_of(request).notes |= vars(usage)
+        return Json({"object": "session", **vars(session.info), "usage": vars(usage)})
+
+    return router
+
+
+async def _frames_or_file(request: Request) -> list[dict[str, Any]] | bytes:
+    """Told apart by their first character, since `curl` gives both the same Content-Type."""
+    body = await request.body()
+    start = body[:256].decode(json.detect_encoding(body), errors="replace").lstrip()
+    if start and not start.startswith(("{", "[")):
+        return body
+    try:
+        return Frames.model_validate(await request.json()).content
+    except ValidationError as error:
+        faults = [fault | {"loc": ("body", *fault["loc"])} for fault in error.errors()]
+        raise RequestValidationError(faults) from None
