@@ -18,10 +18,19 @@ def default_budget(device: str = "cpu") -> int:
 
     Beside a pool on a GPU there are buffers on the host, so the budget has to fit both.
     """
-    free = [psutil.virtual_memory().available, *container_headroom(Path("/"))]
+    free = _free_on_host()
     if (chosen := choose_device(device)) != CPU:
-        free.append(free_bytes(chosen))
-    return min(free) // 2
+        free = min(free, free_bytes(chosen))
+    return free // 2
+
+
+def default_host_memory(budget: int) -> int:
+    """Pinned memory cannot be paged out, so it gets a smaller share."""
+    return min(budget, _free_on_host() // 4)
+
+
+def _free_on_host() -> int:
+    return min([psutil.virtual_memory().available, *container_headroom(Path("/"))])
 
 
 def container_headroom(root: Path) -> list[int]:

@@ -1,29 +1,36 @@
-"""Prefixes that leave memory move to the store, and come back when a prompt wants them."""
+"""Prefixes that leave memory move to the store, and come back when a prompt wants them.
+
+From a GPU they also go to pinned host memory, which is asked first.
+"""
 
 import threading
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 
 from tenuto.errors import CorruptSnapshot, OverBudget, StoreError
 from tenuto.identity import digest
 from tenuto.memory.layout import PAGE_TOKENS
+from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import Span
 from tenuto.memory.prefix import Lineage, PrefixIndex
 from tenuto.ops.work import Chore
 from tenuto.state.pages import decode_span, encode_span
-from tenuto.store import Store
+from tenuto.store.prefixes import PrefixTier
 
 
 class StoredPrefixes:
     """A cache: when the store fails, the pages are only computed again."""
 
-    def __init__(self, index: PrefixIndex, store: Store) -> None:
+    def __init__(self, index: PrefixIndex, tier: PrefixTier | None, pinned: PinnedPages | None) -> None:
         self._index = index
         self._pool = index.pool
-        self._tier = store.prefixes
+        self._tier, self._pinned = tier, pinned
         self._loading = threading.Lock()
         index.on_evict = self._save
+
+    @property
+    def stored_bytes(self) -> int:
+        return 0 if self._tier is None else self._tier.nbytes
 
     def recall(self, lineage: Lineage, first: int) -> Chore | None:
         pages = range(first, (len(lineage.tokens) - 1) // PAGE_TOKENS)
@@ -41,12 +48,23 @@ class StoredPrefixes:
         return [digest((key, group)) for group in range(len(self._pool.groups))]
 
     def _is_stored(self, lineage: Lineage, page: int) -> bool:
-        return all(key in self._tier for key in self._keys(lineage.key_before(page + 1)))
+        places = [place for place in (self._pinned, self._tier) if place is not None]
+        keys = self._keys(lineage.key_before(page + 1))
+        return all(any(key in place for place in places) for key in keys)
 
     def _save(self, key: bytes, spans: list[Span]) -> None:
         with suppress(StoreError):
             for group_key, span in zip(self._keys(key), spans, strict=True):
-                self._tier.put(group_key, partial(encode_span, span), span.ref)
+                if self._pinned:
+                    self._pinned.keep(group_key, span)
+                if self._tier is not None:
+                    self._tier.put(group_key, partial(encode_span, span), span.ref)
+
+    def _fetch(self, key: bytes) -> Span | None:
+        if self._pinned and (span := self._pinned.recall(key)):
+            return span
+        document = None if self._tier is None else self._tier.get(key)
+        return decode_span(document, self._pool) if document else None
 
     def _load(self, lineage: Lineage, pages: range) -> None:
         held: list[list[Span]] = []  # Or a later page could evict an earlier one.
@@ -57,10 +75,9 @@ class StoredPrefixes:
                 known = self._index.match(lineage, page, end)
                 if not (known and known[0][0].stop == PAGE_TOKENS):
                     keys = self._keys(lineage.key_before(page + 1))
-                    documents = list(takewhile(bool, map(self._tier.get, keys)))
-                    if len(documents) < len(keys):
+                    known = [list(filter(None, map(self._fetch, keys)))]
+                    if len(known[0]) < len(keys):
                         return
-                    known = [[decode_span(each, self._pool) for each in documents if each]]
                     tokens = lineage.page_tokens(page, end)
                     self._index.publish(lineage.key_before(page), tokens, known[0])
                 held += known

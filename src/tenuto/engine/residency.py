@@ -12,7 +12,10 @@ from tenuto.engine.history import Checkpoint, Checkpoints, History
 from tenuto.engine.stats import Counters
 from tenuto.engine.storage import Storage
 from tenuto.errors import Conflict, CorruptSnapshot, StoreError
+from tenuto.memory.pinned import PinnedPages
+from tenuto.memory.pool import Span
 from tenuto.state.base import Value, Values
+from tenuto.state.kv import PagedKV
 from tenuto.state.snapshot import Loader, Recorder
 from tenuto.store import CheckpointRecord, Head, Manifest, Store, Unsettled
 
@@ -30,6 +33,7 @@ class Residency:
         loader: Loader,
         identity: Mapping[str, str],
         counters: Counters,
+        pinned: PinnedPages | None,
         *,
         every_turn: bool,
     ) -> None:
@@ -37,6 +41,7 @@ class Residency:
         self.loader = loader
         self.identity = dict(identity)
         self._counters = counters
+        self._pinned = pinned
         self._every_turn = every_turn
         self._resident: OrderedDict[History, None] = OrderedDict()
         """Sessions with anything in memory, least recently used first."""
@@ -90,6 +95,11 @@ class Residency:
             history.require_live()
             self.publish(history)
             self._counters.spills += history.resident
+            if self._pinned:
+                present = history.live[-1].values or {}
+                for chunk in (chunk for value in present.values() for chunk in value.chunks):
+                    if isinstance(chunk, Span) and chunk.ref:
+                        self._pinned.keep(chunk.ref.digest, chunk)
             history.checkpoints = tuple(each.spilled() for each in history.checkpoints)
             self.touch(history)
 
@@ -153,6 +163,10 @@ class Residency:
         if checkpoint.values is not None:
             return checkpoint.values
         assert checkpoint.record
+        # Held until the load is over, which then reads only the rest from the store.
+        _recalled = self._pinned and self.loader.recall(
+            checkpoint.record, PagedKV.kind, self._pinned.recall
+        )
         with self.reading(history):
             return self.loader.load(checkpoint.record, self.store.get_all, self.store.backend.fill)
 

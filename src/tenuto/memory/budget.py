@@ -9,15 +9,15 @@ from tenuto.errors import InvalidInput, OverBudget
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, option: str = "memory", least: int = 1) -> int:
     """Bytes from a count, or from text such as "512MB" or "2GiB"."""
-    nbytes = size if type(size) is int else 0
+    nbytes = size if type(size) is int else -1
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         nbytes = int(float(number) * (1024 if binary else 1000) ** power)
-    if nbytes <= 0:
-        raise InvalidInput(f'memory must be a number of bytes or text like "2GiB", not {size!r}')
+    if nbytes < least:
+        raise InvalidInput(f'{option} must be a number of bytes or text like "2GiB", not {size!r}')
     return nbytes
 
 
