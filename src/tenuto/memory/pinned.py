@@ -76,8 +76,9 @@ class PinnedPages:
         self._arenas[copy.group].scatter(span.page.id, layers)
         return span
 
-    def clear(self) -> None:
+    def close(self) -> None:
         with self._lock:
+            self._most_blocks = 0
             self._blocks.clear()
             self._copies.clear()
 
