@@ -8,8 +8,8 @@ import os
 import sys
 import unittest
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parents[2]
 MODULES = ("decoding", "sessions", "models")
@@ -35,12 +35,7 @@ def main():
     transformers.logging.disable_progress_bar()
     with ExitStack() as stack:
         if arguments.simulate:
-            from triton.runtime.interpreter import InterpretedFunction as Kernel
-
-            from tests.gpu.simulator import launching, simulated_gpu
-
-            stack.enter_context(simulated_gpu())
-            stack.enter_context(patch.object(Kernel, "run", launching(Kernel.run)))
+            simulate(stack)
         elif not torch.cuda.is_available():
             parser.error("PyTorch finds no GPU; add --simulate to run on the CPU at tiny sizes")
         versions = (f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers))
@@ -52,6 +47,19 @@ def main():
 
             gpu.race(gpu.TINY if arguments.simulate else gpu.FULL)
     sys.exit(not passed)
+
+
+def simulate(stack):
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    from tenuto.kernels.cuda.decoder import CudaDecoder
+    from tests.gpu.simulator import launching, simulated_gpu
+
+    stack.enter_context(simulated_gpu())
+    InterpretedFunction.run = launching(InterpretedFunction.run)
+    # These take most of the time and check nothing here; compiling.py covers the first.
+    CudaDecoder._compile = lambda _: None
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
 
 def run_checks(pattern):
