@@ -50,16 +50,24 @@ def main():
 
 
 def simulate(stack):
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+    from triton.runtime import interpreter
 
     from tenuto.kernels.cuda.decoder import CudaDecoder
     from tests.gpu.simulator import launching, simulated_gpu
 
     stack.enter_context(simulated_gpu())
-    InterpretedFunction.run = launching(InterpretedFunction.run)
+    kernel, builder = interpreter.InterpretedFunction, interpreter.interpreter_builder
+    kernel.run = launching(kernel.run)
     # These take most of the time and check nothing here; compiling.py covers the first.
     CudaDecoder._compile = lambda _: None
-    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
+    # Triton 3.6 converts a loop's bounds in a way that NumPy 2.4 refuses.
+    def prepare_tensors(tensor, *rest, prepare=interpreter._patch_lang_tensor):
+        prepare(tensor, *rest)
+        tensor.__index__ = lambda self: self.handle.data.item()
+
+    interpreter._patch_lang_tensor = prepare_tensors
 
 
 def run_checks(pattern):
