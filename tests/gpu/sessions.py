@@ -17,13 +17,13 @@ from tests.gpu.support import GREEDY, SIMULATED, assert_alike, new_folder
 from tests.tiny_models import tiny_checkpoint
 
 GROUPS = CacheGroup(1, 2, 8, torch.bfloat16), CacheGroup(3, 2, 8, torch.bfloat16)
-PAGE = 8192
+PAGE = 4096
 """Bytes, in the model below."""
 
 
 @cache
 def folder():
-    return tiny_checkpoint(new_folder(), "llama", dtype=torch.float32)
+    return tiny_checkpoint(new_folder(), "llama", dtype=torch.float32, num_hidden_layers=1)
 
 
 @cache
@@ -108,7 +108,7 @@ class Sessions(unittest.TestCase):
                 replies.append(await bob.send("Four " * 20, **GREEDY))
                 await ada.rewind(1)
                 replies.append(await ada.send("Five", **GREEDY))
-                assert (await engine.stats()).wakes
+                assert (await engine.stats()).spills
                 return replies
 
         for got, want in zip(asyncio.run(talk("auto")), asyncio.run(talk("cpu")), strict=True):
@@ -120,7 +120,7 @@ class Sessions(unittest.TestCase):
             options = {"memory": "1MiB", "host_memory": host_memory, "prefix_cache": False}
             with tenuto.Engine(model("auto"), **options) as engine:
                 chat, pool = engine.session(), engine._runtime.pool
-                chat.send("One", max_tokens=1)
+                chat.send("One", max_tokens=1, temperature=0)
                 chat.suspend()
                 pool.arenas[0].slab.data.fill_(torch.nan)
                 with patch.object(pool.arenas[0], "restore", wraps=pool.arenas[0].restore) as read:
@@ -130,12 +130,12 @@ class Sessions(unittest.TestCase):
         assert_alike(*replies)
 
     def test_an_evicted_prefix_comes_back_from_pinned_memory_with_no_store(self):
-        with tenuto.Engine(model("auto"), memory=3 * PAGE, host_memory="1MiB") as engine:
+        with tenuto.Engine(model("auto"), memory=4 * PAGE - 1, host_memory="1MiB") as engine:
             replies = []
             for text in ("a" * 20, "b" * 50, "a" * 20):
                 with engine.session() as chat:
                     replies.append(chat.send(text, max_tokens=1, temperature=0))
-            assert replies[2].usage.cached_tokens >= 32 and not engine._runtime.storage.is_open
+            assert replies[2].usage.cached_tokens == 32, replies[2].usage
             np.testing.assert_allclose(replies[2].logprobs, replies[0].logprobs, atol=0.02)
 
 

@@ -63,6 +63,14 @@ def _queue(function, args, kwargs):
     return result
 
 
+class Stream:
+    def __init__(self, device=None):
+        pass
+
+    def synchronize(self):
+        _wait("synchronize")
+
+
 class Graph:
     replays = 0
 
@@ -180,7 +188,6 @@ def simulated_gpu():
         thread.run = run_with_gpu
         start(thread)
 
-    stream = SimpleNamespace(synchronize=lambda: _wait("synchronize"))
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
@@ -188,15 +195,15 @@ def simulated_gpu():
         "get_device_properties": lambda _: PROPERTIES,
         "mem_get_info": lambda _: (MEMORY, MEMORY),
         "device": lambda _: nullcontext(),
-        "current_stream": lambda: stream,
-        "synchronize": stream.synchronize,
+        "current_stream": Stream,
+        "synchronize": Stream().synchronize,
         "is_current_stream_capturing": lambda: bool(getattr(_capture, "graph", None)),
-        "Stream": lambda _: stream,
+        "Stream": Stream,
         "graph_pool_handle": object,
         "CUDAGraph": Graph,
         "graph": _capturing,
     }
-    import_module("torch._dynamo")  # On import it takes stock of the real torch.cuda.
+    import_module("transformers.modeling_utils")  # It takes stock of torch.cuda on import.
 
     with ExitStack() as stack:
         stack.enter_context(patch.multiple("torch.cuda", **cuda))

@@ -30,6 +30,7 @@ class BaseEngine:
         model: Any,
         *,
         memory: int | str | None = None,
+        host_memory: int | str | None = None,
         keep_turns: int = KEEP_TURNS,
         prefix_cache: bool = True,
         store: str | os.PathLike[str] | None = None,
@@ -40,6 +41,7 @@ class BaseEngine:
         # Checked first, since loading a model takes a while.
         check_keep_turns(keep_turns)
         limit = None if memory is None else parse_size(memory)
+        pinned = None if host_memory is None else parse_size(host_memory, "host_memory", least=0)
         if not isinstance(prefix_cache, bool):
             raise InvalidInput(f"prefix_cache must be True or False, not {prefix_cache!r}")
         if durability not in (None, "turn", "suspend"):
@@ -55,6 +57,7 @@ class BaseEngine:
         self._runtime = Runtime(
             self.model,
             memory=limit or default_budget(self.model.cache_device),
+            host_memory=pinned,
             keep_turns=keep_turns,
             prefix_cache=prefix_cache,
             store=store,

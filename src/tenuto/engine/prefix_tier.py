@@ -21,7 +21,9 @@ from tenuto.store.prefixes import PrefixTier
 class StoredPrefixes:
     """A cache: when the store fails, the pages are only computed again."""
 
-    def __init__(self, index: PrefixIndex, tier: PrefixTier | None, pinned: PinnedPages | None) -> None:
+    def __init__(
+        self, index: PrefixIndex, tier: PrefixTier | None, pinned: PinnedPages | None
+    ) -> None:
         self._index = index
         self._pool = index.pool
         self._tier, self._pinned = tier, pinned

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from tenuto.engine.driver import Driver
 from tenuto.engine.history import Checkpoint, History
+from tenuto.engine.limits import default_host_memory
 from tenuto.engine.prefix_tier import StoredPrefixes
 from tenuto.engine.registry import Registry
 from tenuto.engine.residency import Residency
@@ -20,6 +21,8 @@ from tenuto.engine.storage import Storage
 from tenuto.engine.task import Task
 from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, TenutoError
 from tenuto.identity import digest
+from tenuto.memory.devices import CPU
+from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import PagePool
 from tenuto.memory.prefix import PrefixIndex
 from tenuto.ops.model import Model
@@ -37,6 +40,7 @@ class Runtime:
         model: Model,
         *,
         memory: int | str,
+        host_memory: int | None,
         keep_turns: int,
         prefix_cache: bool,
         store: str | os.PathLike[str] | None,
@@ -51,6 +55,10 @@ class Runtime:
         """False under `AsyncEngine`, whose own threads run the scheduler."""
         self.counters = Counters()
         self.pool = PagePool(*model.cache_groups, memory=memory, device=model.cache_device)
+        self._pinned = None
+        if self.pool.device != CPU and model.cache_groups and host_memory != 0:
+            limit = host_memory or default_host_memory(self.pool.budget.limit)
+            self._pinned = PinnedPages(self.pool, limit)
         self.template = model.new_state(self.pool)
         for item in objects_of(self.template).values():
             item.budget = self.pool.budget
@@ -58,7 +66,7 @@ class Runtime:
         self.storage = Storage(store)
         loader = Loader(objects_of(self.template), freeze(self.template), self._check_loaded)
         self.residency = Residency(
-            self.storage, loader, model.identity, self.counters, every_turn=every_turn
+            self.storage, loader, model.identity, self.counters, self._pinned, every_turn=every_turn
         )
         self.registry = Registry(self.residency, expire_after)
         self.scheduler = Scheduler(self.pool.budget, model.step_tokens, self.counters)
@@ -67,8 +75,9 @@ class Runtime:
 
         self._prefixes = PrefixIndex(self.pool) if prefix_cache else None
         self._stored_prefixes = None
-        if self._prefixes and model.cache_groups and store is not None:
-            self._stored_prefixes = StoredPrefixes(self._prefixes, self.storage.open())
+        if self._prefixes and model.cache_groups and (store is not None or self._pinned):
+            tier = None if store is None else self.storage.open().prefixes
+            self._stored_prefixes = StoredPrefixes(self._prefixes, tier, self._pinned)
         self._results: WeakValueDictionary[Hashable, Blob] = WeakValueDictionary()
         self._namespace = digest((self.residency.identity, model.arithmetic))
 
@@ -148,7 +157,7 @@ class Runtime:
             budget_bytes=self.pool.budget.limit,
             resident_bytes=self.pool.budget.resident,
             cached_bytes=self.pool.cached_bytes + (other.nbytes if other else 0),
-            stored_prefix_bytes=self.storage.open().prefixes.nbytes if self._stored_prefixes else 0,
+            stored_prefix_bytes=self._stored_prefixes.stored_bytes if self._stored_prefixes else 0,
             resident_sessions=len(self.residency),
             running=sum(not (task.closed or task.cancelled) for task in self.scheduler.active),
             queued=sum(not task.cancelled for task in self.scheduler.queue.copy()),
@@ -178,6 +187,8 @@ class Runtime:
         for history in self.residency.sessions():
             with history.lock:
                 self.residency.forget(history)
+        if self._pinned:
+            self._pinned.close()
         self.pool.trim()
         self.storage.close()
 

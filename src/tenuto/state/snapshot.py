@@ -75,6 +75,18 @@ class Loader:
         }
         return sum(nbytes for key, nbytes in missing.items() if key not in self._live)
 
+    def recall(
+        self, checkpoint: CheckpointRecord, kind: str, find: Callable[[bytes], Chunk | None]
+    ) -> list[Chunk]:
+        """The missing chunks that `find` has by digest. While they are held, loads use them."""
+        found = []
+        for stored in checkpoint.objects.values():
+            for ref in stored.chunks if stored.kind == kind else ():
+                if (kind, ref.digest) not in self._live and (chunk := find(ref.digest)):
+                    chunk.ref = ref
+                    found.append(self._live.setdefault((kind, ref.digest), chunk))
+        return found
+
     def check_names(self, checkpoint: CheckpointRecord) -> None:
         declared = {name: item.kind for name, item in self.objects.items()}
         stored = {name: item.kind for name, item in checkpoint.objects.items()}
