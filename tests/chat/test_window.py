@@ -210,3 +210,15 @@ def test_a_window_that_cannot_work_is_refused(short, size):
 def test_a_window_must_have_room_for_the_system_message(short):
     with tenuto.Engine(short) as engine, pytest.raises(tenuto.InvalidInput, match="well over 160"):
         engine.session(system="rule " * 26, window=128)
+
+
+def test_a_snapshot_cannot_claim_a_window_or_a_gap_that_its_pages_lack(short):
+    with tenuto.Engine(short) as engine:
+        chat = engine.session(**WINDOW)
+        chat.send("word " * 60, **GREEDY)
+        kv = chat._runtime.working_copy(chat._history.live[-1].values).kv
+        meta, spans = value = kv.freeze()
+        assert kv.is_valid(value)
+        for window in ([32, 256], [33, 128], [128, 128], None):
+            assert not kv.is_valid(value._replace(meta=meta | {"window": window}))
+        assert not kv.is_valid(type(value)(meta | {"pages": [3]}, spans[-3:]))

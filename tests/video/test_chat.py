@@ -7,10 +7,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 import tenuto
 from tenuto.api import load_model
+from tenuto.models.video.recall import Recall
 from tests.engine.support import GREEDY, assert_empty, bits
 from tests.media.clips import clip
 from tests.video.tiny import tiny_smolvlm
@@ -210,3 +211,55 @@ def test_an_endless_stream_stays_flat_and_resumes_with_the_same_bits(model, tmp_
         assert bits(replies[0]) == bits(replies[1])
         assert replies[0].dropped_tokens > 90 * IMAGE_TOKENS
     assert model.encoded == 100
+
+
+def test_a_recalled_frame_is_not_encoded_again_and_leaves_no_trace(model, monkeypatch):
+    def first_frame(self, frames, question):  # Random weights match no frame to any question.
+        return [frames.view()[0][1]] if question == "First?" else []
+
+    monkeypatch.setattr(Recall, "search", first_frame)
+    say_a = GREEDY | {"logit_bias": {model.tokenizer.encode("a")[0]: 100}}
+    with tenuto.Engine(model) as engine:
+        chats = [engine.session(window=160), engine.session(window=160, recall=0)]
+        extra = []
+        for frames in (range(2), range(2, 14)):
+            for chat in chats:
+                chat.observe(list(map(picture, frames)))
+            encoded = model.encoded
+            recalling, plain = (chat.send("First?", **say_a) for chat in chats)
+            extra.append(recalling.usage.prompt_tokens - plain.usage.prompt_tokens)
+            assert model.encoded == encoded
+        assert extra == [0, IMAGE_TOKENS]
+        assert recalling.logprobs != plain.logprobs
+        recalling, plain = (chat.send("And now?", **GREEDY) for chat in chats)
+        assert bits(recalling) == bits(plain)
+        chats[0].observe(picture(0))
+        assert model.encoded == encoded
+
+
+def test_recall_bounds_the_frames_and_needs_a_window(model, tmp_path):
+    with tenuto.Engine(model) as engine:
+        for settings in ({"recall": 4}, {"window": 128, "recall": -1}):
+            with pytest.raises(tenuto.InvalidInput, match="recall"):
+                engine.session(**settings)
+        chat = engine.session(window=128, recall=3)
+        chat.observe(list(map(picture, range(5))))
+        assert len(chat.view("frames")) == 3
+        engine.session(window=128, recall=0).save(tmp_path / "file")
+        assert engine.load(tmp_path / "file").send([picture(0), "?"], **GREEDY).token_ids
+
+
+def test_the_real_model_reads_a_sign_that_has_left_its_window():
+    def sign(text):
+        image = Image.new("RGB", (512, 512), "darkgreen")
+        font = ImageFont.load_default(72)
+        ImageDraw.Draw(image).text((256, 256), text, "white", font, "mm", align="center")
+        return image
+
+    with tenuto.Engine("HuggingFaceTB/SmolVLM2-256M-Video-Instruct") as engine:
+        chat = engine.session(window=192)
+        for text in ("MUSEUM\n62 miles", "FOREST\n17 miles", "LAKE\n45 miles", "FARM\n30 miles"):
+            chat.observe(sign(text))
+        assert len(chat.messages[0]["content"]) < 4
+        reply = chat.send("How many miles is it to the museum?", temperature=0, max_tokens=16)
+    assert "62" in reply.text

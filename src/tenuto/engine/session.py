@@ -156,9 +156,11 @@ class Session:
         prepare = getattr(self._runtime.model, f"prepare_{name}", None)
 
         def make_turn(*arguments: Any, **options: Any) -> Transaction:
+            growth = 0
             if prepare:
                 arguments, options = (prepare(*arguments, **options),), {}
-            return self._transaction(lambda state: method(state, *arguments, **options), 0, False)
+                growth = prepare.__self__.turn_bytes(*arguments)  # A wrapper may lend the verb.
+            return self._transaction(lambda s: method(s, *arguments, **options), growth, False)
 
         return make_turn
 

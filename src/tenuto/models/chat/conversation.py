@@ -33,8 +33,6 @@ from tenuto.ops.reply import Reply
 from tenuto.state import FixedState, LatentBuffer, PagePool, State
 from tenuto.state.base import StateObject
 
-SETTINGS = ("system", "messages", "tools", "adapter", "adapter_scale", "window")
-
 # Only for estimating a turn's memory before it is tokenised and its reply is known.
 CHARACTERS_PER_TOKEN = 3
 TYPICAL_REPLY_TOKENS = 256
@@ -67,6 +65,15 @@ class Request(NamedTuple):
 
 class Conversation(Model):
     """The whole of a chat but the computing of logits, which the abstract methods leave open."""
+
+    settings: tuple[str, ...] = (
+        "system",
+        "messages",
+        "tools",
+        "adapter",
+        "adapter_scale",
+        "window",
+    )
 
     def __init__(
         self,
@@ -122,7 +129,7 @@ class Conversation(Model):
         return ChatState(keep_turns=0, **self.objects(pool))
 
     def start(self, state: ChatState, /, **settings: Any) -> None:
-        refuse_unknown("session setting", settings, SETTINGS)
+        refuse_unknown("session setting", settings, self.settings)
         if "system" in settings:
             system = parse_text(settings["system"], "system")
             state.messages.append({"role": "system", "content": system})
