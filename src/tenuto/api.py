@@ -3,7 +3,6 @@
 import inspect
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from tenuto.engine.aio import BaseAsyncEngine
@@ -18,7 +17,8 @@ ModelSource = str | os.PathLike[str] | Model
 
 def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options: Any) -> Model:
     """The model in a folder, or with this name on the Hugging Face hub."""
-    chosen = choose_device(device)
+    if device != "auto":
+        choose_device(device)  # Before a download that could take minutes.
     folder = find_folder(name)
     load: Callable[..., Model]
     config = read_json(folder / "config.json")
@@ -29,15 +29,16 @@ def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options:
     parameters = inspect.signature(load).parameters.values()
     known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
     refuse_unknown("engine option", options, known)
-    if "device" in known:
-        model = load_on(chosen, partial(load, folder, **options), or_cpu=device == "auto")
-    else:
-        model = load(folder, **options)
-    if config.get("model_type") == "smolvlm":
-        from tenuto.models.video.loading import with_vision
 
-        return with_vision(folder, model)
-    return model
+    def load_whole(device: str) -> Model:
+        model = load(folder, device=device, **options)
+        if config.get("model_type") == "smolvlm":
+            from tenuto.models.video.loading import with_vision
+
+            return with_vision(folder, model)
+        return model
+
+    return load_on(device, load_whole)
 
 
 class Engine(BaseEngine):

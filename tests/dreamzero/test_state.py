@@ -5,12 +5,14 @@ import itertools
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import tenuto
 from tenuto.models import dreamzero
+from tenuto.ops import verb
 from tests.dreamzero.vectors import LEFT, assert_within
 
 
@@ -204,3 +206,25 @@ def test_a_snapshot_made_with_other_prompts_is_refused(
     other = tenuto.Engine(shrunk_checkpoint, prompts={"template": "{instruction}", "negative": ""})
     with pytest.raises(tenuto.CorruptSnapshot, match="different config"):
         other.load(tmp_path / "arm.tenuto")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state: state.frames.append(state.frames.view()[0][1:]),
+        lambda state: state.progress.commit({"ids": [], "start": 99}),
+        lambda state: state.text.commit("words"),
+        lambda state: state.anchor.commit(state.anchor.view()[::-1]),
+        lambda state: state.negative_kv.allocate(),
+        lambda state: state.predicted.append(np.zeros(3)),
+    ],
+    ids=["frames", "progress", "text", "anchor", "attention", "predictions"],
+)
+def test_a_snapshot_that_no_call_could_have_left_is_refused(vectors, engine, tmp_path, damage):
+    robot = engine.session()
+    play(robot, vectors, [0])
+    with patch.object(type(engine.model), "damage", verb(lambda _, s: damage(s)), create=True):
+        robot.damage()
+    robot.save(tmp_path / "robot")
+    with pytest.raises(tenuto.CorruptSnapshot, match="not one that this model makes"):
+        engine.load(tmp_path / "robot")

@@ -168,6 +168,7 @@ class Decoding(unittest.TestCase):
                 first, *_ = twins.step(*(Segment([n % 99], n + step, t, True) for n, t in pairs))
                 kept.append((first.values, first.values.copy()))
             assert all(np.array_equal(*pair) for pair in kept), "a later step changed the logits"
+            assert twins.cuda._graphs[twins.arenas[0]]._captured
             assert not SIMULATED or simulator.Graph.replays == replays + 3
 
     if SIMULATED:

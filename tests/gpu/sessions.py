@@ -13,6 +13,7 @@ import tenuto
 from tenuto.api import load_model
 from tenuto.memory.pinned import PinnedPages
 from tenuto.state import CacheGroup, PagedKV, PagePool, State
+from tests.gpu import simulator
 from tests.gpu.support import GREEDY, SIMULATED, assert_alike, new_folder
 from tests.tiny_models import tiny_checkpoint
 
@@ -76,9 +77,11 @@ class Pool(unittest.TestCase):
         pool = PagePool(CacheGroup(1, 2, 8), memory="1MiB", device="cuda")
         pinned, kv = PinnedPages(pool, 5 * 4096), filled(pool, 8 * 32)
         spans = kv.freeze().chunks
+        simulator.waits.clear()
         for number, span in enumerate(spans):
             pinned.keep(bytes([number]), span)
         back = [pinned.recall(bytes([number])) for number in range(8)]
+        assert not simulator.waits
         assert back[:3] == [None] * 3 and pinned.nbytes == 5 * 4096
         assert [kv.encode(span) for span in back[3:]] == [kv.encode(span) for span in spans[3:]]
 
@@ -153,7 +156,15 @@ class Choosing(unittest.TestCase):
             with self.assertRaisesRegex(tenuto.InvalidInput, "lower `memory`"):
                 tenuto.Engine(model("auto"), memory="64TiB")
 
+    def test_a_model_too_large_for_the_gpu_is_refused_or_takes_the_cpu(self):
+        with patch("tenuto.kernels.cuda.decoder.Network", side_effect=torch.OutOfMemoryError):
+            with self.assertRaisesRegex(tenuto.InvalidInput, "does not fit"):
+                load_model(folder(), device="cuda")
+            with self.assertLogs("tenuto", "WARNING"):
+                assert load_model(folder()).cache_device == "cpu"
+
     def test_without_triton_auto_warns_and_takes_the_cpu(self):
+        model("cpu")  # What it imports must outlast the patch.
         with patch.dict(sys.modules, triton=None):
             sys.modules.pop("tenuto.kernels.cuda.decoder", None)
             with self.assertRaisesRegex(tenuto.TenutoError, r"\.\[cuda\]"):

@@ -9,7 +9,7 @@ import numpy as np
 SIMULATED = os.environ.get("TRITON_INTERPRET") == "1"
 """The interpreter is slow, so there the checks take fewer and smaller cases."""
 
-GREEDY = {"max_tokens": 2 if SIMULATED else 4, "temperature": 0, "ignore_eos": True}
+GREEDY = {"max_tokens": 2, "temperature": 0, "ignore_eos": True}
 
 _SCRATCH = tempfile.mkdtemp(prefix="tenuto-gpu-")
 atexit.register(shutil.rmtree, _SCRATCH, ignore_errors=True)

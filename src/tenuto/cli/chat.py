@@ -28,6 +28,7 @@ def chat(
     weights: Annotated[
         str | None, typer.Option(help="int8 to quantise; otherwise the checkpoint's precision.")
     ] = None,
+    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
     temperature: Annotated[
         float, typer.Option(help="0 always takes the likeliest token.", rich_help_panel=SAMPLING)
     ] = 0.3,
@@ -56,7 +57,8 @@ def chat(
         "max_tokens": max_tokens,
         "seed": seed,
     }
-    with open_chat_engine(model, store=store, memory=memory, weights=weights) as engine:
+    settings = {"store": store, "memory": memory, "weights": weights, "device": device}
+    with open_chat_engine(model, **settings) as engine:
         engine.model.prepare("", **options)  # Refuses a bad option before anything is typed.
         conversation = Conversation(engine, engine.session(session, system=system), options)
         if sys.stdin.isatty():

@@ -34,27 +34,29 @@ def choose_device(name: str | torch.device) -> torch.device:
     return torch.device("cuda", index)
 
 
-def load_on(device: torch.device, load: Callable[..., Loaded], *, or_cpu: bool) -> Loaded:
-    """`load(device=device)`. With `or_cpu`, a GPU that is no use gives way, with a warning."""
-    if device == CPU:
-        return load(device="cpu")
+def load_on(name: str | torch.device, load: Callable[..., Loaded]) -> Loaded:
+    """`load(device=...)`. Under "auto", a GPU that is no use gives way, with a warning."""
+    if name != "auto" or not torch.cuda.is_available():
+        return _load_on(name, load)
     try:
-        return load(device=str(device))
+        return _load_on(name, load)
     except Exception as error:
         cause = str(error)
-        if isinstance(error, torch.OutOfMemoryError):
-            cause = "the model does not fit its free memory"
-            if not or_cpu:
-                raise InvalidInput(
-                    f'cannot use {device}: {cause}; use a smaller model or dtype, or device="cpu"'
-                ) from error
-        if not or_cpu:
-            raise
-    # If the fault is not the GPU's, this raises it again.
-    loaded = load(device="cpu")
+    loaded = load(device="cpu")  # If the fault is not the GPU's, this raises it again.
     torch.cuda.empty_cache()
-    logging.getLogger("tenuto").warning("Running on the CPU, not on %s: %s", device, cause)
+    logging.getLogger("tenuto").warning("Running on the CPU, not the GPU: %s", cause)
     return loaded
+
+
+def _load_on(name: str | torch.device, load: Callable[..., Loaded]) -> Loaded:
+    device = choose_device(name)
+    try:
+        return load(device=str(device))
+    except torch.OutOfMemoryError as error:
+        raise InvalidInput(
+            f"the model does not fit the free memory of {device}; use a smaller model or dtype, "
+            'or device="cpu"'
+        ) from error
 
 
 def free_bytes(gpu: torch.device) -> int:

@@ -73,7 +73,8 @@ class CudaDecoder:
         order = sorted(range(len(segments)), key=lambda i: id(segments[i].adapter))
         batch = [segments[i] for i in order]
         wanting = [i for i in order if segments[i].wants_logits]
-        with self._lock, torch.cuda.device(self._device), torch.inference_mode():
+        # A graph's tensors outlive the step, so they must not take on the caller's inference mode.
+        with self._lock, torch.cuda.device(self._device), torch.inference_mode(False):
             scores = self._replay(mine, batch) or self._launch(mine, batch)
             on_host = [each[: len(wanting)].to("cpu", non_blocking=True) for each in scores]
             # Even with no logits to wait for, or rows would count as seen before they are written.
