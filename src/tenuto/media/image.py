@@ -116,7 +116,7 @@ def _identify(file: BinaryIO) -> Image:
 
 @contextmanager
 def _decoding(name: str) -> Iterator[None]:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         yield
@@ -124,7 +124,7 @@ def _decoding(name: str) -> Iterator[None]:
         raise
     except Image.DecompressionBombError:
         raise _too_large(name) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidInput(
             f"{name} is cut short, or is not JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF; "
             "save it as one of those"
@@ -193,4 +193,4 @@ def _eight_bits(array: NDArray[Any]) -> NDArray[Any]:
             f"an image of {array.dtype} has values from 0 to {white}, not from {array.min()} to "
             f"{array.max()}; scale it, or convert it to uint8"
         )
-    return (array * np.float32(255 / white) + 0.5).astype(np.uint8)
+    return np.asarray(array * np.float32(255 / white) + 0.5, np.uint8)

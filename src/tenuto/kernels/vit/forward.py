@@ -87,7 +87,7 @@ def vision(
     """From [image, patch, pixel, channel] to [image, token, column]."""
     matrices, biases, ends, end_biases, norms, positions, levels, hidden, fold, eps = weights
     x, inputs, normed, qkv, mixed, wide, folded, keys, values, scores, sums = work
-    alone = np.int64(1)  # For a plain 1, Numba would compile a second copy.
+    alone: Any = np.int64(1)  # For a plain 1, Numba would compile a second copy.
     for image in range(len(images)):
         for row in deal(team, len(x)):
             patch = images[image, row]
@@ -188,8 +188,9 @@ def _attend(
 ) -> None:
     """Every patch sees every patch, so there is no mask."""
     (heads, panels, dim, _), patches = keys.shape, len(qkv)
-    blocks, format, fresh = (patches + QUERY_ROWS - 1) // QUERY_ROWS, np.int64(FLOAT32), dim < 0
-    total_column = sums.shape[1] - 1
+    blocks, total_column = (patches + QUERY_ROWS - 1) // QUERY_ROWS, sums.shape[1] - 1
+    format: Any = np.int64(FLOAT32)
+    add: Any = np.bool_(False)
     for task in deal(team, heads * blocks):
         head, first = task // blocks, task % blocks * QUERY_ROWS
         rows = min(QUERY_ROWS, patches - first)
@@ -198,7 +199,7 @@ def _attend(
             target = (address(scores, 0, panel * WIDTH), scores.strides[0])
             source = address(keys, head, panel, 0, 0)
             ahead = source + keys.strides[1]
-            multiply(target, queries, (source, 4 * WIDTH), format, rows, dim, fresh, ahead)
+            multiply(target, queries, (source, 4 * WIDTH), format, rows, dim, add, ahead)
         for row in range(rows):
             top, total = row_max(scores, row, patches), spread(0)
             for i in range(0, patches, LANES):
@@ -210,7 +211,7 @@ def _attend(
             target = (address(sums, 0, panel * WIDTH), sums.strides[0])
             left = (address(scores, 0, 0), scores.strides[0])
             source = address(values, head, panel, 0, 0)
-            multiply(target, left, (source, 4 * WIDTH), format, rows, patches, fresh, source)
+            multiply(target, left, (source, 4 * WIDTH), format, rows, patches, add, source)
         for row in range(rows):
             mixed, scale = out[first + row, head * dim :], sums[row, total_column]
             for i in range(dim):

@@ -52,7 +52,8 @@ class Preprocessing(NamedTuple):
         """Each resize rounds to 8 bits, so one resize would give other pixels than these two."""
         image = import_extra("PIL.Image", "media").fromarray(pixels)
         if self.longest_edge:
-            image = image.resize(_scaled(*image.size, self.longest_edge), self.resample)
+            size = _scaled(image.width, image.height, self.longest_edge)
+            image = image.resize(size, self.resample)
         return np.asarray(image.resize((self.side, self.side), self.resample))
 
 
