@@ -11,6 +11,7 @@ from tenuto.cli.demo import demo
 from tenuto.cli.serve import serve
 from tenuto.cli.talk import talk
 from tenuto.cli.terminal import report
+from tenuto.cli.watch import watch
 from tenuto.errors import TenutoError
 
 app = typer.Typer(
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(chat)
+app.command()(watch)
 app.command()(talk)
 app.command()(serve)
 app.add_typer(sessions.app, name="sessions")

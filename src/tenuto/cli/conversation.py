@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tenuto.cli.terminal import count, note, out, printable, wrapped
+from tenuto.cli.terminal import content_text, count, note, out, printable, wrapped
 from tenuto.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Conversation:
         if self.session.turns:
             note(f"{self.session.id} is at turn {self.session.turns}:")
             for message in self.session.messages[-2:]:
-                text = textwrap.shorten(message["content"] or "", 200, placeholder=" ...")
+                text = textwrap.shorten(content_text(message["content"]), 200, placeholder=" ...")
                 note(f"  {message['role']}: {text}")
 
     def _send(self, text: str) -> None:

@@ -12,7 +12,7 @@ import typer
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from tenuto.cli.terminal import count, note, out, printable
+from tenuto.cli.terminal import content_text, count, note, out, printable
 from tenuto.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:  # The store brings NumPy, which `--help` should not wait for.
@@ -87,7 +87,7 @@ def show(id: str, store: Location, tenant: Tenant = "", as_json: AsJson = False)
     for message in messages:
         if isinstance(message, dict):
             out.print(f"\n{_line(message.get('role'))}", style="bold")
-            out.print(printable(str(message.get("content", ""))), soft_wrap=True)
+            out.print(printable(content_text(message.get("content"))), soft_wrap=True)
 
 
 @app.command()

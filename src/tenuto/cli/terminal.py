@@ -1,5 +1,6 @@
 """Output in which users' and models' text stays text: no markup, no terminal escapes."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -44,6 +45,17 @@ def _words(pieces: Iterable[str]) -> Iterator[str]:
         yield from words
     if held:
         yield held
+
+
+def content_text(content: object) -> str:
+    """A message's content, with a mark for each run of images."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return str(content or "")
+    runs = itertools.groupby(content, lambda part: part.get("text"))
+    return " ".join(
+        f"[{count(len(list(parts)), 'image')}]" if text is None else str(text) * len(list(parts))
+        for text, parts in runs
+    )
 
 
 def note(text: str) -> None:
