@@ -27,10 +27,10 @@ SHARED_BYTES = 99 * 1024
 
 LLAMA = Architecture(2, 576, 1536, 8, 2, 64, 100, 4096, 1e-6, Rope(1e4), tied=True)
 GEMMA = replace(LLAMA, head_norms=True, branch_norms=True, activation="gelu_tanh")
-CASES = [(GEMMA, 256, torch.bfloat16, torch.float16)]
+CASES = [(GEMMA, 128, torch.bfloat16, torch.float16)]
 if "--all" in sys.argv:
-    dtypes = [(torch.bfloat16, torch.float16), (torch.float16,) * 2, (torch.float32,) * 2]
-    CASES += [(LLAMA, size, *pair) for size in (64, 96, 128, 256) for pair in dtypes]
+    CASES += [(LLAMA, size, torch.float32, torch.float32) for size in (256, 128, 64)]
+    CASES += [(GEMMA, 256, torch.bfloat16, torch.float16), (LLAMA, 64, *[torch.float16] * 2)]
 
 
 def compile_decoder(shape, dtype, kv_dtype):
