@@ -120,7 +120,8 @@ def test_what_is_not_video_is_told_apart(tmp_path):
         container.mux([*stream.encode(frame), *stream.encode()])
     Image.fromarray(numbered(3)).save(still, "PNG")
     assert is_video(clip([0]))
-    assert not any(map(is_video, [sound.getvalue(), still.getvalue(), b"", b"words"]))
+    (notes := tmp_path / "notes.txt").write_text("A line of text.\n" * 200)
+    assert not any(map(is_video, [sound.getvalue(), still.getvalue(), b"", b"words", notes]))
     assert watch(still.getvalue()) == [(0, 3)]
     for source, message in ((sound.getvalue(), "no video"), (b"", "empty"), (b"words", "open")):
         with pytest.raises(InvalidInput, match=message):

@@ -22,6 +22,8 @@ TIMEOUT_SECONDS = 30.0
 
 # Containers round their timestamps, Matroska to a millisecond.
 _ROUNDING_SECONDS = 1e-3
+# Going by a name such as notes.txt, FFmpeg would draw any file as a terminal's screen.
+_TEXT_ART = ("tty", "bin", "xbin", "adf", "idf")
 
 
 class Frame(NamedTuple):
@@ -165,7 +167,7 @@ def _cause(error: Exception) -> str:
 
 def _picture_stream(container: InputContainer) -> VideoStream | None:
     """An album's cover is a video stream too."""
-    streams = container.streams.video
+    streams = () if container.format.name in _TEXT_ART else container.streams.video
     return next((s for s in streams if not s.disposition & type(s.disposition).attached_pic), None)
 
 
