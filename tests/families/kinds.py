@@ -6,14 +6,20 @@ again with the same folder, so it must make the same model each time.
 """
 
 import runpy
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pytest
+
 from tenuto.api import load_model
 from tests.families.checkpoints import save_adapter, tiny_general
+from tests.speech.support import VOICE, WHISPER, recorded
 from tests.tiny_models import FAMILIES, tiny_checkpoint
+from tests.video.tiny import tiny_smolvlm
 
 # Replies of ASCII letters come back from the template as the tokens that were generated.
 LETTERS = {"logit_bias": dict.fromkeys(range(67, 93), 50)}
@@ -24,18 +30,22 @@ def question(index):
     return f"Question {index}, which is longer than a page.", OPTIONS
 
 
+def short_question(index):
+    return str(index), OPTIONS
+
+
 @dataclass
 class Kind:
     model: object
     turn: Callable = question
-    """The content and options of each turn, from 0 to 5. All differ."""
+    """The content and options of each turn, from 0 to 3. All differ."""
     numbers: Callable = lambda reply: [*reply.token_ids, *reply.logprobs]
     """A reply as a list of numbers. They must depend on the earlier turns."""
     settings: dict = field(default_factory=dict)
     tolerance: float = 0
     """How far the company in a batch, or another slicing of a prompt, may move those numbers."""
-    reuses_tokens: bool = True
-    """Whether it is a chat whose `cached_tokens` covers all of the earlier turns."""
+    reuses: Callable | None = lambda usage: usage.prompt_tokens + usage.completion_tokens - 1
+    """For a chat, the fewest tokens that the turn after one with this usage finds cached."""
 
 
 def _once(write, folder, *arguments, **options):
@@ -48,50 +58,81 @@ def fused(family, folder, shared, **settings):
     return Kind(load_model(_once(tiny_checkpoint, folder, family), device="cpu"), settings=settings)
 
 
-def general(architecture, folder, shared):
+def general(architecture, folder, shared, **options):
     model = load_model(_once(tiny_general, folder, architecture), device="cpu")
-    return Kind(model, tolerance=2e-4, reuses_tokens=architecture != "openai-gpt")
+    # Mamba takes a forward pass for each token.
+    turn = short_question if architecture == "mamba" else question
+    return Kind(model, turn, tolerance=2e-4, **options)
 
 
 def adapted(write, name, folder, shared, tolerance=0):
-    adapter = _once(partial(save_adapter, _once(write, folder, name)), folder / "adapter")
+    base = _once(write, folder, name)
+    adapter = _once(partial(save_adapter, base), folder / "adapter")
     model = load_model(folder, device="cpu", adapters={"tuned": adapter})
     return Kind(model, settings={"adapter": "tuned", "adapter_scale": 0.5}, tolerance=tolerance)
+
+
+def video(folder, shared, **settings):
+    def turn(index):
+        frames = np.random.default_rng(index).integers(0, 256, (2, 24, 32, 3), np.uint8)
+        return [*frames, "What moved?"], OPTIONS
+
+    model = load_model(_once(tiny_smolvlm, folder), device="cpu")
+    # The template puts a space before a reply, which random weights do not generate.
+    return Kind(model, turn, settings=settings, reuses=lambda usage: usage.prompt_tokens)
+
+
+def speech(folder, shared):
+    from tenuto.models.speech.model import load
+
+    if not shutil.which("espeak-ng"):
+        pytest.skip("the espeak-ng program is absent")
+    # Listening is slow, so only the first question is spoken. Every answer is.
+    spoken = recorded("What is the capital of France?"), OPTIONS
+    return Kind(
+        load(lambda: fused("llama", folder, shared).model, listen=WHISPER, voice=VOICE),
+        turn=lambda index: question(index) if index else spoken,
+        numbers=lambda reply: [*reply.logprobs, *reply.audio.samples[::500].tolist()],
+    )
 
 
 def dreamzero(folder, shared):
     from tests.dreamzero.vectors import Vectors
 
     vectors = Vectors(shared() / "dreamzero" / "vectors")
-    # Large enough for the attention cache to span pages.
-    _once(vectors.shrunk_checkpoint, folder, 16, 32)
+    _once(vectors.shrunk_checkpoint, folder)
     return Kind(
         load_model(folder, device="cpu", schedule="mask5", streaming_vae=True),
         turn=lambda index: (vectors.observation(index), {}),
         numbers=lambda reply: reply.actions.ravel().tolist(),
         tolerance=2e-4,
-        reuses_tokens=False,
+        reuses=None,
     )
 
 
 def own_model(folder, shared):
     example = runpy.run_path(Path(__file__).parents[2] / "examples" / "own_model.py")
+    tracker = example["Tracker"]()
+    tracker.turn_bytes = lambda readings: 100  # So that turns wait for room, as the docs advise.
     return Kind(
-        example["Tracker"](),
+        tracker,
         turn=lambda index: ([index, -1, 2], {}),
         numbers=lambda total: [total],
         tolerance=1e-5,
-        reuses_tokens=False,
+        reuses=None,
     )
 
 
 KINDS = {
     **{family: partial(fused, family) for family in FAMILIES},
-    "llama-window": partial(fused, "llama", window=128),
+    "llama-window": partial(fused, "llama", window=96),
     "llama-adapter": partial(adapted, tiny_checkpoint, "llama"),
     **{name: partial(general, name) for name in ("gpt2", "gemma2", "mamba", "lfm2")},
-    "recomputed": partial(general, "openai-gpt"),
+    "recomputed": partial(general, "openai-gpt", reuses=None),
     "lfm2-adapter": partial(adapted, tiny_general, "lfm2", tolerance=2e-4),
+    "video": video,
+    "video-window": partial(video, window=160),
+    "speech": speech,
     "dreamzero": dreamzero,
     "own-model": own_model,
 }
