@@ -46,6 +46,10 @@ class Kind:
     """How far the company in a batch, or another slicing of a prompt, may move those numbers."""
     reuses: Callable | None = lambda usage: usage.prompt_tokens + usage.completion_tokens - 1
     """For a chat, the fewest tokens that the turn after one with this usage finds cached."""
+    least_memory: int = 0
+    """A budget in which one turn runs, if that is far more than a session's state."""
+    crowd: int = 3
+    """How many sessions do not fit in it together."""
 
 
 def _once(write, folder, *arguments, **options):
@@ -93,6 +97,7 @@ def speech(folder, shared):
         load(lambda: fused("llama", folder, shared).model, listen=WHISPER, voice=VOICE),
         turn=lambda index: question(index) if index else spoken,
         numbers=lambda reply: [*reply.logprobs, *reply.audio.samples[::500].tolist()],
+        least_memory=220_000,
     )
 
 
@@ -119,6 +124,8 @@ def own_model(folder, shared):
         turn=lambda index: ([index, -1, 2], {}),
         numbers=lambda total: [total],
         tolerance=1e-5,
+        least_memory=300,
+        crowd=9,
         reuses=None,
     )
 

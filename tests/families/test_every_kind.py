@@ -163,9 +163,9 @@ def test_a_session_goes_on_from_a_store_and_from_a_file(script, tmp_path):
 
 
 def test_sessions_that_do_not_fit_together_spill_and_come_back(script):
-    memory = max(script.nbytes * 3 // 2, 300)  # Even the smallest state is stored with a header.
+    memory = max(script.nbytes * 3 // 2, script.kind.least_memory)
     with script.engine(memory=memory, prefix_cache=False) as engine:
-        sessions = [script.session(engine) for _ in range(3)]
+        sessions = [script.session(engine) for _ in range(script.kind.crowd)]
         for index in range(TURNS):
             for reply in engine.send_all([(each, *script.kind.turn(index)) for each in sessions]):
                 script.check(reply, index)
