@@ -10,11 +10,13 @@ from PIL import Image
 
 import tenuto
 from tenuto import Audio, InvalidInput, Transcript
+from tenuto.api import load_model
 from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.stages import Stage
 from tenuto.state import Payload
 from tests.engine.support import assert_empty, bits, cold
 from tests.speech.support import as_part, noise
+from tests.video.tiny import tiny_smolvlm
 
 
 @pytest.fixture
@@ -255,6 +257,18 @@ def test_bad_input_is_refused_before_the_turn(engine):
     ]:
         with pytest.raises(InvalidInput, match=cause):
             chat.stream(content, **options)
+
+
+def test_a_spoken_question_about_a_picture(toy_whisper, tmp_path):
+    picture = io.BytesIO()
+    Image.new("RGB", (8, 8), "red").save(picture, "PNG")
+    sees = load_model(tiny_smolvlm(tmp_path))
+    with tenuto.Engine(SpeechModel(sees, toy_whisper, None), memory="64MiB") as engine:
+        chat = engine.session()
+        chat.observe(np.zeros((8, 8, 3), np.uint8))
+        reply = chat.send([picture.getvalue(), noise(0)], max_tokens=1)
+        *images, text = chat.messages[0]["content"]
+    assert [each["type"] for each in images] == ["image"] * 2 and text["text"] == reply.transcript
 
 
 def test_either_stage_may_be_left_out(tiny_model, toy_whisper, voice):

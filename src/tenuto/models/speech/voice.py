@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tenuto.errors import InvalidInput, NotFound, import_extra
+from tenuto.errors import InvalidInput, NotFound, TenutoError, import_extra
 from tenuto.media.audio import Audio
 from tenuto.models.hub import read_json
 from tenuto.models.speech.phonemes import Phonemizer
@@ -42,17 +42,18 @@ class Voice:
             scales = [
                 config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")
             ]
-            language = str(config["espeak"]["voice"])
             if config.get("phoneme_type", "espeak") != "espeak":
                 raise ValueError("its phonemes are not eSpeak's")
+            self._phonemize = Phonemizer(str(config["espeak"]["voice"]))
             self._network = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        except TenutoError:
+            raise
         except Exception as error:
             raise InvalidInput(
                 f"cannot load {path} as a Piper voice ({error!r:.200}); name another"
             ) from error
         self.name = path.stem
         self._scales = np.array(scales, np.float32)
-        self._phonemize = Phonemizer(language)
         self._spelling = Stage(self._spell, 2)
 
     def phrases(self, relay: Relay, sentence: str) -> Turn[list[str]]:
@@ -85,11 +86,12 @@ class Voice:
         phrase, ids = entries["phrase"], self._ids
         symbols = "_".join(["^", *filter(ids.__contains__, phrase), "$"])
         tokens = np.array([[token for symbol in symbols for token in ids[symbol]]], np.int64)
+        # The network draws its own noise and takes no seed, so to repeat itself it must have none.
+        noise = 0 if entries["repeatable"] else 1
         inputs = {
             "input": tokens,
             "input_lengths": np.array([tokens.size], np.int64),
-            # The network draws its own noise and takes no seed, so only no noise is repeatable.
-            "scales": self._scales * np.float32([0, 1, 0] if entries["repeatable"] else 1),
+            "scales": self._scales * np.array([noise, 1, noise], np.float32),
         }
         if self._has_speakers:
             inputs["sid"] = np.zeros(1, np.int64)

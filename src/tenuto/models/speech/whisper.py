@@ -43,7 +43,7 @@ class Whisper:
             self._network: Any = WhisperForConditionalGeneration.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True
             ).requires_grad_(False)
-            self._settings = self._network.generation_config
+            self._settings: Any = self._network.generation_config
             self._no_speech = self._settings.no_timestamps_token_id - 1
         except Exception as error:
             raise InvalidInput(
@@ -55,7 +55,7 @@ class Whisper:
         self._device = device
         self._network.to(device)
         self._encoder, self._decoder = self._network.model.encoder, self._network.model.decoder
-        layers = [partial(self._encode, layer) for layer in self._encoder.layers]
+        layers: list[Any] = [partial(self._encode, layer) for layer in self._encoder.layers]
         self._encoding = [
             Stage(each, LAYER_COST) for each in (self._embed, *layers, self._hand_over)
         ]
