@@ -12,8 +12,9 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from tenuto.kernels.architecture import PROJECTIONS
 from tenuto.kernels.batch import Segment
-from tenuto.kernels.cpu.packing import reserve
+from tenuto.kernels.cpu.packing import narrowest, reserve
 from tenuto.memory.layout import PAGE_TOKENS, Arena
 from tenuto.models.fused import Checkpoint, load_decoder
 from tenuto.models.hub import find_folder
@@ -46,32 +47,43 @@ def prefill_flops(shape):
     return 2 * ((shape.layers - 1) * full_layer + last_layer + weights_in(shape, "head"))
 
 
+def decode_bytes(checkpoint, weights, context):
+    """What one step reads: every matrix, and float16 keys and values."""
+    shape = checkpoint.architecture
+    layer = weights_in(shape, *PROJECTIONS)
+    # 32 int8 weights share a two-byte scale.
+    each = 34 / 32 if weights == "int8" else narrowest(checkpoint.read("down", 0)).itemsize
+    seen = sum(len(group.layers) * min(context, group.window or context) for group in shape.groups)
+    kv_bytes = 2 * 2 * shape.kv_heads * shape.head_dim * seen
+    return each * (shape.layers * layer + weights_in(shape, "head")) + kv_bytes
+
+
 def decoder_probes(folder, weights):
     checkpoint = Checkpoint(folder)
     shape = checkpoint.architecture
     decoder, _ = load_decoder(folder, kv_dtype=torch.float16, weights=weights)
-    tables = [list(range(CONTEXT // PAGE_TOKENS + 1))]
-    arenas = [Arena(decoder.cache_groups[0], len(tables[0]))]
+    tables = [list(range(CONTEXT // PAGE_TOKENS + 1))] * len(decoder.cache_groups)
+    arenas = [Arena(group, len(tables[0])) for group in decoder.cache_groups]
     prompt = [Segment([7 * i % shape.vocab_size for i in range(CONTEXT)], 0, tables, True)]
     following = [Segment([1], CONTEXT, tables, True)]
 
-    layer = weights_in(shape, "query", "key", "value", "output", "gate", "up", "down")
-    # 32 int8 weights share a two-byte scale.
-    each = 34 / 32 if weights == "int8" else checkpoint.read("down", 0).element_size()
-    kv_bytes = 2 * 2 * shape.layers * shape.kv_heads * shape.head_dim * CONTEXT
-    decode_bytes = each * (shape.layers * layer + weights_in(shape, "head")) + kv_bytes
+    step_bytes = decode_bytes(checkpoint, weights, CONTEXT)
     return {
         f"prefill, {weights}": (prefill_flops(shape), lambda: decoder.step(arenas, prompt), 1),
-        f"decode, {weights}": (decode_bytes, lambda: decoder.step(arenas, following), 15),
+        f"decode, {weights}": (step_bytes, lambda: decoder.step(arenas, following), 15),
     }
+
+
+def read_probe():
+    memory = torch.from_numpy(reserve(1 << 30)).view(torch.float32).fill_(1)
+    return memory.nbytes, memory.sum, 3
 
 
 def machine_probes():
     """PyTorch has two float32 multiplies, and which is the faster depends on the CPU."""
-    memory = torch.from_numpy(reserve(1 << 30)).view(torch.float32).fill_(1)
     matrix = torch.randn(MATRIX_SIZE, MATRIX_SIZE)
     probes = {
-        "read": (memory.nbytes, memory.sum, 3),
+        "read": read_probe(),
         "matmul": (2 * MATRIX_SIZE**3, lambda: matrix @ matrix, 3),
     }
     if torch.backends.mkldnn.is_available():

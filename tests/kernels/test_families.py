@@ -122,6 +122,11 @@ def test_settings_that_are_left_out_have_transformers_defaults(model_type):
     assert first == second
 
 
+def test_yarn_lengthens_the_context(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "qwen3", max_position_embeddings=1200, rope_scaling=YARN)
+    assert Checkpoint(folder).architecture.max_context == 4096
+
+
 def test_identity_covers_what_the_families_add(tmp_path):
     folder = tiny_checkpoint(tmp_path, "gemma3", attention_bias=True)
     seen = [load(folder)[1]]

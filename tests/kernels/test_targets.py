@@ -11,7 +11,7 @@ import tenuto
 from tenuto.kernels.cpu.compiler import FEATURES, HAS_FMA
 from tests.kernels.harness import ODD
 from tests.kernels.on_target import check_decoders
-from tests.tiny_models import tiny_llama
+from tests.tiny_models import tiny_checkpoint
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,8 +25,11 @@ def python(*arguments, **environment):
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    dtypes = torch.bfloat16, torch.float16, torch.float32
-    return [tiny_llama(tmp_path_factory.mktemp("odd"), dtype=dtype, **ODD) for dtype in dtypes]
+    dtypes = {"llama": torch.bfloat16, "qwen2": torch.float16, "gemma3": torch.float32}
+    return [
+        tiny_checkpoint(tmp_path_factory.mktemp("odd"), family, dtype=dtype, **ODD)
+        for family, dtype in dtypes.items()
+    ]
 
 
 def run_on(cpu, features, folders):

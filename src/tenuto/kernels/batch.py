@@ -87,21 +87,22 @@ class Decoder(Protocol):
 
 def check_segment(segment: Segment, shape: Architecture, groups: Sequence[CacheGroup]) -> None:
     """Refuse a segment that does not fit the model, or whose tables lack a page that it sees."""
-    start, end = segment.start, segment.end
-    length = min(end, segment.window.total) if segment.window else end
+    tokens, start, tables, _, embeddings, window, _ = segment
+    end = start + len(tokens)
+    length = min(end, window.total) if window else end
     if length > shape.max_context:
         raise ContextOverflow(f"{length} tokens exceed the context of {shape.max_context}")
-    if len(segment.tables) != len(groups):
-        raise InvalidInput(f"a segment needs {len(groups)} tables, not {len(segment.tables)}")
-    for group, table in zip(groups, segment.tables, strict=True):
-        first, low = segment.sight(group, start)
-        if not 0 <= start < end or segment.absent(table) > (low - first) // PAGE_TOKENS:
+    if len(tables) != len(groups):
+        raise InvalidInput(f"a segment needs {len(groups)} tables, not {len(tables)}")
+    for number, table in enumerate(tables):
+        first, low = segment.sight(groups[number], start)
+        if not 0 <= start < end <= (len(table) + (low - first) // PAGE_TOKENS) * PAGE_TOKENS:
             raise InvalidInput(f"{len(table)} pages cannot hold what tokens {start} to {end} see")
-    if max(segment.tokens) >= shape.vocab_size:
+    if max(tokens) >= shape.vocab_size:
         raise InvalidInput(f"token ids must be from 0 to {shape.vocab_size - 1}")
-    if segment.embeddings is not None or min(segment.tokens) < 0:
-        needed = (sum(token < 0 for token in segment.tokens), shape.hidden)
-        if (given := getattr(segment.embeddings, "shape", None)) != needed:
+    if embeddings is not None or min(tokens) < 0:
+        needed = (sum(token < 0 for token in tokens), shape.hidden)
+        if (given := getattr(embeddings, "shape", None)) != needed:
             raise InvalidInput(f"negative token ids need embeddings of {needed}, not {given}")
 
 

@@ -21,6 +21,7 @@ from tenuto.kernels.cpu.vectors import (
     spread,
     store,
     write_number,
+    write_vector,
 )
 
 BLOCK_ROWS = 24
@@ -28,7 +29,8 @@ BLOCK_ROWS = 24
 
 _PAGES_AHEAD = 2
 
-LAST, BLIND, FIRSTS, FIRST_TABLE, TABLE = range(5)
+VIEW_COLUMNS = 5
+LAST, BLIND, FIRSTS, FIRST_TABLE, TABLE = range(VIEW_COLUMNS)
 """A token's view: the pages that it sees, side by side, as if none had been left out between.
 
 It sits at row LAST of these, and does not see the first BLIND rows. If a window has left a gap,
@@ -125,6 +127,7 @@ def _rotate(
 def remember(team: Member, cache: Cache, layer: int, heads: Heads, scratch: Floats) -> None:
     """Write each token's rotated keys and its values into its page."""
     dim, tokens, qkv = cache.head_dim, len(cache.views), heads.qkv
+    whole = dim - dim % LANES
     for task in deal(team, cache.heads * tokens):
         head, row = task // tokens, task % tokens
         last = cache.views[row, LAST]
@@ -133,8 +136,12 @@ def remember(team: Member, cache: Cache, layer: int, heads: Heads, scratch: Floa
         _rotate(qkv, row, heads.queries + head, dim, heads.turns[OWN], 1.0, scratch[0])
         for i in range(dim):
             write_number(keys + page + (i * WIDTH + slot) * size, cache.format, scratch[0, i])
-            value = qkv[row, (heads.queries + cache.heads + head) * dim + i]
-            write_number(values + page + (slot * dim + i) * size, cache.format, value)
+        source = (heads.queries + cache.heads + head) * dim
+        target = values + page + slot * dim * size
+        for i in range(0, whole, LANES):
+            write_vector(target + i * size, cache.format, load(qkv, row, source + i))
+        for i in range(whole, dim):
+            write_number(target + i * size, cache.format, qkv[row, source + i])
 
 
 @kernel
@@ -237,14 +244,15 @@ def attend(
         block = queries.rows[first : queries.cuts[task % blocks + 1]]
         plane, rows = layer * cache.heads + head, len(block) * group
         for part, turns in ((_FIRST_KEYS, heads.turns[GAPLESS]), (_KEYS, heads.turns[OWN])):
-            for row in range(rows):
-                token, query = block[row // group], head * group + row % group
-                if part == _KEYS or views[token, FIRSTS]:
-                    _rotate(heads.qkv, token, query, dim, turns, heads.query_scale, vectors[row])
+            for i, token in enumerate(block):
+                for j in range(group if part == _KEYS or views[token, FIRSTS] else 0):
+                    query, target = head * group + j, vectors[i * group + j]
+                    _rotate(heads.qkv, token, query, dim, turns, heads.query_scale, target)
             _sweep(cache, plane, block, group, part, vectors, scores)
-        for row in range(rows):
-            view = views[block[row // group]]
-            vectors[row, total_column] = _soften(scores, row, view[BLIND], view[LAST] + 1)
+        for i, token in enumerate(block):
+            blind, end = views[token, BLIND], views[token, LAST] + 1
+            for row in range(i * group, (i + 1) * group):
+                vectors[row, total_column] = _soften(scores, row, blind, end)
         _sweep(cache, plane, block, group, _VALUES, vectors, scores)
         for row in range(rows):
             start, scale = (head * group + row % group) * dim, 1 / vectors[row, total_column]

@@ -1,15 +1,19 @@
 """Segments laid out as the arrays of one step. The kernels check no bounds, so this does."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tenuto.errors import InvalidInput
 from tenuto.kernels.architecture import Architecture
-from tenuto.kernels.batch import Segment
-from tenuto.kernels.cpu.attention import Cache, Queries
+from tenuto.kernels.batch import Adapter, Segment
+from tenuto.kernels.cpu.attention import LAST, VIEW_COLUMNS, Cache, Queries
 from tenuto.kernels.cpu.forward import Batch
+from tenuto.kernels.cpu.layers import Floats, Integers
 from tenuto.kernels.cpu.packing import FORMATS, MATRIX
 from tenuto.kernels.cpu.weights import JOINED, PackedLora
 from tenuto.memory.layout import PAGE_TOKENS, Arena
@@ -21,79 +25,98 @@ def neighbourhood(segment: Segment) -> tuple[int, list[int]]:
     return 0 if segment.adapter is None else id(segment.adapter), list(segment.tables[0])
 
 
-def lay_out(
-    shape: Architecture, arenas: Sequence[Arena], segments: Sequence[Segment], block: int
-) -> tuple[Batch, list[PackedLora]]:
+class Layout:
     """`segments` are sorted by neighbourhood, and at most `block` tokens attend together."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    given = [np.empty((0, shape.hidden), np.float32)]
-    adapters: list[PackedLora] = []
-    everyone, wanted = _QueryList(), _QueryList()
-    previous: Sequence[int] = ()
-    for segment in segments:
-        table, adapter = segment.tables[0], segment.adapter
-        middle = max(0, segment.start // PAGE_TOKENS - segment.absent(table)) // 2
-        if middle >= len(previous) or previous[middle] != table[middle]:
-            everyone.runs.append(len(everyone.rows))
-            wanted.runs.append(len(wanted.rows))
-        if adapter is not None and not (adapters and adapter is adapters[-1]):
+
+    def __init__(
+        self, shape: Architecture, arenas: Sequence[Arena], segments: Sequence[Segment], block: int
+    ) -> None:
+        self.span = 1
+        """The most rows in any token's view."""
+        self.rank = 1
+        """The highest of any adapter."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        given: list[Floats] = []
+        adapters: list[Adapter] = []
+        # The token that begins each adapter's segments, and each run that shares most pages.
+        adapted: list[int] = []
+        runs: list[int] = []
+        previous: Sequence[int] = ()
+        for ids, start, (table, *_), wants_logits, embeddings, _, adapter in segments:
+            middle = min(start // PAGE_TOKENS, len(table)) // 2
+            if middle >= len(previous) or previous[middle] != table[middle]:
+                runs.append(len(tokens))
+            if adapter is not None and not (adapters and adapter is adapters[-1]):
+                adapters.append(adapter)
+                adapted.append(len(tokens))
+            tokens += ids
+            positions += range(start, start + len(ids))
+            if wants_logits:
+                wanted.append(len(tokens) - 1)
+            if embeddings is not None:
+                given.append(embeddings)
+            previous = table
+
+        caches = [self._cache(arena, number, segments) for number, arena in enumerate(arenas)]
+        self.batch = Batch(
+            *_embedded(_array(tokens), given, shape.hidden),
+            _array(positions),
+            (caches[0], caches[-1]),
+            self._loras(shape, adapters),
+            _queries(range(len(tokens)), runs, adapted, block),
+            _queries(wanted, runs, adapted, block),
+        )
+
+    def _cache(self, arena: Arena, number: int, segments: Sequence[Segment]) -> Cache:
+        group, capacity = arena.group, len(arena.key_bits)
+        tables: list[int] = []
+        views: list[int] = []
+        for segment in segments:
+            table, start = segment.tables[number], len(tables)
+            positions = range(segment.start, segment.end)
+            if group.window or segment.window:
+                absent = segment.absent(table)
+                for position in positions:
+                    first, low = segment.sight(group, position)
+                    gap, blind = divmod(low - first, PAGE_TOKENS)
+                    last, firsts = position - gap * PAGE_TOKENS, first // PAGE_TOKENS if gap else 0
+                    views += last, blind, firsts, start, start + gap - absent
+            else:
+                for position in positions:
+                    views += position, 0, 0, start, start
+            tables += table
+        if min(tables) < 0 or max(tables) >= capacity:
+            raise InvalidInput(f"page ids must be from 0 to {capacity - 1}")
+        self.span = max(self.span, max(views[LAST::VIEW_COLUMNS]) + 1)
+        sizes = group.page_bytes, group.layers, group.heads, group.head_dim
+        arrays = _array(tables), _array(views).reshape(-1, VIEW_COLUMNS)
+        return Cache(arena.flat.data_ptr(), FORMATS[group.dtype], *sizes, *arrays)
+
+    def _loras(self, shape: Architecture, adapters: list[Adapter]) -> NDArray[Any]:
+        loras = np.empty((shape.layers, len(JOINED), len(adapters), 2), MATRIX)
+        for i, adapter in enumerate(adapters):
             if not isinstance(adapter, PackedLora) or adapter.shape != shape:
                 raise InvalidInput("a segment's adapter must come from its decoder's `adapter`")
-            adapters.append(adapter)
-            everyone.adapted.append(len(everyone.rows))
-            wanted.adapted.append(len(wanted.rows))
-        everyone.rows += range(len(tokens), len(tokens) + len(segment.tokens))
-        tokens += segment.tokens
-        positions += range(segment.start, segment.end)
-        if segment.wants_logits:
-            wanted.rows.append(len(tokens) - 1)
-        if segment.embeddings is not None:
-            given.append(np.ascontiguousarray(segment.embeddings, np.float32))
-        previous = table
-
-    ids, embeddings = np.array(tokens, np.int64), np.concatenate(given)
-    if len(embeddings):
-        ids[ids < 0] = ~np.arange(len(embeddings))
-    loras = np.empty((shape.layers, len(JOINED), len(adapters), 2), MATRIX)
-    for i, adapter in enumerate(adapters):
-        loras[:, :, i] = adapter.matrices
-    caches = [_cache(arena, number, segments) for number, arena in enumerate(arenas)]
-    queries = everyone.cut(block), wanted.cut(block)
-    pair = caches[0], caches[-1]
-    return Batch(ids, np.array(positions, np.int64), embeddings, pair, loras, *queries), adapters
+            loras[:, :, i], self.rank = adapter.matrices, max(self.rank, adapter.rank)
+        return loras
 
 
-class _QueryList:
-    def __init__(self) -> None:
-        self.rows: list[int] = []
-        self.runs: list[int] = []
-        """Where each run of segments that share most of their pages begins."""
-        self.adapted: list[int] = []
-
-    def cut(self, block: int) -> Queries:
-        total = len(self.rows)
-        spans = pairwise([*self.runs, total])
-        cuts = [cut for first, end in spans for cut in range(first, end, block)]
-        columns = self.rows, [*cuts, total], [*self.adapted, total]
-        return Queries(*(np.array(column, np.int64) for column in columns))
+def _array(numbers: Sequence[int]) -> Integers:
+    return np.array(numbers, np.int64)
 
 
-def _cache(arena: Arena, number: int, segments: Sequence[Segment]) -> Cache:
-    group, capacity = arena.group, arena.keys.shape[0]
-    tables: list[int] = []
-    views: list[int] = []
-    for segment in segments:
-        table, start = segment.tables[number], len(tables)
-        absent = segment.absent(table)
-        for position in range(segment.start, segment.end):
-            first, low = segment.sight(group, position)
-            gap, blind = divmod(low - first, PAGE_TOKENS)
-            firsts = first // PAGE_TOKENS if gap else 0
-            views += position - gap * PAGE_TOKENS, blind, firsts, start, start + gap - absent
-        tables += table
-    if min(tables) < 0 or max(tables) >= capacity:
-        raise InvalidInput(f"page ids must be from 0 to {capacity - 1}")
-    sizes = group.page_bytes, group.layers, group.heads, group.head_dim
-    arrays = np.array(tables, np.int64), np.array(views, np.int64).reshape(-1, 5)
-    return Cache(arena.flat.data_ptr(), FORMATS[group.dtype], *sizes, *arrays)
+def _embedded(tokens: Integers, given: list[Floats], hidden: int) -> tuple[Integers, Floats]:
+    if not given:
+        return tokens, np.empty((0, hidden), np.float32)
+    embeddings = np.ascontiguousarray(np.concatenate(given), np.float32)
+    tokens[tokens < 0] = ~np.arange(len(embeddings))
+    return tokens, embeddings
+
+
+def _queries(rows: Sequence[int], runs: list[int], adapted: list[int], block: int) -> Queries:
+    spans = pairwise([bisect_left(rows, token) for token in runs] + [len(rows)])
+    cuts = [cut for first, end in spans for cut in range(first, end, block)]
+    starts = [bisect_left(rows, token) for token in adapted]
+    return Queries(_array(rows), _array([*cuts, len(rows)]), _array([*starts, len(rows)]))

@@ -11,7 +11,7 @@ from tenuto.errors import InvalidInput
 from tenuto.kernels.architecture import Architecture, ReadWeight
 from tenuto.kernels.batch import Logits, Lora, Segment, check_lora, check_segment
 from tenuto.kernels.cpu import attention
-from tenuto.kernels.cpu.batching import lay_out, neighbourhood
+from tenuto.kernels.cpu.batching import Layout, neighbourhood
 from tenuto.kernels.cpu.compiler import BUILD
 from tenuto.kernels.cpu.forward import Batch, Results, Workspace, forward
 from tenuto.kernels.cpu.layers import Floats
@@ -56,15 +56,11 @@ class FusedDecoder:
         for segment in segments:
             check_segment(segment, self._shape, groups)
         order = sorted(range(len(segments)), key=lambda i: neighbourhood(segments[i]))
-        batch, loras = lay_out(
-            self._shape, arenas, [segments[i] for i in order], self._block_tokens
-        )
-        results, threads = self._new_results(batch), torch.get_num_threads()
-        caches = batch.caches[: len(arenas)]
-        span = 1 + max(max(cache.views[:, attention.LAST].tolist()) for cache in caches)
-        rank = max((lora.rank for lora in loras), default=1)
+        layout = Layout(self._shape, arenas, [segments[i] for i in order], self._block_tokens)
+        batch, threads = layout.batch, torch.get_num_threads()
+        results = self._new_results(batch)
         with self._lock:
-            work = self._workspace(len(batch.tokens), threads, span, rank)
+            work = self._workspace(len(batch.tokens), threads, layout.span, layout.rank)
             forward.run(threads, self._model, batch, work, results)
         wanting = (i for i in order if segments[i].wants_logits)
         logits = results.logits[:, : self.vocab_size]

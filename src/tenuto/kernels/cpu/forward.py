@@ -53,8 +53,8 @@ class Model(NamedTuple):
 class Batch(NamedTuple):
     tokens: Integers
     """Ids. A negative one, ~i, stands for row i of `embeddings`."""
-    positions: Integers
     embeddings: Floats
+    positions: Integers
     caches: tuple[Cache, Cache]
     """One for each cache group. A compiled tuple has one length, so a lone one is repeated."""
     loras: NDArray[Any]

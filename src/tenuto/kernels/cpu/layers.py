@@ -68,7 +68,7 @@ def embed(
             x[i] = 0
 
 
-@kernel
+@inlined
 def _inverse_rms(x: Floats, row: int, start: int, width: int, eps: float) -> float:
     squares = spread(0)
     for i in range(0, width, LANES):
@@ -82,7 +82,7 @@ def rms_norm(
     team: Member, x: Floats, rows: int, gain: Floats, width: int, eps: float, mode: Any, out: Floats
 ) -> None:
     for row in deal(team, rows):
-        scale = _inverse_rms(x, row, np.int64(0), width, eps)
+        scale = _inverse_rms(x, row, 0, width, eps)
         for i in range(0, (width + WIDTH - 1) // WIDTH * WIDTH, LANES):
             normed = load(x, row, i) * scale * load(gain, i)
             store(out, row, i, load(out, row, i) + normed if mode == ADD else normed)
@@ -111,20 +111,21 @@ def _product(out: Any, inputs: Any, matrix: Matrix, panel: int, rows: int, add: 
     multiply(out, inputs, right, matrix.format, rows, matrix.steps, add, start + panel_bytes)
 
 
-@kernel
+@inlined
 def _at(x: Floats, row: int, panel: int) -> tuple[int, int]:
     return address(x, row, panel * WIDTH), x.strides[0]
 
 
-@kernel
-def _gate(x: Floats, row: int, start: int, distance: int, mode: Any) -> None:
-    """Both activations are a gate times a sigmoid."""
-    for i in range(start, start + WIDTH, LANES):
-        gate = steep = load(x, row, i)
-        if mode == GEGLU:
-            # Any lower, and the result would be subnormal and slow.
-            steep = maximum(gate * (1 + gate * gate * 0.044715) * math.sqrt(8 / math.pi), -60)
-        store(x, row, i, gate / (1 + exp(0 - steep)) * load(x, row, distance + i))
+@inlined
+def _gate(x: Floats, first: int, end: int, panel: int, panels: int, mode: Any) -> None:
+    """Both activations are the gate times a sigmoid. What it gates lies `panels` further on."""
+    for row in range(first, end):
+        for i in range(panel * WIDTH, (panel + 1) * WIDTH, LANES):
+            gate = steep = load(x, row, i)
+            if mode == GEGLU:
+                # Any lower, and the result would be subnormal and slow.
+                steep = maximum(gate * (1 + gate * gate * 0.044715) * math.sqrt(8 / math.pi), -60)
+            store(x, row, i, gate / (1 + exp(0 - steep)) * load(x, row, panels * WIDTH + i))
 
 
 @kernel
@@ -132,24 +133,28 @@ def linear(
     team: Member, x: Floats, rows: Active, layer: Any, loras: Any, mode: Any, out: Floats
 ) -> None:
     """Multiply rows of x by a weight, then add its bias and each row's own LoRA."""
-    weight, (total, adapted, quantised, reduced), zero = layer[WEIGHT], rows, np.int64(0)
-    inputs, stride = _at(x, zero, zero)
+    weight, bias, (total, adapted, quantised, reduced) = layer[WEIGHT], layer[BIAS], rows
+    blocks = (total + BLOCK_ROWS - 1) // BLOCK_ROWS
+    # For a plain False and True, Numba would compile more copies of the multiply.
+    overwrite, add = np.bool_(False), np.bool_(True)
+
+    inputs, stride = _at(x, 0, 0)
     if weight.format == INT8:
         inputs, stride = address(quantised, 0, 0), weight.steps * INPUT_GROUP_BYTES
         for row in deal(team, total):
             quantise(x, row, weight.steps, inputs + row * stride)
-    blocks = (total + BLOCK_ROWS - 1) // BLOCK_ROWS
+
     if len(loras):
         for task in deal(team, blocks * len(loras)):
             block, i = task // len(loras), task % len(loras)
             low = max(block * total // blocks, adapted[i])
-            count = min((block + 1) * total // blocks, adapted[i + 1]) - low
-            for panel in range(loras[i, A].panels if count > 0 else 0):
-                source, target = _at(x, low, zero), _at(reduced, low, panel)
-                _product(target, source, loras[i, A], panel, count, np.bool_(False))
+            high = min((block + 1) * total // blocks, adapted[i + 1])
+            for panel in range(loras[i, A].panels if low < high else 0):
+                source, target = _at(x, low, 0), _at(reduced, low, panel)
+                _product(target, source, loras[i, A], panel, high - low, overwrite)
 
-    parts, yes = 2 if mode >= SWIGLU else 1, np.bool_(True)
-    columns = weight.panels // parts
+    parts = 2 if mode >= SWIGLU else 1
+    columns, ones = weight.panels // parts, (address(_ONE, 0), np.int64(0))
     for task in deal(team, blocks * columns):
         block, column = task // columns, task % columns
         first, end = block * total // blocks, (block + 1) * total // blocks
@@ -157,15 +162,15 @@ def linear(
             panel, place = column * parts + part, part * columns + column
             source, target = (inputs + first * stride, stride), _at(out, first, place)
             _product(target, source, weight, panel, end - first, mode == ADD)
-            if layer[BIAS].panels:
-                _product(target, (address(_ONE, 0), zero), layer[BIAS], panel, end - first, yes)
+            if bias.panels:
+                _product(target, ones, bias, panel, end - first, add)
             for i in range(len(loras)):
                 low, high = max(first, adapted[i]), min(end, adapted[i + 1])
                 if low < high and loras[i, B].panels:
-                    source, target = _at(reduced, low, zero), _at(out, low, place)
-                    _product(target, source, loras[i, B], panel, high - low, yes)
-        for row in range(first, end if parts == 2 else first):
-            _gate(out, row, column * WIDTH, columns * WIDTH, mode)
+                    source, target = _at(reduced, low, 0), _at(out, low, place)
+                    _product(target, source, loras[i, B], panel, high - low, add)
+        if parts == 2:
+            _gate(out, first, end, column, columns, mode)
 
 
 @kernel

@@ -59,7 +59,7 @@ class Packer:
         if self._int8:
             format, steps, step_bytes = INT8, padded(inputs) // GROUP, WEIGHT_GROUP_BYTES
         else:
-            dtype = reduce(torch.promote_types, map(_narrowest, parts))
+            dtype = reduce(torch.promote_types, map(narrowest, parts))
             format, steps, step_bytes = FORMATS[dtype], inputs, WIDTH * dtype.itemsize
         address = self._allocate(len(panels) * steps * step_bytes)
         matrix = (address, format, len(panels), steps, step_bytes)
@@ -74,7 +74,7 @@ class Packer:
         return address
 
 
-def _narrowest(matrix: Tensor) -> torch.dtype:
+def narrowest(matrix: Tensor) -> torch.dtype:
     """Some checkpoints store bfloat16 numbers as float32, which takes twice as long to read."""
     if matrix.dtype != torch.float32:
         return matrix.dtype

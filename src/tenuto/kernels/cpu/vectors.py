@@ -106,6 +106,13 @@ def write_number(builder: ir.IRBuilder, address: Value, format: Value, number: V
         emit.write_floats(builder, address, case, single)
 
 
+@primitive(types.void(types.int64, types.int64, vector))
+def write_vector(builder: ir.IRBuilder, address: Value, format: Value, lanes: Value) -> None:
+    """The same for LANES numbers side by side."""
+    for case in emit.cases(builder, format, emit.FORMATS):
+        emit.write_floats(builder, address, case, lanes)
+
+
 def _larger(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 

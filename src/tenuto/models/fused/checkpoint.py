@@ -56,9 +56,8 @@ class Checkpoint:
         if tensor.shape != shape:
             raise InvalidInput(f"{name} is {tuple(tensor.shape)}, but config.json implies {shape}")
         if tensor.dtype not in (torch.bfloat16, torch.float16, torch.float32):
-            raise InvalidInput(
-                f"{name} is {tensor.dtype}; use bfloat16, float16 or float32 weights"
-            )
+            refusal = NotFusable if tensor.is_floating_point() else InvalidInput
+            raise refusal(f"{name} is {tensor.dtype}, not bfloat16, float16 or float32")
         digest = blake3(f"{name} {tensor.dtype} {shape}\n".encode())
         self._digests[name] = digest.update(tensor.view(torch.uint8).numpy().data).digest()
         if role.endswith("norm") and self._family.gain_offset:

@@ -6,7 +6,7 @@ from typing import Literal
 from tenuto.errors import InvalidInput
 from tenuto.kernels.architecture import PROJECTIONS, Architecture, LayerGroup, Role, Rope
 from tenuto.models.fused.families import FAMILIES, WRAPPERS, Family, Nesting
-from tenuto.models.fused.rope import FULL, SLIDING, shared_rope, split_ropes
+from tenuto.models.fused.rope import FULL, SLIDING, max_context, shared_rope, split_ropes
 from tenuto.models.fused.settings import Settings, positive, section, size, unsupported
 
 # Settings that would change the arithmetic, and the only value of each that the kernels have,
@@ -80,7 +80,7 @@ def architecture(family: Family, config: Settings, tensors: int) -> Architecture
         kv_heads=kv_heads,
         head_dim=head_dim,
         vocab_size=size(config, "vocab_size"),
-        max_context=size(config, "max_position_embeddings", 2048),
+        max_context=max_context(config),
         norm_eps=positive(config, "rms_norm_eps", 1e-6),
         rope=rope,
         tied=bool(config.get("tie_word_embeddings")),
@@ -102,8 +102,8 @@ def _require(config: Settings, values: Settings) -> None:
 
 def _activation(family: Family, config: Settings) -> Literal["silu", "gelu_tanh"]:
     name = "hidden_activation" if "hidden_activation" in family.defaults else "hidden_act"
-    match config.get(name):
-        case None | "silu" | "swish":
+    match config.get(name) or family.defaults.get(name, "silu"):
+        case "silu" | "swish":
             return "silu"
         case "gelu_pytorch_tanh" | "gelu_new":
             return "gelu_tanh"

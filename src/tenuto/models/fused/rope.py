@@ -13,9 +13,18 @@ _YARN_KEYS = {
 }
 
 
+def max_context(config: Settings) -> int:
+    """People turn YaRN on to lengthen the context, and leave max_position_embeddings as it was."""
+    context, rope = _declared_context(config), _shared_settings(config)
+    if _kind(rope) != "yarn":
+        return context
+    return max(context, int(positive(rope, "factor", 1) * _trained_on(rope, config)))
+
+
 def shared_rope(config: Settings, head_dim: int) -> Rope:
-    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
-    return _rope(rope, config, positive(config, "rope_theta", 10000.0), head_dim)
+    return _rope(
+        _shared_settings(config), config, positive(config, "rope_theta", 10000.0), head_dim
+    )
 
 
 def split_ropes(config: Settings, head_dim: int) -> tuple[Rope, Rope]:
@@ -33,6 +42,18 @@ def split_ropes(config: Settings, head_dim: int) -> tuple[Rope, Rope]:
     )
 
 
+def _shared_settings(config: Settings) -> Settings:
+    return section(config, "rope_scaling") or section(config, "rope_parameters")
+
+
+def _declared_context(config: Settings) -> int:
+    return size(config, "max_position_embeddings", 2048)
+
+
+def _kind(rope: Settings) -> object:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
 def _rope(rope: Settings, config: Settings, theta: float, head_dim: int) -> Rope:
     for name, value in rope.items():
         if isinstance(value, dict):
@@ -40,7 +61,7 @@ def _rope(rope: Settings, config: Settings, theta: float, head_dim: int) -> Rope
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise unsupported("partial_rotary_factor", rope["partial_rotary_factor"], "1")
     theta = positive(rope, "rope_theta", theta)
-    match rope.get("rope_type", rope.get("type", "default")):
+    match _kind(rope):
         # Dynamic scaling begins past max_position_embeddings, further than any token sees.
         case "default" | "dynamic":
             return Rope(theta)
@@ -60,7 +81,7 @@ def _rope(rope: Settings, config: Settings, theta: float, head_dim: int) -> Rope
 def _trained_on(rope: Settings, config: Settings) -> int:
     """The context before it was stretched."""
     name = "original_max_position_embeddings"
-    context = size(rope, name, size(config, "max_position_embeddings", 2048))
+    context = size(rope, name, _declared_context(config))
     if config.get(name, context) != context:
         raise unsupported(name, config[name], f"the same as in its RoPE settings, {context}")
     return context
@@ -73,7 +94,7 @@ def _yarn(rope: Settings, config: Settings, theta: float, head_dim: int) -> Rope
     if theta <= 1:
         raise malformed("rope_theta", theta, "more than 1")
     context = _trained_on(rope, config)
-    factor = positive(rope, "factor", size(config, "max_position_embeddings", 2048) / context)
+    factor = positive(rope, "factor", _declared_context(config) / context)
 
     def pair_that_turns(times: float) -> float:
         return head_dim / 2 * math.log(context / (times * math.tau), theta)
