@@ -41,9 +41,8 @@ class Models(unittest.TestCase):
 
     def test_the_vision_tower(self):
         folder = tiny_smolvlm(new_folder())
-        picture = np.random.default_rng(0).integers(0, 256, (30, 50, 3), np.uint8)
-        on_gpu = Tower(folder, "cuda")
-        (got,), (want,) = (each.encode([on_gpu.fit(picture)]) for each in (on_gpu, Tower(folder)))
+        picture = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+        (got,), (want,) = (Tower(folder, device).encode([picture]) for device in ("cuda", "cpu"))
         torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
 
     @unittest.skipUnless(
