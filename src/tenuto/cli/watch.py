@@ -38,7 +38,7 @@ def watch(
         list[str] | None, typer.Option(help="A question for the end of the video; may be repeated.")
     ] = None,
     every: Annotated[
-        float | None, typer.Option(help="Ask after every this many seconds of video instead.")
+        float | None, typer.Option(help="Also ask after each such stretch, in seconds.")
     ] = None,
     fps: Annotated[
         float, typer.Option(help="Frames to take from each second.", rich_help_panel=FRAMES)
