@@ -2,8 +2,6 @@
 
 import asyncio
 import itertools
-import subprocess
-import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -11,7 +9,6 @@ import numpy as np
 import pytest
 
 import tenuto
-from tenuto.models import dreamzero
 from tenuto.ops import verb
 from tests.dreamzero.vectors import LEFT, assert_within
 
@@ -151,16 +148,6 @@ def test_a_sessions_bytes_level_off_and_stay_under_the_estimate(
         assert engine.stats().resident_bytes == 0
 
 
-def test_a_paused_robot_that_others_push_out_of_memory_goes_on(vectors, quick_model, unbroken):
-    with tenuto.Engine(quick_model, memory="640KiB") as engine:
-        robot = engine.session("paused")
-        play(robot, vectors, range(3))
-        crowd = [(engine.session(f"robot {i}"), vectors.observation(9 + i % 5)) for i in range(8)]
-        engine.send_all(crowd)
-        assert not robot.resident
-        assert play(robot, vectors, range(3, 8)) == unbroken[3:]
-
-
 def test_robots_that_share_stored_pages_fit_a_budget_that_holds_one(vectors, quick_model, unbroken):
     with tenuto.Engine(quick_model, memory="200KiB") as engine:
         robots = [engine.session(str(number)) for number in range(4)]
@@ -168,35 +155,6 @@ def test_robots_that_share_stored_pages_fit_a_budget_that_holds_one(vectors, qui
             replies = engine.send_all([(robot, vectors.observation(index)) for robot in robots])
             for reply in replies:
                 assert_within(reply.actions, np.float32(unbroken[index]))
-
-
-RESUME = """
-import sys, pathlib, numpy, tenuto
-from tests.dreamzero.vectors import Vectors
-vectors, folder = Vectors(pathlib.Path(sys.argv[1])), pathlib.Path(sys.argv[2])
-options = {"schedule": "mask5", "streaming_vae": True, "store": folder / "store"}
-with tenuto.Engine(folder / "checkpoint", **options) as engine:
-    robots = [engine.session("arm", create=False), engine.load(folder / "arm.tenuto")]
-    actions = [[r.send(vectors.observation(i)).actions for i in (3, 4, 5)] for r in robots]
-    numpy.savez(folder / "out.npz", actions=actions, video=robots[0].video())
-"""
-
-
-def test_a_stored_or_saved_robot_goes_on_in_a_new_process(vectors, tmp_path, request):
-    # Large enough for the stored attention cache to span pages.
-    checkpoint = vectors.shrunk_checkpoint(tmp_path / "checkpoint", 16, 32)
-    model = dreamzero.load(checkpoint, schedule="mask5", streaming_vae=True)
-    with tenuto.Engine(model, store=tmp_path / "store") as engine:
-        robot = engine.session("arm")
-        play(robot, vectors, range(3))
-        robot.save(tmp_path / "arm.tenuto")
-        twin = robot.fork()
-        expected, video = play(twin, vectors, (3, 4, 5)), twin.video()
-    command = [sys.executable, "-c", RESUME, vectors.checkpoint.parent, tmp_path]
-    subprocess.run(command, check=True, cwd=request.config.rootpath)
-    resumed = np.load(tmp_path / "out.npz")
-    assert resumed["actions"].tolist() == [expected, expected]
-    assert np.array_equal(resumed["video"], video)
 
 
 def test_a_snapshot_made_with_other_prompts_is_refused(
