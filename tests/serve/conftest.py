@@ -4,6 +4,7 @@ import pytest
 
 from tests.example_files import write_lora
 from tests.serve.support import CONTEXT, PuppetServer
+from tests.speech.support import VOICE, WHISPER
 from tests.tiny_models import tiny_llama
 from tests.video.tiny import tiny_smolvlm
 
@@ -69,8 +70,7 @@ def seeing(seeing_folder):
 def _speaking_server(seeing_folder):
     if not shutil.which("espeak-ng"):
         pytest.skip("the espeak-ng program is absent")
-    arguments = ["--memory", "256MiB", "--listen", "openai/whisper-tiny"]
-    arguments += ["--voice", "en_US-ljspeech-medium"]
+    arguments = ["--memory", "256MiB", "--listen", WHISPER, "--voice", VOICE]
     with PuppetServer(seeing_folder, *arguments) as server:
         yield server
 

@@ -26,7 +26,8 @@ class Puppet:
 
     def direct(self, say=None, delay=0, hold=False, fail_after=None, patience=60, hold_store=False):
         """The next tokens spell `say` and then end. With no arguments, all is as usual."""
-        self._script = deque([] if say is None else self._tokenizer.encode(say + "<|im_end|>"))
+        end = min(self._tokenizer.end_tokens)
+        self._script = deque([] if say is None else [*self._tokenizer.encode(say), end])
         self._delay, self._fail_after = delay, fail_after
         tenuto.serve.gate.PATIENCE_SECONDS = patience
         (self._running.clear if hold else self._running.set)()

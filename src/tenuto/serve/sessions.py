@@ -27,6 +27,7 @@ class Settings(Adapted):
     messages: list[Message] | None = None
     tools: list[Tool] | None = None
     window: int | None = None
+    recall: int | None = None
 
 
 class NewSession(Settings):

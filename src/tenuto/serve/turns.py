@@ -99,12 +99,14 @@ def routes(service: Service) -> APIRouter:
     either = {"application/json": {"schema": Frames.model_json_schema()}, **FILE}
 
     @router.post("/observe", openapi_extra={"requestBody": {"content": either}})
-    async def observe(request: Request, id: str, key: Key = None) -> Response:
+    async def observe(
+        request: Request, id: str, key: Key = None, cache_salt: str | None = None
+    ) -> Response:
         """Add images as one turn with no reply. The body is image parts, or an image or video."""
         session, media = await service.find(request, id), await _frames_or_file(request)
         with service.seats():
             await service.fetch_images([media])
-            usage = await session.observe(media, idempotency_key=key)
+            usage = await session.observe(media, idempotency_key=key, cache_salt=cache_salt)
         visit_of(request).notes |= vars(usage)
         return Json({"object": "session", **vars(session.info), "usage": vars(usage)})
 
