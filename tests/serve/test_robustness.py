@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.crowd import Crowd
+from tests.fuzzing import places, replaced
 from tests.serve.support import WEATHER, PuppetServer, user
 
 ANY_JSON = st.recursive(
@@ -48,23 +49,13 @@ RESPONSE = SAMPLING | {
 }
 
 
-def mutations(value, other):
-    """Every copy of `value` that has `other` in one place."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from (value | {key: each} for each in (other, *mutations(inner, other)))
-    elif isinstance(value, list):
-        for at, inner in enumerate(value):
-            for each in (other, *mutations(inner, other)):
-                yield [*value[:at], each, *value[at + 1 :]]
-
-
 @pytest.mark.parametrize(("path", "body"), [("chat/completions", CHAT), ("responses", RESPONSE)])
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(other=ANY_JSON, data=st.data())
 def test_one_wrong_value_deep_in_a_good_request_is_never_a_5xx(server, path, body, other, data):
     """Schemathesis seldom builds a request good enough to get this far."""
-    wrong = data.draw(st.sampled_from([body, *mutations(body, other)]))
+    place = data.draw(st.sampled_from([None, *places(body)]))
+    wrong = replaced(body, place, other) if place else body
     answer = server.http.post(f"/v1/{path}", json=wrong)
     assert answer.status_code in ((200,) if wrong is body else (200, 400, 404)), answer.text
 
