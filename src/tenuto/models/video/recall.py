@@ -58,9 +58,9 @@ class Recall:
 
     def search(self, frames: RetrievalStore, question: str) -> list[Any]:
         """The values of the few frames that match, best first."""
-        if not (keys := [key for key, _ in frames.view()]):
-            return []
         words = set(re.findall(r"\w+", question[-QUESTION_CHARACTERS:].lower()))
+        if not (words and (keys := [key for key, _ in frames.view()])):
+            return []
         spellings = [f" {spelt}" for word in words for spelt in (word, word.capitalize())]
         slots = [self._slot(self._tokenizer.encode(spelt)[0]) for spelt in spellings]
         weights, query = np.array(keys)[:, slots], np.zeros(KEY_LENGTH, np.float32)
