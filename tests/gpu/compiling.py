@@ -65,7 +65,8 @@ def main():
         with simulated_gpu():
             kernels = compile_decoder(replace(shape, head_dim=head_dim), dtype, kv_dtype)
         for kernel in kernels:
-            options = {name: getattr(kernel.metadata, name) for name in ("num_warps", "num_stages")}
+            names = ("num_warps", "num_stages", "enable_fp_fusion")
+            options = {name: getattr(kernel.metadata, name) for name in names}
             for target, built in (80, kernel), (90, triton.compile(kernel.src, SM_90, options)):
                 shared = built.metadata.shared
                 print(f"sm_{target} {built.name} head_dim={head_dim} {kv_dtype} shared={shared}")
