@@ -1,7 +1,8 @@
 """An endless chat under a window: its perplexity, memory and time a turn, far past the context.
 
 The user quotes a passage of prose and the assistant is made to say how it goes on. The same reply
-is scored in a new session with no window, which computes the kept messages afresh.
+is scored in a new session with no window, which computes the kept messages afresh. Those are
+whole messages and the new one, so it sees somewhat more than the stream does.
 """
 
 import argparse
@@ -43,7 +44,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--window", type=int, default=512)
-    parser.add_argument("--turns", type=int, default=96)
+    parser.add_argument(
+        "--turns", type=int, default=96, help="under 80, the rewind history is still filling"
+    )
     parser.add_argument("--text", type=Path, help="prose to use, in place of Python's reference")
     arguments = parser.parse_args()
 
