@@ -3,7 +3,6 @@
 Nothing here imports Ray, which reads its settings as it is imported.
 """
 
-import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,6 @@ def app(args: dict[str, Any]) -> Any:
     `api_keys` may name a file. `drain` and `verbose` are those of `tenuto serve`.
     """
     deployments = import_extra("tenuto.serve.cluster.deployments", "cluster")
-    from tenuto.serve import create_app
     from tenuto.serve.access import read_keys
     from tenuto.serve.cluster.safety import require_safe
     from tenuto.serve.recipe import Recipe
@@ -33,7 +31,8 @@ def app(args: dict[str, Any]) -> Any:
     def take(*names: str) -> dict[str, Any]:
         return {name: options.pop(name) for name in names if name in options}
 
-    for_app, own = take(*inspect.signature(create_app).parameters), take("drain", "verbose")
+    # The front needs these two. A replica sorts out the rest, which takes importing torch.
+    for_app, own = take("api_keys", "allow_origins"), take("drain", "verbose")
     recipe = Recipe(model, options, for_app, **own)
     if type(recipe.drain) is not int or recipe.drain < 0:
         raise InvalidInput(f"drain is a whole number of seconds, not {recipe.drain!r:.80}")

@@ -39,8 +39,8 @@ def run(
         # A command that was killed leaves its replicas, and the next in its place replaces them.
         name = f"tenuto-{socket.gethostname()}-{listener.getsockname()[1]}"
         _log.info("starting %d replicas as the Ray Serve application %s", replicas, name)
-        handle = stack.enter_context(deployments.deployed(application, name))
-        front = deployments.front_of(recipe, handle)
+        running = deployments.deployed(application, name, is_shared=address is not None)
+        front = deployments.front_of(recipe, stack.enter_context(running))
         process.run(front, listener, recipe.drain, front.close)
 
 

@@ -1,6 +1,7 @@
 """The replicas and the front, as Ray Serve runs them."""
 
 import asyncio
+import inspect
 import logging
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -17,7 +18,6 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from tenuto.engine.limits import default_budget
 from tenuto.errors import TenutoError
 from tenuto.serve.cluster.door import Address, Door
 from tenuto.serve.cluster.front import Front
@@ -38,7 +38,7 @@ _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 class Replica:
     async def __init__(self, recipe: Recipe) -> None:  # type: ignore[misc]
         recipe.start_log()
-        self._engine, app = _within_its_share(recipe).make()
+        self._engine, app = _within_its_share(_sorted_out(recipe)).make()
         context = serve.get_replica_context()
         self._name = context.replica_tag
         self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
@@ -75,9 +75,20 @@ class Replica:
         return []
 
 
+def _sorted_out(recipe: Recipe) -> Recipe:
+    """An application's arguments come as one list, with the app's among the engine's."""
+    from tenuto.serve import create_app
+
+    engine, names = dict(recipe.engine), inspect.signature(create_app).parameters
+    app = {name: engine.pop(name) for name in names if name in engine}
+    return replace(recipe, engine=engine, app={**recipe.app, **app})
+
+
 def _within_its_share(recipe: Recipe) -> Recipe:
     """Each of the replicas on a node would otherwise take the defaults for a whole machine."""
-    import torch
+    import torch  # Only in a replica: a front and the command start without it.
+
+    from tenuto.engine.limits import default_budget
 
     here = ray.get_runtime_context()
     assigned = here.get_assigned_resources()
@@ -155,7 +166,9 @@ def behind_proxy(recipe: Recipe) -> serve.Application:
 
 
 @contextmanager
-def deployed(application: serve.Application, name: str) -> Iterator[DeploymentHandle]:
+def deployed(
+    application: serve.Application, name: str, *, is_shared: bool
+) -> Iterator[DeploymentHandle]:
     """Runs the application, with no route through Ray's proxies, until the block ends."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     was_running = "SERVE_CONTROLLER_ACTOR" in {
@@ -171,5 +184,5 @@ def deployed(application: serve.Application, name: str) -> Iterator[DeploymentHa
         yield handle
     finally:
         serve.delete(name)
-        if not was_running and not serve.status().applications:
+        if is_shared and not was_running and not serve.status().applications:
             serve.shutdown()  # Or later applications would find it running without proxies.

@@ -127,10 +127,10 @@ class _Body:
         self._read = bytearray()
 
     async def peek(self) -> bytes:
-        """All of it, or nothing if the replica will refuse it as too long."""
+        """All of it, or nothing if it is longer than any replica takes."""
         async for chunk in self._rest:
             self._read += chunk
-            if len(self._read) > wire.MAX_BODY_BYTES:
+            if len(self._read) > wire.MEDIA_BODY_BYTES:
                 return b""
         return bytes(self._read)
 
