@@ -116,7 +116,8 @@ def _open(
     given = {name: value for name, value in settings.items() if value is not None}
     with suppress(NotFound):
         return engine.session(id, create=False, **given)
-    return engine.session(id, **{"window": min(WINDOW, engine.model.max_context)} | given)
+    given.setdefault("window", min(WINDOW, engine.model.max_context))
+    return engine.session(id, **given)
 
 
 class _Watcher:

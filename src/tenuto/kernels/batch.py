@@ -1,7 +1,7 @@
 """What goes into a decoder's step and what comes out, whichever kernels run it."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tenuto.errors import ContextOverflow, InvalidInput
 from tenuto.kernels.architecture import PROJECTIONS, Architecture, Role
-from tenuto.memory.layout import PAGE_TOKENS, Arena, CacheGroup
+from tenuto.memory.layout import PAGE_TOKENS, CacheGroup
 from tenuto.memory.window import Window
 
 Lora = Mapping[tuple[Role, int], tuple[Tensor, Tensor]]
@@ -72,9 +72,10 @@ class Decoder(Protocol):
     arithmetic: str
     """Differs between two decoders of one checkpoint whenever their bits could."""
 
-    def step(self, arenas: Sequence[Arena], segments: Sequence[Segment]) -> list[Logits | None]:
+    def step(self, arenas: Sequence[Any], segments: Sequence[Segment]) -> list[Logits | None]:
         """Write the segments' keys and values into their pages, and attend to them in place.
 
+        The arenas are those of the decoder's own device.
         Repeating a step changes nothing. Segments may read the same pages, a partly filled one
         too, and rows that no token sees may hold anything.
         """

@@ -27,4 +27,4 @@ def load(
     dtypes = f"kv={kept} weights={network.dtype}".replace("torch.", "")
     identity = identify(folder) | {"dtype": dtypes}
     model = AttentionModel if decoder.paging and not decoder.carrying else RecurrentModel
-    return model(decoder, tokenizer, identity, Adapters(adapters, network.adapter))
+    return model(decoder, tokenizer, identity, Adapters(adapters, decoder.adapter))

@@ -33,9 +33,10 @@ class Paging(NamedTuple):
         for index, place in self.places.items():
             layer = layers[index]
             if not isinstance(layer, _PagedLayer):
-                fields = vars(layer)
-                layer = layers[index] = object.__new__(_paged_class(type(layer)))
+                paged: Any = _paged_class(layer.__class__)
+                fields, layer = vars(layer), object.__new__(paged)
                 vars(layer).update(fields)
+                layers[index] = layer
             table = segment.tables[place.group]
             layer.rows = Rows(arenas[place.group], place.layer, table, segment.absent(table))
             layer.cumulative_length = segment.start

@@ -57,6 +57,9 @@ class GeneralDecoder:
         """For a model that carries nothing."""
         return [self.advance(arenas, segment, None)[0] for segment in segments]
 
+    def adapter(self, lora: Any, scale: float) -> Any:
+        return self.network.adapter(lora, scale)
+
     def advance(
         self, arenas: Sequence[BaseArena], segment: Segment, carry: Any
     ) -> tuple[Logits | None, Any]:
@@ -76,9 +79,10 @@ class GeneralDecoder:
             self.paging.attach(cache.layers, arenas, segment)
         is_stepped = carrying and carrying.token_by_token and segment.start
         size = 1 if is_stepped else len(segment.tokens)
+        adapter: Any = segment.adapter
         for done in range(0, len(segment.tokens), size):
             tokens = segment.tokens[done : done + size]
-            scores, cache = network.forward(tokens, segment.start + done, cache, segment.adapter)
+            scores, cache = network.forward(tokens, segment.start + done, cache, adapter)
         return scores, cache
 
     def recompute(self, items: list[tuple[list[int], Any]]) -> list[Logits]:

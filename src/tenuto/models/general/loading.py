@@ -113,14 +113,15 @@ def _require_built_in(folder: Path, config: dict[str, Any]) -> None:
         )
 
 
-def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
+def _load(folder: Path) -> Any:
+    """The model, and transformers' report on its weights."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # A config may name kernels on the hub here, which are code too. None picks a built-in one,
     # but PyTorch's fused attention leaves out Gemma 2's cap on the scores.
     is_capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     config._attn_implementation = "eager" if is_capped else None
     config._experts_implementation = None
-    loaded: tuple[Any, dict[str, Any]] = transformers.AutoModelForCausalLM.from_pretrained(
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
         dtype="auto",

@@ -43,8 +43,8 @@ class Whisper:
             self._network: Any = WhisperForConditionalGeneration.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True
             ).requires_grad_(False)
-            self._settings: Any = self._network.generation_config
-            self._no_speech = self._settings.no_timestamps_token_id - 1
+            settings: Any = self._network.generation_config
+            self._settings, self._no_speech = settings, settings.no_timestamps_token_id - 1
         except Exception as error:
             raise InvalidInput(
                 f"cannot load Whisper from {folder} ({error}); fetch it again"
