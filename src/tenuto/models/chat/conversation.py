@@ -268,6 +268,12 @@ class Conversation(Model):
             self._refuse_if_hopeless(len(text))
         if not (tokens := self.tokenizer.encode(text)):
             raise InvalidInput("the chat template makes an empty prompt of these messages")
+        # In a step, such a token would fail the whole batch, or leave a GPU unusable.
+        if self.tokenizer.vocab_size > self.vocab_size and max(tokens) >= self.vocab_size:
+            raise InvalidInput(
+                f"the messages spell {self.tokenizer.spelling(max(tokens))!r}, a token that the "
+                "tokenizer has and the model lacks; leave it out"
+            )
         return tokens
 
     def _adapter(self, state: ChatState | None, options: Options) -> Applied | None:

@@ -62,8 +62,9 @@ class Grammars:
         """Takes up to a second to build, so it waits until it is needed."""
         make = import_extra("llguidance", "serve").LLTokenizer
         source, ends = self._tokenizer.to_json(), sorted(self._tokenizer.end_tokens)
+        size = max(self._vocab_size, self._tokenizer.vocab_size)
         try:
-            vocabulary: LLTokenizer = make(source, n_vocab=self._vocab_size, eos_token=ends or None)
+            vocabulary: LLTokenizer = make(source, n_vocab=size, eos_token=ends or None)
         except ValueError as error:
             raise InvalidInput(f"llguidance cannot use this model's tokenizer: {error}") from error
         return vocabulary

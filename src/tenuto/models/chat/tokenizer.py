@@ -7,6 +7,7 @@ from typing import Any
 from tenuto.errors import InvalidInput
 from tenuto.identity import digest
 from tenuto.models.chat.messages import Message
+from tenuto.models.chat.transcript import opening
 from tenuto.models.hub import read_json
 
 PLAIN_STOP = "\nUser:"
@@ -38,6 +39,8 @@ class ChatTokenizer:
         self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
         self.longest_token = max(map(len, vocabulary))
+        self.vocab_size = max(vocabulary.values()) + 1
+        """A model may score more tokens, as padding, or fewer, as Gemma 3 1B does."""
         self.end_tokens = _end_tokens(folder) | {self._tokenizer.eos_token_id} - {None}
         # From the file where there is one, since a library's own form may change with its version.
         file = folder / "tokenizer.json"
@@ -53,6 +56,11 @@ class ChatTokenizer:
                 tokenize=False,
             )
         except Exception as error:
+            texts = [message["content"] for message in opening(messages)]
+            # Gemma's and Mistral's templates take only one system message.
+            if len(texts) > 1 and all(isinstance(text, str) for text in texts):
+                system = {"role": "system", "content": "\n\n".join(texts)}
+                return self.render([system, *messages[len(texts) :]], tools)
             raise InvalidInput(f"the chat template refuses these messages: {error}") from error
         return str(text)
 
@@ -61,6 +69,9 @@ class ChatTokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
+
+    def spelling(self, token: int) -> str:
+        return str(self._backend.id_to_token(token))
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
@@ -76,7 +87,10 @@ def _load(folder: Path) -> Any:
         names = {key: settings[key] for key in ("model_type", "model_name") if key in settings}
         config = PreTrainedConfig(**names)
         config.name_or_path = str(folder)
-    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    # Where mistral-common is installed, transformers would prefer it to the checkpoint's template.
+    return AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=False, mistral_format=False
+    )
 
 
 def _end_tokens(folder: Path) -> set[int]:
