@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from tenuto.errors import InvalidInput, NotFound
 Kind = Literal["model", "adapter"]
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.yaml"]
+# Mistral and others also publish their weights in a layout of their own.
+_OTHER_LAYOUTS = ["consolidated*", "original/*"]
 _CONFIGS = {"model": "config.json", "adapter": "adapter_config.json"}
 _ONE = {"model": "a model", "adapter": "an adapter"}
 
@@ -43,18 +46,30 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """The one safetensors file, or else the shards that the index names."""
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.exists() or not index.exists():
+        return [whole]
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise InvalidInput(f"{index} has no weight_map; download the model again")
+    return [folder / name for name in sorted(set(map(str, shards.values())))]
+
+
 def _from_hub(name: str, kind: Kind) -> Path:
     from huggingface_hub import snapshot_download
 
     # An adapter's repository often holds a merged model too.
     files = _FILES if kind == "model" else ["adapter_config.json", "adapter_model.safetensors"]
+    fetch = partial(snapshot_download, name, allow_patterns=files, ignore_patterns=_OTHER_LAYOUTS)
     # The cache comes first: new weights upstream would lock users out of their stored sessions.
     with suppress(Exception):
-        folder = Path(snapshot_download(name, allow_patterns=files, local_files_only=True))
+        folder = Path(fetch(local_files_only=True))
         if _is_whole(folder, kind):
             return folder
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path(fetch())
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise NotFound(
@@ -65,8 +80,6 @@ def _from_hub(name: str, kind: Kind) -> Path:
 
 def _is_whole(folder: Path, kind: Kind) -> bool:
     """Another program, or an interrupted download, may have fetched only some of the files."""
-    shards = sorted(folder.glob("*.safetensors"))
-    count = shards[-1].stem.rpartition("-of-")[2] if shards else ""
-    has_weights = len(shards) == int(count) if count.isdigit() else bool(shards)
+    weights = weight_files(folder) if kind == "model" else [folder / "adapter_model.safetensors"]
     has_tokenizer = kind == "adapter" or any(folder.glob("tokenizer*"))
-    return has_weights and has_tokenizer and (folder / _CONFIGS[kind]).exists()
+    return has_tokenizer and all(path.exists() for path in (*weights, folder / _CONFIGS[kind]))

@@ -35,8 +35,9 @@ def load(
         raise InvalidInput(f"kv_dtype must be one of {', '.join(_KV_DTYPES)}, not {kv_dtype!r}")
     dtype = _KV_DTYPES[name]
     try:
+        checkpoint = Checkpoint(folder)
         decoder, identity = load_decoder(
-            folder,
+            checkpoint,
             kv_dtype=dtype or torch.float16,
             weights=weights,
             device=device,
@@ -45,7 +46,7 @@ def load(
     except NotFusable as error:
         reason = str(error)
     else:
-        bind = partial(_bind, decoder, Checkpoint(folder))
+        bind = partial(_bind, decoder, checkpoint)
         fused = ChatModel(decoder, ChatTokenizer(folder), identity, Adapters(adapters, bind))
         _log.info("Fused path on %s, because its kernels have this whole configuration.", device)
         return fused
@@ -63,6 +64,8 @@ def load(
 
 def _bind(decoder: Decoder, checkpoint: Checkpoint, adapter: Adapter, scale: float) -> Any:
     places, shape = checkpoint.projections(), checkpoint.architecture.shape
-    for module in adapter.updates:
+    # Targets such as "q_proj" match a vision tower's layers too.
+    modules = [module for module in adapter.updates if not checkpoint.never_runs(module)]
+    for module in modules or adapter.updates:
         adapter.require_fit(module, shape(places[module][0]) if module in places else None)
-    return decoder.adapter({places[name]: pair for name, pair in adapter.updates.items()}, scale)
+    return decoder.adapter({places[module]: adapter.updates[module] for module in modules}, scale)

@@ -21,7 +21,7 @@ __all__ = ["Prediction", "load", "write_mp4"]
 def load(
     folder: str | os.PathLike[str],
     *,
-    device: str | torch.device = "auto",
+    device: str | torch.device = "cpu",
     prompts: PromptSource | None = None,
     schedule: str = "mask8",
     dtype: str | torch.dtype = "float32",

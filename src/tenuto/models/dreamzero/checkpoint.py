@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.identity import digest
 from tenuto.memory.devices import CPU
+from tenuto.models.hub import weight_files
 
 Module = TypeVar("Module", bound=nn.Module)
 Renames = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
@@ -135,12 +136,8 @@ class Weights:
         self._places: dict[str, tuple[Path, str]] = {}
         self._shapes: dict[str, list[int]] = {}
         self._digests: dict[str, bytes] = {}
-        shards = {"model.safetensors"}
-        if (index := folder / "model.safetensors.index.json").exists():
-            with reading(index):
-                shards = set(json.loads(index.read_bytes())["weight_map"].values())
-        for shard in sorted(shards):
-            with reading(folder / shard) as path, safe_open(path, "pt") as file:
+        for path in weight_files(folder):
+            with reading(path), safe_open(path, "pt") as file:
                 for stored in file.keys():  # noqa: SIM118 (not a dictionary)
                     name = stored.removeprefix("action_head.").replace(".base_layer", "")
                     self._places[name] = (path, stored)

@@ -14,7 +14,7 @@ __all__ = ["Checkpoint", "NotFusable", "load_decoder"]
 
 
 def load_decoder(
-    folder: Path,
+    source: Path | Checkpoint,
     *,
     kv_dtype: torch.dtype,
     weights: str = "auto",
@@ -26,7 +26,8 @@ def load_decoder(
         raise InvalidInput(f'weights must be "auto" or "int8", not {weights!r}')
     if not isinstance(cuda_graphs, bool):
         raise InvalidInput(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
-    checkpoint, chosen = Checkpoint(folder), choose_device(device)
+    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
+    chosen = choose_device(device)
     shape, read = checkpoint.architecture, checkpoint.read
     decoder: Decoder
     # Each device's compiler is slow to import, so only the one in use is.

@@ -13,7 +13,7 @@ from tenuto.errors import InvalidInput, NotFound
 from tenuto.kernels.architecture import PROJECTIONS, Role
 from tenuto.models.fused.config import architecture, language_model
 from tenuto.models.fused.settings import NotFusable
-from tenuto.models.hub import read_json
+from tenuto.models.hub import read_json, weight_files
 
 
 class Checkpoint:
@@ -22,6 +22,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._family, config, nestings = language_model(read_json(folder / "config.json"))
         files = locate_tensors(folder)
+        self._nestings = nestings
         self._nesting = max(nestings, key=lambda n: sum(k.startswith(n.decoder) for k in files))
         self._files = {
             name: path
@@ -43,9 +44,20 @@ class Checkpoint:
                 del self._files[head], self._digests[head]
 
     def projections(self) -> dict[str, tuple[Role, int]]:
-        """The role and layer of each module that an adapter may change, by the module's name."""
-        layers = range(self.architecture.layers)
-        return {self._module(role, i): (role, i) for role in PROJECTIONS for i in layers}
+        """The role and layer of each module that an adapter may change, by the module's name.
+
+        PEFT names modules as its version of transformers nested them, not as the files do.
+        """
+        return {
+            nesting.decoder + self._family.names[role].format(layer): (role, layer)
+            for nesting in self._nestings
+            for role in PROJECTIONS
+            for layer in range(self.architecture.layers)
+        }
+
+    def never_runs(self, module: str) -> bool:
+        """Whether it is in a part that is left out, such as Gemma 3's vision tower."""
+        return any(module.startswith(n.others) and not n.runs_others for n in self._nestings)
 
     def read(self, role: Role, layer: int, *, bias: bool = False) -> torch.Tensor:
         """A matrix is a view of the file, which leaves memory when the tensor is dropped."""
@@ -114,14 +126,8 @@ def _settings(value: Any) -> Any:
 
 
 def locate_tensors(folder: Path) -> dict[str, Path]:
-    paths, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
-    if index.exists() and not paths[0].exists():
-        shards = read_json(index).get("weight_map")
-        if not isinstance(shards, dict):
-            raise InvalidInput(f"{index} has no weight_map; download the model again")
-        paths = [folder / name for name in sorted(set(map(str, shards.values())))]
     files: dict[str, Path] = {}
-    for path in paths:
+    for path in weight_files(folder):
         try:
             with safe_open(path, "pt") as file:
                 files |= dict.fromkeys(file.keys(), path)

@@ -115,6 +115,7 @@ class Nesting:
     head: str = "lm_head"
     others: tuple[str, ...] = ()
     """How the names of its other parts' tensors start."""
+    runs_others: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,13 @@ WRAPPERS = {
     "smolvlm": Wrapper(
         "SmolVLMForConditionalGeneration",
         {"model_type": "llama", "tie_word_embeddings": False},
-        (Nesting("model.text_model.", others=("model.vision_model.", "model.connector.")),),
+        (
+            Nesting(
+                "model.text_model.",
+                others=("model.vision_model.", "model.connector."),
+                runs_others=True,
+            ),
+        ),
     ),
     "gemma3": Wrapper(
         "Gemma3ForConditionalGeneration",
