@@ -7,6 +7,7 @@ from typing import Any
 
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
+from tenuto.engine.limits import require_room
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.memory.devices import choose_device, load_on
 from tenuto.models.hub import find_folder, read_json
@@ -17,6 +18,13 @@ ModelSource = str | os.PathLike[str] | Model
 
 def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options: Any) -> Model:
     """The model in a folder, or with this name on the Hugging Face hub."""
+    return _load(name, None, device=device, **options)
+
+
+def _load(
+    name: str | os.PathLike[str], budget: int | None, /, *, device: str = "auto", **options: Any
+) -> Model:
+    """Under "auto", a GPU that cannot hold the budget too is no use."""
     if device != "auto":
         choose_device(device)  # Before a download that could take minutes.
     folder = find_folder(name)
@@ -35,7 +43,9 @@ def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options:
         if config.get("model_type") == "smolvlm":
             from tenuto.models.video.loading import with_vision
 
-            return with_vision(folder, model)
+            model = with_vision(folder, model)
+        if budget:
+            require_room(budget, model.cache_device, model.cache_groups)
         return model
 
     return load_on(device, load_whole)
@@ -48,14 +58,14 @@ class Engine(BaseEngine):
     Keywords that the engine does not know, such as `kv_dtype` and `device`, go to the model.
     """
 
-    def _load_model(self, model: ModelSource, options: dict[str, Any]) -> Model:
+    def _load_model(self, model: ModelSource, options: dict[str, Any], budget: int | None) -> Model:
         stages = {name: options.pop(name, None) for name in ("listen", "voice")}
         if any(stage is not None for stage in stages.values()):
             from tenuto.models.speech.model import load
 
-            return load(lambda: self._load_model(model, options), **stages)
+            return load(lambda: self._load_model(model, options, budget), **stages)
         if isinstance(model, str | os.PathLike):
-            return load_model(model, **options)
+            return _load(model, budget, **options)
         if not isinstance(model, Model):
             raise InvalidInput(
                 f"a model is a hub name, a folder or a tenuto.ops.Model, not {type(model).__name__}"

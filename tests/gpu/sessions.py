@@ -11,6 +11,7 @@ import torch
 
 import tenuto
 from tenuto.api import load_model
+from tenuto.engine.limits import default_budget
 from tenuto.memory.pinned import PinnedPages
 from tenuto.state import CacheGroup, PagedKV, PagePool, State
 from tests.gpu import simulator
@@ -72,6 +73,10 @@ class Pool(unittest.TestCase):
                 pool.allocate(0, 0, 32)
             del spans
         pool.audit()
+
+    def test_the_default_budget_leaves_room_beside_every_slab(self):
+        groups = [CacheGroup(1, 2, width) for width in (8, 16)]
+        assert 2 * default_budget("cuda", groups) <= torch.cuda.mem_get_info(0)[1] // 2
 
     def test_pinned_memory_is_bounded_and_forgets_the_oldest(self):
         pool = PagePool(CacheGroup(1, 2, 8), memory="1MiB", device="cuda")
@@ -162,6 +167,13 @@ class Choosing(unittest.TestCase):
                 load_model(folder(), device="cuda")
             with self.assertLogs("tenuto", "WARNING"):
                 assert load_model(folder()).cache_device == "cpu"
+
+    def test_a_budget_too_large_for_the_gpu_is_refused_or_takes_the_cpu(self):
+        memory = torch.cuda.mem_get_info(0)[1]
+        with self.assertRaisesRegex(tenuto.InvalidInput, "lower `memory`"):
+            tenuto.Engine(folder(), device="cuda", memory=memory)
+        with self.assertLogs("tenuto", "WARNING"), tenuto.Engine(folder(), memory=memory) as engine:
+            assert engine.model.cache_device == "cpu"
 
     def test_without_triton_auto_warns_and_takes_the_cpu(self):
         model("cpu")  # What it imports must outlast the patch.

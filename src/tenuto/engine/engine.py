@@ -52,11 +52,11 @@ class BaseEngine:
             isinstance(expire_after, int | float) and expire_after > 0
         ):
             raise InvalidInput(f"expire_after must be seconds above 0, not {expire_after!r}")
-        self.model = self._load_model(model, model_options)
+        self.model = self._load_model(model, model_options, limit)
         self.store = store
         self._runtime = Runtime(
             self.model,
-            memory=limit or default_budget(self.model.cache_device),
+            memory=limit or default_budget(self.model.cache_device, self.model.cache_groups),
             host_memory=pinned,
             keep_turns=keep_turns,
             prefix_cache=prefix_cache,
@@ -65,7 +65,7 @@ class BaseEngine:
             expire_after=expire_after,
         )
 
-    def _load_model(self, model: Any, options: dict[str, Any]) -> Model:
+    def _load_model(self, model: Any, options: dict[str, Any], budget: int | None) -> Model:
         raise NotImplementedError
 
     def session(

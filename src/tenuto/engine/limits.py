@@ -1,10 +1,18 @@
 """How much memory this process can really have."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
-from tenuto.memory.devices import CPU, choose_device, free_bytes
+from tenuto.errors import InvalidInput
+from tenuto.memory.budget import format_size
+from tenuto.memory.devices import CPU, choose_device
+from tenuto.memory.layout import CacheGroup
+from tenuto.memory.slab import room_for_pages
+
+LARGEST_GPU_SHARE = 0.95
+"""Of its free memory, for pages. A step's activations need the rest."""
 
 # For cgroup v2 and v1: the folder under the mount, the limit, the use, and its droppable part.
 _CONTROLLERS = {
@@ -13,15 +21,26 @@ _CONTROLLERS = {
 }
 
 
-def default_budget(device: str = "cpu") -> int:
+def default_budget(device: str = "cpu", groups: Sequence[CacheGroup] = ()) -> int:
     """Half of what is free now, which leaves the rest for activations and other programs.
 
     Beside a pool on a GPU there are buffers on the host, so the budget has to fit both.
     """
     free = _free_on_host()
     if (chosen := choose_device(device)) != CPU:
-        free = min(free, free_bytes(chosen))
+        free = min(free, room_for_pages(groups, chosen))
     return free // 2
+
+
+def require_room(budget: int, device: str, groups: Sequence[CacheGroup]) -> None:
+    """A pool on a GPU takes its whole budget at once."""
+    if not groups or (chosen := choose_device(device)) == CPU:
+        return
+    if budget > (room := int(room_for_pages(groups, chosen) * LARGEST_GPU_SHARE)):
+        raise InvalidInput(
+            f"memory is {format_size(budget)}, but {chosen} has room for {format_size(room)} "
+            'beside the model; lower `memory`, or use device="cpu"'
+        )
 
 
 def default_host_memory(budget: int) -> int:

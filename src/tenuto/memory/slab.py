@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tenuto.memory.devices import upload
+from tenuto.memory.devices import free_bytes, upload
 from tenuto.memory.layout import PAGE_TOKENS, BaseArena, CacheGroup, Rows
 
 
@@ -113,10 +113,19 @@ class DeviceArena(BaseArena):
         return upload(values.astype(np.int64), self.slab.device)
 
 
+def room_for_pages(groups: Sequence[CacheGroup], gpu: torch.device) -> int:
+    """The budget whose slabs would take all that is free."""
+    return free_bytes(gpu) // max(len(set(_slot_shapes(groups))), 1)
+
+
+def _slot_shapes(groups: Sequence[CacheGroup]) -> list[tuple[int, int, torch.dtype]]:
+    return [(group.heads, group.head_dim, group.dtype) for group in groups]
+
+
 def device_arenas(
     groups: Sequence[CacheGroup], nbytes: int, device: torch.device
 ) -> tuple[DeviceArena, ...]:
-    shapes = [(group.heads, group.head_dim, group.dtype) for group in groups]
+    shapes = _slot_shapes(groups)
     slabs = {shape: Slab(*shape, nbytes, device) for shape in set(shapes)}
     return tuple(
         DeviceArena(group, nbytes // group.page_bytes, slabs[shape])
