@@ -18,8 +18,9 @@ setup: .venv/ready
 demo: setup
 	$(BIN)/tenuto demo
 
+# Most tests keep one core busy, and those about threads set their own number.
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

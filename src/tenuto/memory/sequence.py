@@ -60,7 +60,7 @@ class SequenceDescriptor:
 
     def reach(self, group: int) -> int | None:
         """The most tokens that this group's layers read, if there is a limit."""
-        return self.pool.groups[group].window or (self.window and self.window.total)
+        return self.pool.groups[group].window or (self.window.total if self.window else None)
 
     def first_page(self, group: int) -> int:
         """A page that is held, from `first_held` on, is at its number less this in the table."""

@@ -154,7 +154,7 @@ def _parse_format(response_format: object) -> dict[str, Any] | None:
 
 def _parse_adapter(adapter: object) -> str:
     if isinstance(adapter, os.PathLike):
-        return os.path.abspath(adapter)  # noqa: PTH100 (any kind of path, to text)
+        return str(os.path.abspath(adapter))  # noqa: PTH100 (any kind of path)
     _check("adapter", adapter, (str, bool, "a name or a folder"))
     return str(adapter)
 

@@ -22,6 +22,7 @@ class Album:
         self.count = 0
 
     def __call__(self, media: object, where: str) -> list[Part]:
+        source: object
         match media:
             case {"type": "image", "id": str(id)} if len(id) == 64 and id.isascii():
                 return [self._part(id)]
