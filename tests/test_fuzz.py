@@ -131,6 +131,21 @@ def test_a_snapshot_is_refused_or_can_be_used(name, outcomes, tmp_path):
         engine._runtime.pool.audit()
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_attention_state_that_is_not_numbers_fails_its_turn(tiny_model, tmp_path, temperature):
+    with tenuto.Engine(tiny_model, memory="8MiB", prefix_cache=False) as engine:
+        with engine.session() as session:
+            session.send("hi", max_tokens=2)
+            session.save(path := tmp_path / "snapshot")
+        parts = taken_apart(path)
+        for chunk in parts["chunks"].values():
+            if "keys" in chunk["tensors"]:
+                chunk["data"] = b"\xff" * len(chunk["data"])
+        path.write_bytes(put_together(parts))
+        with pytest.raises(tenuto.TenutoError, match="not finite"):
+            engine.load(path).send("more", max_tokens=2, temperature=temperature)
+
+
 DTYPES = ["<f2", ">f8", "<f16", "|b1", "<u8", "<U0", "<U3", "|S0", "|S999999", "<i0", "|O8", "<M8"]
 
 

@@ -1,5 +1,8 @@
 """A reply in the making: logits in, pieces of text out."""
 
+from math import isfinite
+
+from tenuto.errors import TenutoError
 from tenuto.identity import digest
 from tenuto.kernels.batch import Logits
 from tenuto.models.chat.grammar import Constraint
@@ -41,6 +44,11 @@ class Draft:
 
     def extend(self, logits: Logits) -> str | None:
         """Choose the next token, and give the text that it makes safe to show."""
+        if not isfinite(logits.log_total):
+            raise TenutoError(
+                "the model's scores are not finite; check its weights, its adapter and kv_dtype, "
+                "or rewind the session"
+            )
         constraint, reader = self._constraint, self._reader
         token = self._sampler.pick(logits, constraint.allowed() if constraint else None)
         self._tokens.append(token)
