@@ -21,6 +21,7 @@ from starlette.types import ASGIApp
 from tenuto.errors import TenutoError
 from tenuto.serve.cluster.door import Address, Door
 from tenuto.serve.cluster.front import Front
+from tenuto.serve.cluster.local import keep_replica_on_loopback
 from tenuto.serve.failures import Refusal
 from tenuto.serve.recipe import Recipe
 
@@ -44,7 +45,9 @@ class Replica:
         self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
         self._status = app.state.status
         self._status.ask_replicas = partial(self._ask_all, "answer")
-        self._door = Door(app, ray.util.get_node_ip_address())
+        self._door = Door(app, host := ray.util.get_node_ip_address())
+        if host == "127.0.0.1":
+            keep_replica_on_loopback()
 
     async def record_replica_metadata(self) -> dict[str, str]:
         return self._door.address._asdict()

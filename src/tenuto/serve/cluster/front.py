@@ -1,7 +1,7 @@
 """What clients talk to: finds each request's replica, and passes bytes to it and back.
 
-Ray chooses the replica and counts the request against it, but the bytes go over plain HTTP. That
-costs a streamed token a fraction of a Ray call, and a slow or departed client is felt as such.
+Ray chooses the replica and counts the request against it, but the bytes go over plain HTTP. So a
+streamed token needs no Ray message, and a slow or departed client is felt as such.
 """
 
 import asyncio

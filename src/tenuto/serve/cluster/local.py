@@ -51,6 +51,15 @@ def head_options() -> Iterator[dict[str, Any]]:
         yield {"resources": {"TPU": 0}, "object_store_memory": OBJECT_STORE_BYTES}
 
 
+def keep_replica_on_loopback() -> None:
+    """Ray has each replica open a gRPC port on every interface, even on a node of loopback."""
+    replica = import_extra("ray.serve._private.replica", "cluster")
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        vars(replica)["add_port_to_grpc_server"] = lambda server, address: add_port(
+            server, address.replace("[::]", "127.0.0.1")
+        )
+
+
 def new_folder() -> tempfile.TemporaryDirectory[str]:
     parent = None if len(tempfile.gettempdir()) <= MAX_FOLDER_LENGTH else "/tmp"
     return tempfile.TemporaryDirectory(prefix="tenuto-", dir=parent, ignore_cleanup_errors=True)
