@@ -170,6 +170,15 @@ def test_a_clip_gives_a_frame_a_second_and_a_retry_adds_none(model):
     assert model.encoded == 3
 
 
+def test_a_long_clip_is_refused_unread_and_a_damaged_frame_is_reported(model, caplog):
+    with tenuto.Engine(model) as engine:
+        chat = engine.session(window=128)
+        with pytest.raises(tenuto.InvalidInput, match="lasts 600 seconds"):
+            chat.observe(clip([0, 1, 599.9], codec="mjpeg"))
+        chat.observe(clip(range(4), codec="mjpeg", spoil=[1]))
+    assert model.encoded == 3 and "Skipped 1 damaged" in caplog.text
+
+
 def test_bad_media_is_refused_and_changes_nothing(model):
     remote = {"type": "image_url", "image_url": {"url": "photo.png"}}
     with tenuto.Engine(model) as engine:

@@ -1,5 +1,6 @@
 """Images on their way in: decoded, named by their content, and fitted to the vision tower."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 
@@ -11,6 +12,8 @@ from tenuto.models.chat.messages import Part
 
 MAX_IMAGES = 512
 """In one turn. Each takes most of a megabyte until it is encoded."""
+
+_log = logging.getLogger("tenuto.models")
 
 
 class Album:
@@ -59,6 +62,13 @@ class Album:
 def _pictures(source: object) -> Iterator[Pixels]:
     if isinstance(source, os.PathLike | bytes | bytearray | memoryview) and is_video(source):
         with Video(source) as video:
+            if (video.duration or 0) > MAX_IMAGES:
+                raise InvalidInput(
+                    f"{video.name} lasts {video.duration:.0f} seconds, and a turn takes up to "
+                    f"{MAX_IMAGES}; use `tenuto watch`, or observe its frames in several turns"
+                )
             yield from (frame.pixels for frame in video.frames(fps=1))
+        if video.skipped:
+            _log.warning("Skipped %d damaged frames of %s", video.skipped, video.name)
     else:
         yield read_image(source)
