@@ -4,6 +4,7 @@ import asyncio
 import copy
 import io
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -16,6 +17,7 @@ from tenuto.ops.stages import Stage
 from tenuto.state import Payload
 from tests.engine.support import assert_empty, bits, cold
 from tests.speech.support import as_part, noise
+from tests.tiny_models import CHATML, tiny_checkpoint
 from tests.video.tiny import tiny_smolvlm
 
 
@@ -148,6 +150,16 @@ def test_an_answer_with_nothing_to_say_has_no_samples(engine):
     assert engine.session().send("Hi", **saying("*** ...")).audio.seconds == 0
 
 
+def test_reasoning_that_the_template_opens_is_not_spoken(voice, tmp_path):
+    template = CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}"
+    (tiny_checkpoint(tmp_path, "llama") / "chat_template.jinja").write_text(template)
+    with tenuto.Engine(SpeechModel(load_model(tmp_path), None, voice)) as engine:
+        bias = {engine.model.tokenizer.encode("a")[0]: 100}
+        reply = engine.session().send("Hi", logit_bias=bias, max_tokens=3)
+        assert (reply.text, reply.audio.seconds) == ("aaa", 0)
+        assert engine.session().send("Hi", **saying("Hi")).audio.seconds > 0
+
+
 @pytest.mark.parametrize(
     ("handed_on", "error"),
     [
@@ -269,6 +281,26 @@ def test_a_spoken_question_about_a_picture(toy_whisper, tmp_path):
         reply = chat.send([picture.getvalue(), noise(0)], max_tokens=1)
         *images, text = chat.messages[0]["content"]
     assert [each["type"] for each in images] == ["image"] * 2 and text["text"] == reply.transcript
+
+
+def test_a_film_with_sound_is_seen_by_a_model_that_can_and_heard_by_others(
+    tiny_model, toy_whisper, tmp_path
+):
+    film = io.BytesIO()
+    with av.open(film, "w", "matroska") as container:
+        pictures = container.add_stream("mpeg4", rate=1, width=16, height=16)
+        sound = container.add_stream("pcm_s16le", rate=16_000, layout="mono")
+        samples = av.AudioFrame.from_ndarray(noise(0).samples[None], "flt", "mono")
+        samples.sample_rate, samples.pts = 16_000, 0
+        frame = av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))
+        frame.pts = 0
+        for stream, content in ((pictures, frame), (sound, samples)):
+            container.mux([*stream.encode(content), *stream.encode()])
+    for chat_model, sees in ((load_model(tiny_smolvlm(tmp_path)), True), (tiny_model, False)):
+        with tenuto.Engine(SpeechModel(chat_model, toy_whisper, None)) as engine:
+            chat = engine.session()
+            reply = chat.send([film.getvalue(), "What?"], max_tokens=1)
+            assert isinstance(chat.messages[0]["content"], list) == sees != bool(reply.transcript)
 
 
 def test_either_stage_may_be_left_out(tiny_model, toy_whisper, voice):

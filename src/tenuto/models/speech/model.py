@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.identity import digest
 from tenuto.models.chat.conversation import TYPICAL_REPLY_TOKENS, ChatState, Conversation, Request
+from tenuto.models.chat.messages import refuse_media
+from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.hub import find_folder
 from tenuto.models.speech.question import Question, Recording, fill_in
 from tenuto.models.speech.reply import SpokenReply, Transcript
+from tenuto.models.speech.sentences import END_THINK, THINK, Sentences
 from tenuto.models.speech.speaker import Speaker
 from tenuto.models.speech.voice import Voice
 from tenuto.ops.model import Aside, Model, Turn
@@ -50,6 +53,7 @@ class SpeechModel(Model):
         # A client with no session sends its earlier recordings again in every request.
         self._transcripts: OrderedDict[bytes, str] = OrderedDict()
         self._transcripts_lock = threading.Lock()
+        self._begins_thinking = _opens_reasoning(chat.tokenizer)
 
     def __getattr__(self, name: str) -> Any:
         """The chat's verbs are this model's too."""
@@ -74,7 +78,8 @@ class SpeechModel(Model):
             raise InvalidInput(f"speak must be True or False, not {speak!r:.80}")
         if speak and not self.speaks:
             raise InvalidInput("this engine has no voice; start it with voice= a Piper voice")
-        question = Question(content, options.pop("messages", None), listens=self.listens)
+        messages, sees = options.pop("messages", None), self.chat.reader() is not refuse_media
+        question = Question(content, messages, listens=self.listens, sees=sees)
         request = self.chat.prepare(question.content, messages=question.messages, **options)
         return SpokenRequest(request, question.spoken, self.speaks and speak is not False)
 
@@ -90,7 +95,9 @@ class SpeechModel(Model):
         extra = {"voice.repeatable": options.temperature == 0 or options.seed is not None}
         slot = self.buffer.add(uuid.uuid4().hex, extra=extra, budget=scope.pool.budget)
         with Relay(self.buffer, slot) as relay:
-            speaker = Speaker(self.voice if request.speak else None, relay)
+            # A format's grammar leaves a reply no way to close what its prompt has opened.
+            sentences = Sentences(self._begins_thinking and options.response_format is None)
+            speaker = Speaker(self.voice if request.speak else None, relay, sentences)
             transcript, asked = None, request.chat
             if request.spoken:
                 transcript, asked = yield from self._listen(relay, request, scope.namespace)
@@ -130,6 +137,12 @@ class SpeechModel(Model):
             if len(self._transcripts) > KEPT_TRANSCRIPTS:
                 self._transcripts.popitem(last=False)
         return text
+
+
+def _opens_reasoning(tokenizer: ChatTokenizer) -> bool:
+    """Whether the template begins each reply with a tag whose end will show in the text."""
+    prompt = tokenizer.render([{"role": "user", "content": "?"}])
+    return prompt.rstrip().endswith(THINK) and bool(tokenizer.decode(tokenizer.encode(END_THINK)))
 
 
 def load(load_chat: Callable[[], Model], *, listen: Any, voice: Any) -> SpeechModel:

@@ -12,6 +12,7 @@ import numpy as np
 from tenuto.errors import InvalidInput
 from tenuto.identity import digest
 from tenuto.media.audio import RATE, Audio, NotSound, read_audio
+from tenuto.media.video import is_video
 from tenuto.models.chat.messages import Message
 
 WINDOW = 30 * RATE
@@ -33,8 +34,8 @@ class Recording(NamedTuple):
 class Question:
     """What was sent, with a mark for each recording, so that the chat model can check it now."""
 
-    def __init__(self, content: Any, messages: Any, *, listens: bool) -> None:
-        self._listens = listens
+    def __init__(self, content: Any, messages: Any, *, listens: bool, sees: bool) -> None:
+        self._listens, self._sees = listens, sees
         self._seconds = 0.0
         self.spoken: list[list[Recording]] = []
         """The recordings of each message that has any."""
@@ -64,6 +65,8 @@ class Question:
         if getattr(part, "ndim", None) == 1:
             raise InvalidInput("samples need their rate: send (samples, rate)")
         if self._listens and isinstance(part, os.PathLike | bytes | bytearray):
+            if self._sees and is_video(part):
+                return None
             with suppress(NotSound):  # A picture is for the chat model to take or refuse.
                 return self._read(part)
         return None

@@ -12,9 +12,8 @@ from tenuto.ops.work import Work
 
 
 class Speaker:
-    def __init__(self, voice: Voice | None, relay: Relay) -> None:
-        self._voice, self._relay = voice, relay
-        self._sentences = Sentences()
+    def __init__(self, voice: Voice | None, relay: Relay, sentences: Sentences) -> None:
+        self._voice, self._relay, self._sentences = voice, relay, sentences
         self._shown: list[type] = []
         """The kind of each output, to tell how much text and sound a reader who stops has had."""
         self._heard: Counter[type] | None = None
