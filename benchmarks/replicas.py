@@ -13,7 +13,7 @@ import random
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -47,11 +47,12 @@ async def crowd(url, seed, chats=CHATS):
 def processor_seconds(pid):
     """Of a command and all that it started, by what each process is for."""
     top, seconds = psutil.Process(pid), Counter()
-    roles = {"#Replica#": "replicas", "#Front#": "front", "ProxyActor": "Ray's proxy"}
+    roles = {":Replica": "replicas", ":Front": "front", "ProxyActor": "Ray's proxy"}
     for each in (top, *top.children(recursive=True)):
-        title = " ".join(each.cmdline())
-        role = next((roles[mark] for mark in roles if mark in title), "the rest of Ray")
-        seconds["command" if each is top else role] += sum(each.cpu_times()[:2])
+        with suppress(psutil.NoSuchProcess):  # Ray ends idle workers.
+            title = " ".join(each.cmdline())
+            role = next((roles[mark] for mark in roles if mark in title), "the rest of Ray")
+            seconds["command" if each is top else role] += sum(each.cpu_times()[:2])
     return seconds
 
 
@@ -121,7 +122,7 @@ def move(options, store):
 
         # One of these two is on the replica that dies, and waits until Ray has seen that.
         family = psutil.Process(process.pid).children(recursive=True)
-        next(each for each in family if "#Replica#" in " ".join(each.cmdline())).kill()
+        next(each for each in family if ":Replica" in " ".join(each.cmdline())).kill()
         pauses["after its replica was killed"] = [max(turn(id), turn(twin))]
     print("first token of a turn in a chat of 2,048 tokens:")
     for name, each in pauses.items():
