@@ -33,6 +33,7 @@ CLOSE_SECONDS = 30
 UNLIMITED = 100_000
 """Ray would queue requests past its limit, where the app answers 429 past its own."""
 
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 
 
@@ -101,10 +102,13 @@ def _within_its_share(recipe: Recipe) -> Recipe:
         return recipe
     node = next(each for each in ray.nodes() if each["NodeID"] == here.get_node_id())
     memory = int(default_budget() * cores / max(node["Resources"].get("CPU", 0), cores))
-    return replace(recipe, engine={"memory": memory, **recipe.engine})
+    engine = {"memory": memory, "device": "auto", **recipe.engine}
+    if engine["device"] == "auto":  # Ray does not hide the GPUs that it has not assigned.
+        engine["device"] = "cpu"
+    return replace(recipe, engine=engine)
 
 
-def front_of(recipe: Recipe, replicas: DeploymentHandle) -> Front:
+def front_of(recipe: Recipe, replicas: DeploymentHandle[Any]) -> Front:
     @asynccontextmanager
     async def reserve(key: str) -> AsyncIterator[Address]:
         stack = AsyncExitStack()
@@ -125,7 +129,7 @@ def front_of(recipe: Recipe, replicas: DeploymentHandle) -> Front:
 
 
 class Ingress:
-    def __init__(self, recipe: Recipe, replicas: DeploymentHandle) -> None:
+    def __init__(self, recipe: Recipe, replicas: DeploymentHandle[Any]) -> None:
         self._front = front_of(recipe, replicas)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -136,16 +140,16 @@ class Ingress:
 
 
 def replicas_of(recipe: Recipe, cores: int = 1, **options: Any) -> serve.Application:
-    router = RequestRouterConfig(
-        request_router_class="ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
+    routing: dict[str, Any] = {
+        "request_router_class": _ROUTER,
         # With fallbacks, a session would move whenever its replica took 0.1 s over a probe.
-        request_router_kwargs={"num_fallback_replicas": 0, "num_virtual_nodes": 500},
-    )
+        "request_router_kwargs": {"num_fallback_replicas": 0, "num_virtual_nodes": 500},
+    }
     gpus = int(str(recipe.engine.get("device")).startswith("cuda"))
     deployment = serve.deployment(
         Replica,
         ray_actor_options={"num_cpus": cores, "num_gpus": gpus},
-        request_router_config=router,
+        request_router_config=RequestRouterConfig(**routing),
         max_ongoing_requests=UNLIMITED,
         health_check_period_s=1,  # A dead replica's sessions wait until Ray has seen it.
         graceful_shutdown_wait_loop_s=0.2,
@@ -165,13 +169,14 @@ def behind_proxy(recipe: Recipe) -> serve.Application:
         graceful_shutdown_timeout_s=recipe.drain,
         logging_config=_QUIET,
     )
-    return deployment.bind(recipe, replicas_of(recipe))
+    application: serve.Application = deployment.bind(recipe, replicas_of(recipe))
+    return application
 
 
 @contextmanager
 def deployed(
     application: serve.Application, name: str, *, is_shared: bool
-) -> Iterator[DeploymentHandle]:
+) -> Iterator[DeploymentHandle[Any]]:
     """Runs the application, with no route through Ray's proxies, until the block ends."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     was_running = "SERVE_CONTROLLER_ACTOR" in {
