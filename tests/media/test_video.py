@@ -111,6 +111,10 @@ def test_only_a_string_may_open_other_files(tmp_path, monkeypatch):
             Video(source)
 
 
+def test_a_tile_of_a_heic_photo_is_not_taken_for_a_video():
+    assert not is_video(clip([0], options={"brand": "heic"}))
+
+
 def test_what_is_not_video_is_told_apart(tmp_path):
     sound, still = io.BytesIO(), io.BytesIO()
     with av.open(sound, "w", "mp4") as container:

@@ -161,3 +161,9 @@ def test_saving_goes_by_the_suffix(tmp_path):
     for path in (tmp_path / "answer.txt", tmp_path / "absent" / "answer.wav"):
         with pytest.raises(InvalidInput):
             audio.save(path)
+
+
+def test_mp3_files_that_are_padded_or_joined_are_read_whole():
+    mp3 = Audio(np.full(16_000, 0.1, np.float32), 16_000).encode("mp3")
+    assert read_audio(mp3 + bytes(3000)).seconds == pytest.approx(1, abs=0.1)
+    assert read_audio(mp3 + mp3).seconds == pytest.approx(2, abs=0.2)

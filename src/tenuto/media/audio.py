@@ -7,6 +7,7 @@ import itertools
 import os
 import reprlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
 from pathlib import Path
@@ -134,7 +135,7 @@ def _from_file(file: BinaryIO, name: str) -> Audio:
             stream = container.streams.best("audio") or container.streams.audio[0]
             stated = float((stream.duration or 0) * stream.time_base) if has_length else 0
             _check_size(name, stated, 1)
-            audio = _mix_down(container.decode(stream), name)
+            audio = _mix_down(_decoded(container, stream), name)
     except (av.FFmpegError, OSError, ValueError) as error:
         if isinstance(error, InvalidInput):
             raise
@@ -145,6 +146,14 @@ def _from_file(file: BinaryIO, name: str) -> Audio:
     if audio.seconds < stated - 0.25:  # A stated length may include the encoder's padding.
         raise truncated
     return audio
+
+
+def _decoded(container: Any, stream: Any) -> Iterator[Any]:
+    """An MP3 may have tags or padding between its frames, which FFmpeg tries to decode."""
+    forgiven = (_av().InvalidDataError,) if container.format.name == "mp3" else ()
+    for packet in container.demux(stream):
+        with suppress(*forgiven):
+            yield from packet.decode()
 
 
 def _mix_down(frames: Iterable[Any], name: str) -> Audio:

@@ -1,6 +1,7 @@
 """Tells a sound file that was cut short, which FFmpeg would decode without complaint."""
 
 import io
+import re
 import struct
 from typing import BinaryIO
 
@@ -10,6 +11,8 @@ from tenuto.media.files import declared_size
 _UNKNOWN_SIZE = 0x7FFF_0000
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _MOST_CHUNKS = 100
+# In an MP3's first frame: a tag, flags, and the counts of its frames and of its bytes.
+_XING = re.compile(rb"^\xff.*(?:Xing|Info).{8}(.{4})", re.DOTALL)
 
 
 def ends_early(file: BinaryIO) -> bool:
@@ -32,8 +35,10 @@ def states_its_length(file: BinaryIO) -> bool:
     start = 0
     if head.startswith(b"ID3"):  # The tag's size has seven bits to a byte.
         start = 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
-    frame = _read(file, start, 48)
-    return frame.startswith(b"\xff") and any(tag in frame for tag in (b"Xing", b"Info", b"VBRI"))
+    frame = _read(file, start, 56)
+    if counts := _XING.search(frame):  # FFmpeg doubts this header if more bytes follow, as tags do.
+        return file.seek(0, io.SEEK_END) - start <= int.from_bytes(counts[1])
+    return frame.startswith(b"\xff") and b"VBRI" in frame
 
 
 def _wav_ends_early(file: BinaryIO, size: int) -> bool:

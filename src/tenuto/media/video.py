@@ -24,6 +24,8 @@ TIMEOUT_SECONDS = 30.0
 _ROUNDING_SECONDS = 1e-3
 # Going by a name such as notes.txt, FFmpeg would draw any file as a terminal's screen.
 _TEXT_ART = ("tty", "bin", "xbin", "adf", "idf")
+# FFmpeg gives each tile of a phone's HEIC photo as a video of its own.
+_PHOTO_BRANDS = ("heic", "heix", "mif1")
 
 
 class Frame(NamedTuple):
@@ -167,7 +169,9 @@ def _cause(error: Exception) -> str:
 
 def _picture_stream(container: InputContainer) -> VideoStream | None:
     """An album's cover is a video stream too."""
-    streams = () if container.format.name in _TEXT_ART else container.streams.video
+    if container.format.name in _TEXT_ART or container.metadata.get("major_brand") in _PHOTO_BRANDS:
+        return None
+    streams = container.streams.video
     return next((s for s in streams if not s.disposition & type(s.disposition).attached_pic), None)
 
 
