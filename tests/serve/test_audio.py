@@ -65,7 +65,8 @@ def test_streamed_audio_comes_by_sentence_and_adds_up_to_the_whole(speaking, que
     deltas = [chunk["choices"][0]["delta"].get("audio", {}) for chunk in chunks]
     sounds = [base64.b64decode(delta["data"]) for delta in deltas if delta.get("data")]
     assert len(sounds) == 2
-    assert sum(map(len, sounds)) == pytest.approx(len(base64.b64decode(whole.data)), abs=8)
+    assert sum(map(len, sounds)) == pytest.approx(len(base64.b64decode(whole.data)), abs=16)
+    assert base64.b64decode(final.message.audio.data, validate=True) == b"".join(sounds)
 
 
 def test_a_session_hears_and_speaks(speaking, question):

@@ -24,7 +24,11 @@ class AudioOptions(Body):
             raise invalid("streamed audio has no file around it; use the format pcm16", "audio")
 
     async def encode(self, audio: Audio) -> str:
-        return base64.b64encode(await asyncio.to_thread(audio.encode, self.format)).decode()
+        data = await asyncio.to_thread(audio.encode, self.format)
+        if self.format == "pcm16":
+            # Clients join a stream's pieces before they decode them, so none may end in "=".
+            data += bytes(-len(data) % 6)
+        return base64.b64encode(data).decode()
 
 
 def reference_to(text: str) -> dict[str, Any]:
