@@ -9,6 +9,7 @@ import tenuto
 from tenuto.errors import CorruptSnapshot
 from tenuto.ops import Model
 from tenuto.state import CacheGroup, PagedKV, State
+from tests.store.support import watch
 
 # Two groups whose pages have one size, and enough of them for two threads.
 GROUP = CacheGroup(1, 8, 64)
@@ -40,6 +41,27 @@ def test_every_row_comes_back_in_a_budget_with_no_page_to_spare(stored):
     with tenuto.Engine(Rows(), store=stored, memory=42 * GROUP.page_bytes) as engine:
         assert torch.equal(engine.session("a").send(), ROWS)
         assert threading.active_count() == threads
+
+
+def test_a_thread_that_outlives_the_main_one_still_wakes_a_session(stored, monkeypatch):
+    with tenuto.Engine(Rows(), store=stored) as engine:
+        monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+        assert torch.equal(engine.session("a").send(), ROWS)
+
+
+@pytest.mark.parametrize("read", ["fill", "stream"])
+def test_the_health_check_would_see_the_read_hang(stored, read):
+    waited = []
+
+    def note(name, _, call):
+        if name == read:
+            waited.append(store.waits.longest)
+        return call()
+
+    with tenuto.Engine(Rows(), store=stored) as engine:
+        store = watch(engine._runtime.storage.open(), note)
+        engine.session("a").send()
+    assert waited and all(waited)
 
 
 DAMAGE = {

@@ -168,7 +168,7 @@ class Residency:
             checkpoint.record, PagedKV.kind, self._pinned.recall
         )
         with self.reading(history):
-            return self.loader.load(checkpoint.record, self.store.get_all, self.store.backend.fill)
+            return self.loader.load(checkpoint.record, self.store.get_all, self.store.fill)
 
     def load_object(self, history: History, name: str) -> Value | None:
         """For a view, which is the caller's memory: reading a session should not spill another."""

@@ -170,7 +170,10 @@ class Folder:
         # In halves, so that the threads do not fault in the same huge pages.
         half = len(refs) // 2
         with ThreadPoolExecutor(1) as helper:
-            later = helper.submit(fill_each, refs[half:])
+            try:
+                later = helper.submit(fill_each, refs[half:])
+            except RuntimeError:  # The main thread has ended, or the system has no more threads.
+                return fill_each(refs)
             return fill_each(refs[:half]) + later.result()
 
     def _fill_one(self, ref: ChunkRef, target: Target) -> bool:

@@ -4,7 +4,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from tenuto.store.directory import Directory
 from tenuto.store.folder import Folder
 from tenuto.store.head import Head, Listing, head_key, read_chunk, read_head, version_in
 from tenuto.store.prefixes import PrefixTier
-from tenuto.store.records import ChunkRef
+from tenuto.store.records import ChunkRef, Target
 from tenuto.store.waits import Waits
 from tenuto.store.writer import SessionWriter, changed
 
@@ -111,7 +111,13 @@ class Store:
 
     def get_all(self, refs: Sequence[ChunkRef]) -> Iterator[bytes]:
         """The same for many, faster, and with little in memory at once."""
-        return self.backend.stream(self.get, refs)
+        with self.waits.one():  # A folder looks at the files at once, to read ahead.
+            return self.backend.stream(self.get, refs)
+
+    def fill(self, targets: Mapping[ChunkRef, Target]) -> list[ChunkRef]:
+        """Read chunks straight into memory, if that can be done. Returns those found whole."""
+        with self.waits.one():
+            return self.backend.fill(targets)
 
     def delete(self, tenant: str, id: str, head: Head | None = None) -> None:
         """Delete a session, even a damaged one; or, given `head`, only that version of it."""
