@@ -1,3 +1,5 @@
+import asyncio
+import gc
 import socket
 from contextlib import ExitStack
 
@@ -7,6 +9,8 @@ from typer.testing import CliRunner
 from tenuto import InvalidInput
 from tenuto.cli import app as command
 from tenuto.serve.cluster import app, homes
+from tenuto.serve.recipe import Recipe
+from tests.tiny_models import tiny_llama
 
 
 @pytest.mark.parametrize(
@@ -47,6 +51,15 @@ def test_a_cluster_that_does_not_answer_is_reported_at_once():
 def test_the_application_refuses_the_same(args, reason):
     with pytest.raises(InvalidInput, match=reason):
         app(args)
+
+
+def test_a_replica_reports_a_bad_option_from_within_its_loop(tmp_path, request):
+    async def start():
+        Recipe(str(tiny_llama(tmp_path)), {}, {"max_queue": 0}).make()
+
+    request.addfinalizer(gc.enable)
+    with pytest.raises(InvalidInput, match="max_queue"):
+        asyncio.run(start())
 
 
 def test_a_crowd_on_one_prefix_spreads_but_a_session_never_does():

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,7 +51,8 @@ class Recipe:
             )
             app = create_app(engine, **{**self.app, "name": name})
         except BaseException:
-            asyncio.run(engine.close())
+            with ThreadPoolExecutor(1) as elsewhere:  # A replica's own thread is running a loop.
+                elsewhere.submit(asyncio.run, engine.close()).result()
             raise
         gc.freeze()  # Nor should later collections pause every reply to look through them.
         gc.enable()
