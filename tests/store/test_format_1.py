@@ -16,6 +16,9 @@ from safetensors.torch import load as load_safetensors
 
 import tenuto
 from tenuto.identity import digest
+from tenuto.models.chat.messages import parse_messages
+from tenuto.models.chat.options import Options
+from tenuto.models.chat.receipts import Receipt
 from tenuto.state import CacheGroup, FixedState, LatentBuffer, PagedKV, PagePool, State
 from tenuto.store import Store, inspection, open_snapshot
 from tests.store.chats import TEXTS
@@ -89,6 +92,13 @@ def test_a_stored_chat_goes_on_without_recomputing(source, tmp_path):
         assert reply.logprobs == pytest.approx(expected["logprobs"], abs=0.02)
         chat.rewind(to=1)
         assert chat.messages == expected["messages"][:3]
+
+
+def test_a_retry_still_matches_its_stored_receipt():
+    """A new option must not change the digest of a request that leaves it out."""
+    messages = parse_messages([{"role": "user", "content": "Hi"}])
+    receipt = Receipt.of(messages, Options.parse({"idempotency_key": "k"}, 100))
+    assert receipt.request == "9a8cb110d72c1c9f5918c5dc05010563fc4ce42e890f7fe461826cd42a065bb2"
 
 
 def write_files(folder):
