@@ -20,7 +20,8 @@ demo: setup
 
 # Most tests keep one core busy, and those about threads set their own number.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder --durations 15
 
 lint: setup
 	$(BIN)/ruff check .

@@ -48,6 +48,7 @@ def test_a_cpu_with_no_extensions_is_correct(folders):
 
 
 COMPILE_FOR_ARM = """
+import gc; gc.disable()
 import sys
 from llvmlite import binding, ir
 from tenuto.kernels.cpu import compiler
@@ -78,6 +79,7 @@ def test_the_tiles_compile_for_arm(feature, instruction):
 
 
 PACK = """
+import gc; gc.disable()
 import torch
 from tenuto.kernels.cpu.packing import Packer
 
@@ -94,7 +96,8 @@ def test_a_read_only_install_compiles_once_and_again_when_any_kernel_file_change
 
     def compiles(home):
         places = {"HOME": str(home), "XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": ""}
-        return "Compiling" in python("-c", PACK, PYTHONPATH=str(package.parent), **places).stderr
+        done = python("-c", PACK, PYTHONPATH=str(package.parent), NUMBA_OPT="0", **places)
+        return "Compiling" in done.stderr
 
     assert compiles(tmp_path)
     assert not compiles(tmp_path)

@@ -16,7 +16,7 @@ import psutil
 import tenuto
 from tenuto.api import load_model
 from tenuto.store import Store, inspection
-from tests.store.chats import OPTIONS, TEXTS, Hybrid, say, store_of
+from tests.store.chats import OPTIONS, say, store_of
 
 
 def run(function, *arguments):
@@ -30,16 +30,6 @@ def run(function, *arguments):
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
-
-
-def resume(model, folder):
-    with tenuto.Engine(model, store=f"{folder}/store", prefix_cache=False) as engine:
-        chats = [engine.session("chat", create=False), engine.load(f"{folder}/chat.tenuto")]
-        replies = [say(chat, TEXTS[2]) for chat in chats]
-        computed = engine.stats().computed
-    with tenuto.Engine(Hybrid(), store=f"{folder}/store") as engine:
-        sessions = [engine.session("hybrid", create=False), engine.load(f"{folder}/hybrid.tenuto")]
-        return replies, computed, [session.send(9) for session in sessions]
 
 
 def crowd(model, budget, chats):

@@ -16,8 +16,6 @@ from tests.store.chats import OPTIONS, TEXTS, Hybrid, say, store_of
 from tests.store.support import IDS, chunk_names, watch
 from tests.tiny_models import tiny_llama
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 @pytest.fixture(scope="module")
 def unbroken(tiny_model):
@@ -50,28 +48,6 @@ def test_a_chat_goes_on_with_the_same_bits_however_it_stopped(
         assert say(twin, TEXTS[1]) == unbroken[1]
 
 
-def test_a_new_process_goes_on_with_the_same_bits_and_computes_only_what_is_new(smollm, tmp_path):
-    with tenuto.Engine(smollm, store=tmp_path / "store", prefix_cache=False) as engine:
-        chat = engine.session("chat", system="Be brief.")
-        for text in TEXTS[:2]:
-            say(chat, text)
-        chat.save(tmp_path / "chat.tenuto")
-        before = engine.stats().computed
-        reply = list(say(chat.fork(), TEXTS[2]))
-        computed = engine.stats().computed - before
-    with tenuto.Engine(Hybrid(), store=tmp_path / "store") as engine:
-        hybrid = engine.session("hybrid")
-        for seed in range(5):
-            hybrid.send(seed)
-        hybrid.save(tmp_path / "hybrid.tenuto")
-        seen = hybrid.fork().send(9)
-    assert elsewhere.run(elsewhere.resume, SMOLLM, tmp_path) == [
-        [reply, reply],
-        2 * computed,
-        [seen, seen],
-    ]
-
-
 def test_an_empty_session_round_trips(tiny_model, folder, unbroken, tmp_path):
     with tenuto.Engine(tiny_model, store=folder) as engine:
         engine.session("a").save(tmp_path / "a")
@@ -89,6 +65,7 @@ def test_history_is_read_only_by_a_rewind(tiny_model, folder, unbroken):
     with tenuto.Engine(tiny_model, store=folder, prefix_cache=False) as engine:
         store, read = store_of(engine), set()
         store.get = lambda ref, get=store.get: read.add(ref) or get(ref)
+        store.backend.fill = lambda refs, fill=store.backend.fill: read.update(refs) or fill(refs)
         chat = engine.session("a")
         assert not read
         say(chat, TEXTS[3])

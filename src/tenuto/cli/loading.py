@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tenuto.cli.terminal import note
 from tenuto.errors import InvalidInput
+from tenuto.startup import uncollected
 
 if TYPE_CHECKING:
     from tenuto.api import Engine
@@ -18,6 +19,7 @@ class _Notes(logging.Handler):
 _NOTES = _Notes()
 
 
+@uncollected()
 def open_chat_engine(model: str, **options: Any) -> "Engine":
     """Options that are None keep the engine's defaults."""
     note(f"Loading {model}")

@@ -153,13 +153,14 @@ class Session:
         method = None if name.startswith("_") else getattr(self._runtime.model, name, None)
         if method is None or not getattr(method, "is_verb", False):
             raise AttributeError(f"a session of this model has no {name!r}")
-        prepare = getattr(self._runtime.model, f"prepare_{name}", None)
+        prepare = getattr(method, "prepare", None)
 
         def make_turn(*arguments: Any, **options: Any) -> Transaction:
             growth = 0
             if prepare:
-                arguments, options = (prepare(*arguments, **options),), {}
-                growth = prepare.__self__.turn_bytes(*arguments)  # A wrapper may lend the verb.
+                owner = method.__self__  # A model may lend the verbs of one that it wraps.
+                arguments, options = (prepare(owner, *arguments, **options),), {}
+                growth = owner.turn_bytes(*arguments)
             return self._transaction(lambda s: method(s, *arguments, **options), growth, False)
 
         return make_turn

@@ -82,6 +82,16 @@ def verb(method: Method) -> Method:
     return method
 
 
+def prepared_by(prepare: Callable[..., Any]) -> Callable[[Method], Method]:
+    """Give a verb a `prepare` of its own. `turn_bytes` and the verb get what that returns."""
+
+    def mark(method: Method) -> Method:
+        method.prepare = prepare  # type: ignore[attr-defined]
+        return method
+
+    return mark
+
+
 def refuse_unknown(what: str, given: Iterable[str], known: Iterable[str]) -> None:
     known = sorted(known)
     if unknown := sorted(set(given).difference(known)):

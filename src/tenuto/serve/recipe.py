@@ -1,7 +1,6 @@
 """All that a server is made from, as plain data, so that any process can make it."""
 
 import asyncio
-import gc
 import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tenuto.serve.access import Access
+from tenuto.startup import uncollected
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -37,9 +37,9 @@ class Recipe:
         log.setLevel(logging.DEBUG if self.verbose else logging.INFO)
         return log
 
+    @uncollected()
     def make(self) -> tuple["AsyncEngine", "FastAPI"]:
         """Load the model. The caller closes the engine."""
-        gc.disable()  # Starting makes a million objects that last, and next to no garbage.
         from tenuto.api import AsyncEngine
         from tenuto.serve import create_app
 
@@ -54,6 +54,4 @@ class Recipe:
             with ThreadPoolExecutor(1) as elsewhere:  # A replica's own thread is running a loop.
                 elsewhere.submit(asyncio.run, engine.close()).result()
             raise
-        gc.freeze()  # Nor should later collections pause every reply to look through them.
-        gc.enable()
         return engine, app

@@ -18,6 +18,9 @@ from tenuto.ops.model import Turn
 from tenuto.state import PagedKV, PagePool
 from tenuto.state.base import StateObject
 
+# With no cache at all, a turn still adds its messages and writes the chat's tokens anew.
+LEAST_TURN_BYTES = 16 * 1024
+
 
 class AttentionModel(ChatModel):
     """All of its cache is pages, so it is a chat like the fused ones, but for `window=`."""
@@ -58,7 +61,8 @@ class RecurrentModel(Conversation):
     def cache_bytes(self, tokens: int) -> int:
         rows = (pages_for(tokens) + 1) * sum(group.page_bytes for group in self.cache_groups)
         # The anchor, a recent checkpoint, and the state before and after a step.
-        return rows + (4 * self.decoder.carrying.nbytes if self.decoder.carrying else 0)
+        carried = 4 * self.decoder.carrying.nbytes if self.decoder.carrying else 0
+        return max(rows + carried, LEAST_TURN_BYTES)
 
     def score(self, state: Any, prompt: Prompt) -> Scoring:
         if self.decoder.carrying:

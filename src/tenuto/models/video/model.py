@@ -23,7 +23,7 @@ from tenuto.models.video.recall import KEY_LENGTH, Recall
 from tenuto.models.video.tokenizer import VideoTokenizer, image_tokens
 from tenuto.models.video.tower import Tower
 from tenuto.ops.forward import Embed
-from tenuto.ops.model import Turn, refuse_unknown, verb
+from tenuto.ops.model import Turn, prepared_by, refuse_unknown, verb
 from tenuto.ops.reply import Reply, Usage
 from tenuto.ops.work import Call
 from tenuto.state import LatentBuffer, PagePool, RetrievalStore
@@ -82,7 +82,7 @@ class VideoChat(ChatModel):
         rows = count * self.tower.tokens * self.tower.hidden * 4
         return super().turn_bytes(request) + (count and rows + self.cache_bytes(tokens))
 
-    def prepare_observe(self, media: Any, /, **options: Any) -> Request:
+    def _prepare_frames(self, media: Any, /, **options: Any) -> Request:
         refuse_unknown("option", options, ("idempotency_key", "cache_salt"))
         parsed, album = Options.parse(options, self.vocab_size), self.reader()
         content = parse_content(media, "media", album)
@@ -94,6 +94,7 @@ class VideoChat(ChatModel):
         return Request([{"role": "user", "content": content}], parsed, receipt, media=album)
 
     @verb
+    @prepared_by(_prepare_frames)
     def observe(self, state: Any, request: Request, /, **_: Any) -> Turn[Usage]:
         options, receipt = request.options, request.receipt
         if receipt and (reply := receipt.find(state.receipts)):
