@@ -37,7 +37,7 @@ QUESTIONS = [
     "What colour is the table?",
     "Is anything moving?",
 ]
-ANSWER_TOKENS, WINDOWS = 16, 10
+ANSWER_TOKENS, WINDOWS, PAIRS = 16, 10, 7
 
 
 def timed(call, *arguments, **options):
@@ -176,10 +176,19 @@ def stream(engine, clip, window):
                 row.append((seconds, session.nbytes, psutil.Process().memory_info().rss))
             pace, held, process = summary(row)
             print(f"{number:8}{len(row):8}{pace:11.2f}{held:13.1f}{process:13.0f}", flush=True)
+            if number == 2:
+                young = session.fork()
+        # The machine's speed drifts over the minutes above, so two ages take frames in turn.
+        ratios = [
+            timed(session.observe, next(frames).pixels)[0]
+            / timed(young.observe, next(frames).pixels)[0]
+            for _ in range(PAIRS)
+        ]
+    print(f"Time a frame after window {WINDOWS}, over that after window 2: {median(ratios):.2f}x")
     for earlier in (2, 7):
         pairs = zip(summary(rows[earlier - 1]), summary(rows[-1]), strict=True)
-        pace, held, process = (f"{late / early:.2f}x" for early, late in pairs)
-        print(f"Window {WINDOWS} over {earlier}: time {pace}, session {held}, process {process}")
+        _, held, process = (f"{late / early:.2f}x" for early, late in pairs)
+        print(f"Memory in window {WINDOWS} over {earlier}: session {held}, process {process}")
 
 
 def summary(row):
