@@ -96,7 +96,7 @@ def test_a_read_only_install_compiles_once_and_again_when_any_kernel_file_change
 
     def compiles(home):
         places = {"HOME": str(home), "XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": ""}
-        done = python("-c", PACK, PYTHONPATH=str(package.parent), NUMBA_OPT="0", **places)
+        done = python("-c", PACK, PYTHONPATH=str(package.parent), **places)
         return "Compiling" in done.stderr
 
     assert compiles(tmp_path)
