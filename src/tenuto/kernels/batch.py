@@ -69,6 +69,7 @@ class Decoder(Protocol):
     cache_groups: tuple[CacheGroup, ...]
     max_context: int
     vocab_size: int
+    device: str
     arithmetic: str
     """Differs between two decoders of one checkpoint whenever their bits could."""
 

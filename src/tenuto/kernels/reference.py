@@ -18,6 +18,8 @@ _ACTIVATIONS = {"silu": partial(silu), "gelu_tanh": partial(gelu, approximate="t
 class ReferenceDecoder:
     """Slow, and its last bits depend on how a prompt is sliced."""
 
+    device = "cpu"
+
     def __init__(self, shape: Architecture, read: ReadWeight, kv_dtype: torch.dtype) -> None:
         self.cache_groups = shape.cache_groups(kv_dtype)
         self.max_context = shape.max_context

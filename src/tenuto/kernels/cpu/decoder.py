@@ -24,6 +24,8 @@ from tenuto.memory.layout import Arena
 class FusedDecoder:
     """A token's logits have the same bits whatever the batch, the slicing or the thread count."""
 
+    device = "cpu"
+
     def __init__(
         self, shape: Architecture, read: ReadWeight, kv_dtype: torch.dtype, *, int8: bool = False
     ) -> None:

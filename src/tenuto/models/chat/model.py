@@ -37,7 +37,7 @@ class ChatModel(Conversation):
         super().__init__(tokenizer, identity, adapters, **sizes)
         self.decoder = decoder
         self.cache_groups = decoder.cache_groups
-        self.cache_device = getattr(decoder, "device", "cpu")
+        self.cache_device = decoder.device
         if self.cache_device != "cpu":
             self.step_tokens = 2048
         self.arithmetic = decoder.arithmetic
