@@ -18,10 +18,11 @@ setup: .venv/ready
 demo: setup
 	$(BIN)/tenuto demo
 
-# Most tests keep one core busy, and those about threads set their own number.
+# Tests about threads set their own number. Even on two cores a third worker pays, since the
+# others often wait for a server to start.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 \
-		--dist loadfile --no-loadscope-reorder --durations 15
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
+		--durations 15
 
 lint: setup
 	$(BIN)/ruff check .
