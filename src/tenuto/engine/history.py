@@ -21,6 +21,10 @@ class Checkpoint(NamedTuple):
     values: Values | None
     record: CheckpointRecord | None = None
 
+    @property
+    def resident(self) -> bool:
+        return self.values is not None
+
     def spilled(self) -> Checkpoint:
         return self._replace(values=None)
 
@@ -64,11 +68,12 @@ class History:
 
     @property
     def pinned(self) -> bool:
+        """Whether a turn holds the present state, so that spilling it would free nothing."""
         return (task := self.task) is not None and task.pins_session
 
     @property
     def resident(self) -> bool:
-        return any(checkpoint.values is not None for checkpoint in self.checkpoints[-1:])
+        return any(present.resident for present in self.checkpoints[-1:])
 
     @property
     def nbytes(self) -> int:
@@ -79,7 +84,7 @@ class History:
     def state_bytes(self) -> int:
         """The size of the present state, wherever it is."""
         present = self.live[-1]
-        if present.values is None and present.record:
+        if not present.resident and present.record:
             return sum(ref.size for each in present.record.objects.values() for ref in each.chunks)
         return _nbytes((present,))
 

@@ -41,7 +41,7 @@ class Residency:
         self.loader = loader
         self.identity = dict(identity)
         self._counters = counters
-        self._pinned = pinned
+        self._host_copies = pinned
         self._every_turn = every_turn
         self._resident: OrderedDict[History, None] = OrderedDict()
         """Sessions with anything in memory, least recently used first."""
@@ -63,7 +63,7 @@ class Residency:
 
     def replace(self, history: History, checkpoints: Checkpoints) -> None:
         """Make these the session's checkpoints. The caller holds its lock."""
-        unprotected = history.head is None and any(each.values is None for each in checkpoints)
+        unprotected = history.head is None and not all(each.resident for each in checkpoints)
         if self.is_durable(history) or unprotected:
             self._write(history, checkpoints)
         else:
@@ -74,7 +74,7 @@ class Residency:
     def touch(self, history: History) -> None:
         with self._order:
             self._resident.pop(history, None)
-            if any(each.values is not None for each in history.checkpoints):
+            if any(each.resident for each in history.checkpoints):
                 self._resident[history] = None
 
     def publish(self, history: History) -> None:
@@ -95,11 +95,7 @@ class Residency:
             history.require_live()
             self.publish(history)
             self._counters.spills += history.resident
-            if self._pinned:
-                present = history.live[-1].values or {}
-                for chunk in (chunk for value in present.values() for chunk in value.chunks):
-                    if isinstance(chunk, Span) and chunk.ref:
-                        self._pinned.keep(chunk.ref.digest, chunk)
+            self._copy_to_host(history.live[-1])
             history.checkpoints = tuple(each.spilled() for each in history.checkpoints)
             self.touch(history)
 
@@ -108,7 +104,7 @@ class Residency:
         for history in self._oldest_first():
             # A session that lost to another writer has nowhere to go, and stays.
             with history.lock, suppress(Conflict):
-                if any(each.values is not None for each in history.checkpoints[:-1]):
+                if any(each.resident for each in history.checkpoints[:-1]):
                     self.publish(history)
                     *earlier, present = history.checkpoints
                     history.checkpoints = (*(each.spilled() for each in earlier), present)
@@ -132,7 +128,7 @@ class Residency:
                     self.publish(history)
 
     def missing_bytes(self, checkpoint: Checkpoint) -> int:
-        if checkpoint.values is not None or checkpoint.record is None:
+        if checkpoint.resident or checkpoint.record is None:
             return 0
         return self.loader.missing_bytes(checkpoint.record)
 
@@ -148,7 +144,7 @@ class Residency:
             with history.lock:
                 if history.dirty:
                     # Its own turns are in memory, and can be rescued without the older ones.
-                    held = takewhile(lambda each: each.values is not None, history.live[::-1])
+                    held = takewhile(lambda each: each.resident, history.live[::-1])
                     history.checkpoints = tuple(held)[::-1]
                     outcome = "go on without this copy's older history"
                 else:
@@ -164,8 +160,8 @@ class Residency:
             return checkpoint.values
         assert checkpoint.record
         # Held until the load is over, which then reads only the rest from the store.
-        _recalled = self._pinned and self.loader.recall(
-            checkpoint.record, PagedKV.kind, self._pinned.recall
+        _recalled = self._host_copies and self.loader.recall(
+            checkpoint.record, PagedKV.kind, self._host_copies.recall
         )
         with self.reading(history):
             return self.loader.load(checkpoint.record, self.store.get_all, self.store.fill)
@@ -241,6 +237,14 @@ class Residency:
             first = dict.fromkeys(islice(self._resident, 64))
         yield from first
         yield from (history for history in self.sessions() if history not in first)
+
+    def _copy_to_host(self, checkpoint: Checkpoint) -> None:
+        """Pages that leave a GPU can then come back without a read of the store."""
+        if self._host_copies and checkpoint.values:
+            for value in checkpoint.values.values():
+                for chunk in value.chunks:
+                    if isinstance(chunk, Span) and chunk.ref:
+                        self._host_copies.keep(chunk.ref.digest, chunk)
 
     def _follow_store(self, history: History) -> None:
         history.follow(self.read(*history.key))

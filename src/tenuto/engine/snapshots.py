@@ -19,7 +19,7 @@ def save(residency: Residency, history: History, path: str | os.PathLike[str]) -
         recorder = Recorder(residency.loader.objects, writer)
         records = [
             copy(each.record)
-            if each.values is None and each.record
+            if not each.resident and each.record
             else recorder.record(each.turn, each.values or {})
             for each in history.live
         ]
