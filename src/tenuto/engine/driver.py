@@ -89,7 +89,8 @@ class Driver:
 
     def _do(self, chore: Chore | None) -> None:
         """Run the chore, or else a step."""
-        self._local.driving = progressed = True
+        self._local.driving = True
+        progressed = True  # A chore's end, or a step that raised, may let a turn go on.
         try:
             if chore:
                 chore()

@@ -33,6 +33,7 @@ class Registry:
         """Temporary sessions whose handles were garbage collected."""
 
     def find(self, tenant: str, id: str) -> History | None:
+        """The session, caught up with the store. One that has expired is deleted instead."""
         _check_names(tenant, id)
         history = self._entry(tenant, id)
         with history.lock:
@@ -48,12 +49,12 @@ class Registry:
     def creating(self, tenant: str, id: str | None, info: Mapping[str, Any]) -> Iterator[History]:
         """A new session for the block to fill, under its lock. With no id, a temporary one."""
         info = {**info, "created": time.time()}
-        if id is None:
-            id = f"temporary-{secrets.token_hex(12)}"
-            _check_names(tenant, id)
+        temporary = id is None
+        id = f"temporary-{secrets.token_hex(12)}" if id is None else id
+        _check_names(tenant, id)
+        if temporary:
             yield History(tenant, id, info, temporary=True)
             return
-        _check_names(tenant, id)
         history = self._entry(tenant, id)
         with history.lock:
             if self.find(tenant, id):

@@ -145,6 +145,7 @@ class Session:
 
     @property
     def _history(self) -> History:
+        """The registry's entry for an id outlives a deletion, but a handle must not."""
         if self._entry.info.get("created") != self._created:
             raise NotFound(f"session {self.id!r} was deleted; its id now names another")
         return self._entry

@@ -14,6 +14,7 @@ class StreamBase:
     _transaction: Transaction | None = None
     _ended = False
     _reply: tuple[Any] | None = None
+    """In a tuple, since a model's reply may itself be None."""
 
     @property
     def reply(self) -> Any:

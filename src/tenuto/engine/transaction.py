@@ -98,7 +98,7 @@ class Transaction:
         if task.error:
             raise task.error
         with history.lock:
-            outcome = task.result
+            outcome = task.result  # Read first: the scheduler clears it once the turn is cancelled.
             if task.cancelled:
                 raise Conflict("the turn was rolled back, because its stream or engine was closed")
             values, reply = outcome

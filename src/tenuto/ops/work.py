@@ -113,8 +113,9 @@ class Call(Work):
         self._item = item
         self._pending = max(cost, 1)
         self._rows = [(kv.sequence, tokens) for kv, tokens in rows]
-        self._inputs = None if key is None else digest(key)
+        self._digest = None if key is None else digest(key)
         self._key: Hashable | None = None
+        """Under which turns find each other's result. It needs the scope, so `look_up` sets it."""
         self._cached = cached
 
     @property
@@ -123,8 +124,8 @@ class Call(Work):
 
     def look_up(self, scope: Scope) -> None:
         self._scope = scope
-        if self._inputs and not self._rows:
-            self._key = scope.namespace, self.batch, self._inputs
+        if self._digest and not self._rows:
+            self._key = scope.namespace, self.batch, self._digest
             if (known := scope.results.get(self._key)) is not None:
                 self.result, self._pending = known, 0
             elif self._cached and (kept := ResultCache.of(scope.pool).get(self._key)) is not None:
@@ -149,7 +150,7 @@ class Call(Work):
             sequence.advance()
         if self._key and self._cached and self._scope.prefixes:
             ResultCache.of(self._scope.pool).put(self._key, result)
-        if self._inputs:
+        if self._digest:
             result = Blob.of(result, self._scope.pool.budget)
         if self._key:
             self._scope.results[self._key] = result
