@@ -9,16 +9,17 @@ from tenuto.engine.residency import Residency
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import format_size
 from tenuto.state.snapshot import Recorder
-from tenuto.store import CheckpointRecord, ChunkRef, Writer, open_snapshot, writing_snapshot
+from tenuto.store import ChunkRef, Writer, open_snapshot, writing_snapshot
 
 
 def save(residency: Residency, history: History, path: str | os.PathLike[str]) -> None:
     # The lock keeps the session's head, and so its spilled chunks, in the store meanwhile.
     with history.lock, residency.reading(history), writing_snapshot(path) as writer:
+        # Not `store.get` itself, which would make a private store that may not be needed.
         copy = _copier(lambda ref: residency.store.get(ref), writer)
         recorder = Recorder(residency.loader.objects, writer)
         records = [
-            copy(each.record)
+            each.record.with_refs(copy)
             if not each.resident and each.record
             else recorder.record(each.turn, each.values or {})
             for each in history.live
@@ -50,7 +51,8 @@ def load(
         history.info = {**history.info, "settings": manifest.info.get("settings", {})}
         with residency.store.writing(*history.key, None, temporary=history.temporary) as writer:
             # Copying checks every chunk, so a file cannot name one that it does not hold.
-            records = map(_copier(snapshot.get, writer), manifest.checkpoints[-keep_turns - 1 :])
+            copy = _copier(snapshot.get, writer)
+            records = [each.with_refs(copy) for each in manifest.checkpoints[-keep_turns - 1 :]]
             history.follow(writer.commit(residency.manifest(history.info, records)))
     *earlier, (turn, _, record) = history.checkpoints
     assert record
@@ -59,21 +61,13 @@ def load(
     residency.touch(history)
 
 
-def _copier(
-    read: Callable[[ChunkRef], bytes], writer: Writer
-) -> Callable[[CheckpointRecord], CheckpointRecord]:
+def _copier(read: Callable[[ChunkRef], bytes], writer: Writer) -> Callable[[ChunkRef], ChunkRef]:
+    """Gives each chunk to the writer once, however many checkpoints name it."""
     copied: dict[bytes, ChunkRef] = {}
 
-    def copy_chunk(ref: ChunkRef) -> ChunkRef:
+    def copy(ref: ChunkRef) -> ChunkRef:
         if ref.digest not in copied:
-            copied[ref.digest] = writer.add(partial(read, ref), None)
+            copied[ref.digest] = writer.add(partial(read, ref))
         return copied[ref.digest]
-
-    def copy(checkpoint: CheckpointRecord) -> CheckpointRecord:
-        objects = {
-            name: each._replace(chunks=tuple(map(copy_chunk, each.chunks)))
-            for name, each in checkpoint.objects.items()
-        }
-        return checkpoint._replace(objects=objects)
 
     return copy

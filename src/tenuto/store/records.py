@@ -61,6 +61,14 @@ class CheckpointRecord(NamedTuple):
         for record in self.objects.values():
             yield from record.chunks
 
+    def with_refs(self, replace: Callable[[ChunkRef], ChunkRef]) -> "CheckpointRecord":
+        """The same state, with its chunks in other places."""
+        objects = {
+            name: record._replace(chunks=tuple(map(replace, record.chunks)))
+            for name, record in self.objects.items()
+        }
+        return self._replace(objects=objects)
+
 
 class Manifest(NamedTuple):
     """A whole session. Checkpoints run from the oldest to the current one."""

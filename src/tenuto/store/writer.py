@@ -111,15 +111,7 @@ class SessionWriter:
         moved = {ref: safe for ref in refs if (safe := self._find(ref)) and safe != ref}
         if not moved:
             return checkpoints
-        return (
-            checkpoint._replace(
-                objects={
-                    name: record._replace(chunks=tuple(moved.get(r, r) for r in record.chunks))
-                    for name, record in checkpoint.objects.items()
-                }
-            )
-            for checkpoint in checkpoints
-        )
+        return (each.with_refs(lambda ref: moved.get(ref, ref)) for each in checkpoints)
 
     def _borrow(self, refs: list[ChunkRef]) -> None:
         """Share other sessions' chunks, and write again those that are gone or about to go."""
