@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tenuto.store import Store
-from tenuto.store.folder import disk_errors
+from tenuto.store.disk import disk_errors
 
 SPILL_PREFIX = "tenuto-spill-"
 

@@ -11,7 +11,7 @@ from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
-from tenuto.errors import NotFound, StoreError
+from tenuto.errors import NotFound
 from tenuto.store.backend import (
     CHUNKS,
     COLLECTED,
@@ -25,31 +25,13 @@ from tenuto.store.backend import (
     T,
     refuse_to_adopt,
 )
+from tenuto.store.disk import disk_errors, sync_folder
 from tenuto.store.records import Bytes, ChunkRef, Target, checksum
 
 STAGING = "staging"
 STAGING_SECONDS = 3600
 FILES_AT_ONCE = 32
 BYTES_WORTH_A_THREAD = 4 * 2**20
-
-
-@contextmanager
-def disk_errors(path: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StoreError(
-            f"cannot use {path}: {error.strerror or error}; check the path, its permissions and "
-            "the disk's free space, then try again"
-        ) from error
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _advise(file: BinaryIO, advice: str) -> None:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from tenuto.errors import CorruptSnapshot, InvalidInput, NotFound
 from tenuto.store import deltas
 from tenuto.store.deltas import count, parsing
-from tenuto.store.folder import disk_errors, sync_folder
+from tenuto.store.disk import disk_errors, sync_folder
 from tenuto.store.records import FORMAT, ChunkRef, Encode, Manifest, NewerFormat, verified
 
 # Of fixed size, so that chunks can be streamed out before it is known.
