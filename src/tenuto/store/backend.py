@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from tenuto.errors import InvalidInput
 from tenuto.store.records import Bytes, ChunkRef, Target
@@ -63,6 +63,11 @@ class Slot(NamedTuple):
 
     data: bytes | None
     tag: str | None
+
+    @classmethod
+    def of(cls, stored: bytes, tag: str | None) -> Self:
+        """A folder can hold tombstones too, if it was copied from a bucket."""
+        return cls(None if stored.startswith(TOMBSTONE) else stored, tag)
 
 
 class Backend(Protocol):

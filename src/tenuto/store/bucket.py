@@ -125,7 +125,7 @@ class Bucket:
         with self._errors(), suppress(FileNotFoundError):
             result = self._store.get(f"{HEADS}/{key}")
             tag, data = result.meta["e_tag"], result.bytes().to_bytes()
-            return Slot(None if data.startswith(TOMBSTONE) else data, tag)
+            return Slot.of(data, tag)
         return Slot(None, None)
 
     def swap(self, key: str, data: bytes | None, tag: str | None) -> bool:

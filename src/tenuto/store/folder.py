@@ -18,7 +18,6 @@ from tenuto.store.backend import (
     HEADS,
     NAMES,
     NONCE,
-    TOMBSTONE,
     Entry,
     R,
     Slot,
@@ -179,10 +178,7 @@ class Folder:
 
     def load(self, key: str) -> Slot:
         data = self.get(HEADS, key)
-        if data is None:
-            return Slot(None, None)
-        # A store copied from a bucket brings its tombstones.
-        return Slot(None if data.startswith(TOMBSTONE) else data, checksum(data).hex())
+        return Slot(None, None) if data is None else Slot.of(data, checksum(data).hex())
 
     def swap(self, key: str, data: bytes | None, tag: str | None) -> bool:
         head, staged = self._areas[HEADS] / key, self._areas[STAGING] / secrets.token_hex(16)

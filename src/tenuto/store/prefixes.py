@@ -29,28 +29,11 @@ class PrefixTier:
     def put(self, key: bytes, encode: Encode, known: ChunkRef | None = None) -> None:
         """Keep a chunk. If `known` is still in the store, its bytes are not written again."""
         with self._waits.one():
-            if not self._use(key):
-                self._add(key, encode, known)
-
-    def _add(self, key: bytes, encode: Encode, known: ChunkRef | None) -> None:
-        if known and known.name:
-            ref = known._replace(name=_name(key, known))
-            with suppress(StoreError):
-                if self._backend.copy(CHUNKS, known.name, PREFIXES, ref.name):
-                    self._backend.touch(PREFIXES, ref.name)
-                    self._enter([(key, ref)])
-                    return
-        data = encode()
-        ref = ChunkRef.of(data)
-        ref = ref._replace(name=_name(key, ref))
-        try:
-            if self._backend.size(PREFIXES, ref.name) is None:
-                self._backend.put(PREFIXES, {ref.name: data})
-        except StoreError:
-            self._remove([ref.name])
-        else:
-            self._backend.touch(PREFIXES, ref.name)
-            self._enter([(key, ref)])
+            if self._use(key):
+                return
+            if ref := self._copy(key, known) or self._write(key, encode):
+                self._backend.touch(PREFIXES, ref.name)
+                self._enter([(key, ref)])
 
     def get(self, key: bytes) -> bytes | None:
         ref = self._use(key)
@@ -74,6 +57,25 @@ class PrefixTier:
         with self._lock:
             self._index, self.nbytes = OrderedDict(), 0
         self._enter(found)
+
+    def _copy(self, key: bytes, known: ChunkRef | None) -> ChunkRef | None:
+        if known and known.name:
+            ref = _named(key, known)
+            with suppress(StoreError):
+                if self._backend.copy(CHUNKS, known.name, PREFIXES, ref.name):
+                    return ref
+        return None
+
+    def _write(self, key: bytes, encode: Encode) -> ChunkRef | None:
+        data = encode()
+        ref = _named(key, ChunkRef.of(data))
+        try:
+            if self._backend.size(PREFIXES, ref.name) is None:
+                self._backend.put(PREFIXES, {ref.name: data})
+        except StoreError:
+            self._remove([ref.name])
+            return None
+        return ref
 
     def _use(self, key: bytes) -> ChunkRef | None:
         with self._lock:
@@ -105,5 +107,5 @@ class PrefixTier:
             self._backend.remove(PREFIXES, names)
 
 
-def _name(key: bytes, ref: ChunkRef) -> str:
-    return f"{key.hex()}-{ref.digest.hex()}"
+def _named(key: bytes, ref: ChunkRef) -> ChunkRef:
+    return ref._replace(name=f"{key.hex()}-{ref.digest.hex()}")

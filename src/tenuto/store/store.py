@@ -93,7 +93,7 @@ class Store:
         """
         with self.waits.one():
             if self._inherited_garbage is None:
-                sizes = [int(name[33:]) for name in self.backend.names(TALLIES)]
+                sizes = [int(name.partition("-")[2]) for name in self.backend.names(TALLIES)]
                 self._inherited_garbage = sum(max(size, SESSION_BYTES) for size in sizes)
             self._renew_owner(start=temporary)
             owner = self._owner if temporary else None
