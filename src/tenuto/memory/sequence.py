@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from tenuto.errors import ContextOverflow, InvalidInput
-from tenuto.memory.layout import PAGE_TOKENS
+from tenuto.memory.layout import PAGE_TOKENS, Rows
 from tenuto.memory.pool import PagePool, Span
 from tenuto.memory.window import Window
 
@@ -79,7 +79,7 @@ class SequenceDescriptor:
             return self.window.start(length)
         return min(length, self.start)
 
-    def rows(self, group: int, start: int, stop: int) -> Iterator[tuple[int, slice]]:
+    def rows(self, group: int, start: int, stop: int) -> Iterator[Rows]:
         """The page ids and rows of tokens `start` to `stop`."""
         table, first = self.tables[group], self.first_page(group)
         for index in range(start // PAGE_TOKENS, pages_for(stop) if stop > start else 0):

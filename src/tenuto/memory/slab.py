@@ -5,6 +5,7 @@ of slots. A slot holds one layer of one page. Cache groups that differ only in t
 layers thus share a slab, and whatever fits the budget fits the slab.
 """
 
+import math
 from array import array
 from collections.abc import Sequence
 
@@ -20,12 +21,9 @@ class Slab:
     def __init__(
         self, heads: int, head_dim: int, dtype: torch.dtype, nbytes: int, device: torch.device
     ) -> None:
-        self._slot_shape, self._dtype, self.device = (
-            (2, heads, PAGE_TOKENS, head_dim),
-            dtype,
-            device,
-        )
-        self._capacity = nbytes // (2 * heads * PAGE_TOKENS * head_dim * dtype.itemsize)
+        self._dtype, self.device = dtype, device
+        self._slot_shape = (2, heads, PAGE_TOKENS, head_dim)
+        self._capacity = nbytes // (math.prod(self._slot_shape) * dtype.itemsize)
         self._data: Tensor | None = self._allocate()
         self._free = array("i", range(self._capacity))
 

@@ -25,15 +25,15 @@ class Blob:
         self._skeleton = skeleton
         self._tensors: list[torch.Tensor] = []
         self._text_bytes = _text_bytes(skeleton)
-        self._nbytes = self._text_bytes + tensor_bytes
+        self.nbytes = self._text_bytes + tensor_bytes
         self.ref: ChunkRef | None = None
         if budget:
-            budget.charge(self._nbytes)
+            budget.charge(self.nbytes)
             self._budget = budget
 
     def __del__(self) -> None:
         if self._budget:
-            self._budget.release(self._nbytes)
+            self._budget.release(self.nbytes)
 
     def __deepcopy__(self, memo: object) -> Blob:
         return self

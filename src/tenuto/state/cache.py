@@ -20,7 +20,7 @@ class ResultCache:
     def __init__(self, budget: Budget) -> None:
         self.nbytes = 0
         self._budget = budget
-        self._entries: OrderedDict[Hashable, tuple[Blob, int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, Blob] = OrderedDict()
 
     @classmethod
     def of(cls, pool: PagePool) -> Self:
@@ -35,7 +35,7 @@ class ResultCache:
             if key not in self._entries:
                 return None
             self._entries.move_to_end(key)
-            blob, _ = self._entries[key]
+            blob = self._entries[key]
         return blob.view()
 
     def put(self, key: Hashable, value: Any) -> None:
@@ -43,24 +43,24 @@ class ResultCache:
         if key in self._entries:
             return
         budget, blob = self._budget, Blob.of(value, None)
-        nbytes = sum(size for _, _, size in blob.storages())
+        nbytes = blob.nbytes
         if nbytes > min(budget.available, budget.limit * LARGEST_SHARE):
             return
         while self.nbytes + nbytes > budget.limit * LARGEST_SHARE:
             self.evict()
         with suppress(OverBudget):
-            budget.charge(nbytes)
+            budget.charge(nbytes)  # To make the room. From then on the bytes are droppable.
             with budget.lock:
                 budget.release(nbytes)
-                if self._entries.setdefault(key, (blob, nbytes))[0] is blob:
+                if self._entries.setdefault(key, blob) is blob:
                     self._count(nbytes)
 
     def evict(self) -> bool:
         with self._budget.lock:
             if not self._entries:
                 return False
-            _, (_, nbytes) = self._entries.popitem(last=False)
-            self._count(-nbytes)
+            _, blob = self._entries.popitem(last=False)
+            self._count(-blob.nbytes)
             return True
 
     def _count(self, nbytes: int) -> None:

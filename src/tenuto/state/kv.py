@@ -112,7 +112,7 @@ class PagedKV(StateObject):
         try:
             sequence = _descriptor_of(value, self.pool)
             named = sum(value.meta["pages"])
-        except (LookupError, TypeError, ValueError, InvalidInput):
+        except (LookupError, TypeError, ValueError):
             return False
         return (
             isinstance(value.meta.get("origin", 0), str | None)
