@@ -20,7 +20,8 @@ from tenuto.serve.gate import Gate
 from tenuto.serve.health import Health
 from tenuto.serve.openpi import OpenPIEndpoint
 from tenuto.serve.remote_images import RemoteImages
-from tenuto.serve.service import Service, visit_of
+from tenuto.serve.service import Service
+from tenuto.serve.visit import visit_of
 
 
 def create_app(

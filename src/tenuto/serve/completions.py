@@ -15,8 +15,9 @@ from tenuto.ops.reply import Piece, Reply
 from tenuto.serve.audio import AudioOptions, as_text, reference_to
 from tenuto.serve.bodies import Message, OpenAIBody, Sampling, Tool, example
 from tenuto.serve.failures import Json, invalid, to_json
-from tenuto.serve.gate import Visit
-from tenuto.serve.service import LogprobWriter, Service, visit_of
+from tenuto.serve.logprobs import LogprobWriter
+from tenuto.serve.service import Service
+from tenuto.serve.visit import Visit, visit_of
 from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute
 
 MAX_CHOICES = 128

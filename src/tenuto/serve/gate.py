@@ -3,10 +3,8 @@
 import asyncio
 import logging
 import re
-import secrets
 import time
 from collections.abc import Awaitable
-from dataclasses import dataclass, field
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
@@ -17,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tenuto.serve.access import Access
 from tenuto.serve.failures import Refusal, as_refusal
 from tenuto.serve.metrics import Metrics
+from tenuto.serve.visit import HOME_KEY, VISIT_KEY, Visit, visit_in
 
 CLIENT_LEFT = 499
 PATIENCE_SECONDS = 60
@@ -28,25 +27,6 @@ _log = logging.getLogger("tenuto.serve")
 Result = TypeVar("Result")
 
 
-@dataclass(eq=False)
-class Visit:
-    """One request, as the routes and the log see it."""
-
-    tenant: str = ""
-    status: int = 0
-    notes: dict[str, object] = field(default_factory=dict)
-    began: float = field(default_factory=time.perf_counter)
-    transfers: int = 0
-    """Reads and writes that are waiting for the client."""
-    moved: float = field(default_factory=time.perf_counter)
-    """When the last of them ended."""
-    home: str = ""
-    """Among replicas, the key that led it here. The ids that it makes lead here too."""
-
-    def new_id(self, kind: str, nbytes: int) -> str:
-        return f"{kind}_{self.home}{secrets.token_hex(nbytes)}"
-
-
 class Gate:
     def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, visits: set[Visit]) -> None:
         self._app, self._access, self._metrics, self._visits = app, access, metrics, visits
@@ -55,8 +35,8 @@ class Gate:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
-        visit = Visit(home=scope.get("tenuto.home", ""))
-        scope = {**scope, "path": _with_escapes(scope), "route": None, "tenuto.visit": visit}
+        visit = Visit(home=scope.get(HOME_KEY, ""))
+        scope = {**scope, "path": _with_escapes(scope), "route": None, VISIT_KEY: visit}
         try:
             self._admit(scope, visit)
             if scope["type"] == "http":
@@ -113,7 +93,7 @@ def _with_escapes(scope: Scope) -> str:
 
 
 async def _refuse(refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
-    visit: Visit = scope["tenuto.visit"]
+    visit = visit_in(scope)
     answered, visit.status = bool(visit.status), refusal.status_code
     if answered:
         return
@@ -125,7 +105,7 @@ async def _refuse(refusal: Refusal, scope: Scope, receive: Receive, send: Send) 
 
 async def until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     """Run the app, and cancel it if the client stalls, or hangs up after sending its body."""
-    visit: Visit = scope["tenuto.visit"]
+    visit = visit_in(scope)
     watcher: asyncio.Task[None] | None = None
     reason: Exception | None = None
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from tenuto.engine.aio import BaseAsyncEngine
-from tenuto.serve.gate import Visit
+from tenuto.serve.visit import Visit
 
 
 class Health:

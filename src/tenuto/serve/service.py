@@ -14,19 +14,15 @@ from tenuto.errors import InvalidInput
 from tenuto.models.chat.conversation import Conversation
 from tenuto.models.chat.messages import refuse_media
 from tenuto.models.speech.model import SpeechModel
-from tenuto.ops.reply import Reply, Scored
+from tenuto.ops.reply import Reply
 from tenuto.serve.bodies import OpenAIBody
 from tenuto.serve.failures import Refusal, invalid
-from tenuto.serve.gate import Visit
+from tenuto.serve.logprobs import LogprobWriter
 from tenuto.serve.metrics import Metrics
 from tenuto.serve.remote_images import RemoteImages
+from tenuto.serve.visit import Visit, visit_of
 
 OnOutput = Callable[[Any], Awaitable[None]]
-
-
-def visit_of(connection: HTTPConnection) -> Visit:
-    visit: Visit = connection.scope["tenuto.visit"]
-    return visit
 
 
 class Service:
@@ -125,7 +121,7 @@ class Service:
         visit.notes |= vars(usage)
         return reply
 
-    async def logprob_writer(self) -> "LogprobWriter":
+    async def logprob_writer(self) -> LogprobWriter:
         assert self._chat
         grammars = self._chat.grammars
         return LogprobWriter(await asyncio.to_thread(lambda: grammars.vocabulary.decode_bytes))
@@ -135,24 +131,3 @@ class Service:
         self.metrics.first_token.observe(now - visit.began)
         visit.notes.setdefault("first_token", f"{(now - visit.began) * 1000:.0f}ms")
         return now
-
-
-class LogprobWriter:
-    """Logprobs in OpenAI's shape, which spells out each token."""
-
-    def __init__(self, bytes_of: Callable[[list[int]], bytes]) -> None:
-        self._bytes_of = bytes_of
-
-    def of_tokens(self, tokens: Iterable[Scored]) -> list[dict[str, Any]]:
-        return [
-            self._entry(token, logprob) | {"top_logprobs": [self._entry(*each) for each in top]}
-            for token, logprob, top in tokens
-        ]
-
-    def of_reply(self, reply: Reply, start: int = 0) -> list[dict[str, Any]]:
-        tokens = map(Scored, reply.token_ids, reply.logprobs, reply.top_logprobs)
-        return self.of_tokens(list(tokens)[start:])
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        spelt = self._bytes_of([token])
-        return {"token": spelt.decode(errors="replace"), "logprob": logprob, "bytes": list(spelt)}

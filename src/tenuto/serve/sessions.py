@@ -14,8 +14,9 @@ from tenuto.engine.aio import AsyncSession
 from tenuto.errors import CorruptSnapshot
 from tenuto.serve.bodies import FILE, Adapted, Body, Message, Tool, example
 from tenuto.serve.failures import Json, invalid
-from tenuto.serve.service import Service, visit_of
+from tenuto.serve.service import Service
 from tenuto.serve.status import Status
+from tenuto.serve.visit import visit_of
 from tenuto.serve.wire import JsonRoute, read_body
 
 SNAPSHOT_BUDGETS = 4

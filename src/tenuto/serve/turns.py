@@ -15,7 +15,8 @@ from tenuto.ops.reply import Reply
 from tenuto.serve.audio import AudioOptions, as_text
 from tenuto.serve.bodies import FILE, Body, Message, Part, Sampling, Tool, example
 from tenuto.serve.failures import Json, invalid
-from tenuto.serve.service import Service, visit_of
+from tenuto.serve.service import Service
+from tenuto.serve.visit import visit_of
 from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event
 
 Key = Annotated[str | None, Header(alias="idempotency-key")]

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tenuto.memory.budget import format_size
 from tenuto.serve.failures import Refusal, as_refusal, invalid, to_json
+from tenuto.serve.visit import visit_in
 
 MAX_BODY_BYTES = 8 * 2**20
 MEDIA_BODY_BYTES = 64 * 2**20
@@ -130,6 +131,6 @@ class EventStream(Response):
             if not started:
                 raise
             refusal = as_refusal(error)
-            scope["tenuto.visit"].status = refusal.status_code
+            visit_in(scope).status = refusal.status_code
             await emit(self._on_failure(refusal))
         await send({"type": "http.response.body", "body": b""})

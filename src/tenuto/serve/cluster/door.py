@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tenuto.serve import process
 from tenuto.serve.failures import Refusal
+from tenuto.serve.visit import HOME_KEY
 
 HEADER = "x-tenuto-relay"
 CLOSING_SECONDS = 2
@@ -44,4 +45,4 @@ class Door:
             return
         # The app judges a request's host name by the address at which the client arrived.
         home, _, arrived_at = rest.partition(",")
-        await self._app({**scope, "server": (arrived_at, None), "tenuto.home": home}, receive, send)
+        await self._app({**scope, "server": (arrived_at, None), HOME_KEY: home}, receive, send)

@@ -21,8 +21,9 @@ from tenuto.serve.access import Access
 from tenuto.serve.cluster import homes, robots
 from tenuto.serve.cluster.door import HEADER, Address
 from tenuto.serve.failures import Refusal
-from tenuto.serve.gate import Visit, until_client_leaves
+from tenuto.serve.gate import until_client_leaves
 from tenuto.serve.process import MAX_WEBSOCKET_MESSAGE
+from tenuto.serve.visit import VISIT_KEY, Visit
 
 Reserve = Callable[[str], AbstractAsyncContextManager[Address]]
 """Gives the replica for a key, which does not finish draining before the block ends."""
@@ -39,7 +40,7 @@ class Front:
         if scope["type"] == "lifespan":
             return
         visit = Visit()
-        scope = {**scope, "tenuto.visit": visit}
+        scope = {**scope, VISIT_KEY: visit}
         try:
             if scope["type"] == "http":
                 await until_client_leaves(self._relay, scope, receive, send)
