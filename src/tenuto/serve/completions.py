@@ -18,7 +18,7 @@ from tenuto.serve.failures import Json, invalid, to_json
 from tenuto.serve.logprobs import LogprobWriter
 from tenuto.serve.service import Service
 from tenuto.serve.visit import Visit, visit_of
-from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute
+from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event
 
 MAX_CHOICES = 128
 
@@ -98,7 +98,7 @@ class _Completion:
 
     async def stream(self, emit: Emit) -> None:
         usage = _usage(await self._all_choices(emit))
-        last = f"data: {to_json(self._head | {'choices': [], 'usage': usage})}\n\n"
+        last = event(self._head | {"choices": [], "usage": usage})
         await emit(last + DONE if self._body.stream_options.include_usage else DONE)
 
     async def _all_choices(self, emit: Emit | None) -> list[Reply]:
@@ -154,21 +154,24 @@ class _Chunks:
             self._tokens_sent += len(scores)
         if self._spoken:
             return self.audio(scores, transcript=piece)
-        opening, self._opening = self._opening, ""
-        return opening + self._chunk(f'{{"content":{to_json(piece)}}}', scores)
+        return self._take_opening() + self._chunk(f'{{"content":{to_json(piece)}}}', scores)
 
     def audio(self, scores: list[Any] | None = None, **fields: Any) -> str:
-        opening, self._opening = self._opening, ""
-        return opening + self._chunk(to_json({"audio": fields}), scores)
+        return self._take_opening() + self._chunk(to_json({"audio": fields}), scores)
 
     def ending(self, reply: Reply) -> str:
         calls = [{"index": index, **call} for index, call in enumerate(reply.tool_calls)]
         scores = self._logprobs.of_reply(reply, self._tokens_sent) if self._logprobs else None
         return (
-            (self.audio(**reference_to(reply.text)) if self._spoken else self._opening)
+            (self.audio(**reference_to(reply.text)) if self._spoken else self._take_opening())
             + "".join(self._chunk(to_json({"tool_calls": [call]})) for call in calls)
             + self._chunk("{}", scores, f'"{reply.finish_reason}"')
         )
+
+    def _take_opening(self) -> str:
+        """The chunk that gives the role goes before the first of any kind."""
+        opening, self._opening = self._opening, ""
+        return opening
 
     def _chunk(self, delta: str, scores: list[Any] | None = None, finish: str = "null") -> str:
         logprobs = to_json({"content": scores}) if scores else "null"

@@ -63,6 +63,10 @@ def invalid(message: str, param: str | None = None) -> Refusal:
     return Refusal(400, errors.InvalidInput.code, message, param=param)
 
 
+def shutting_down() -> Refusal:
+    return Refusal(503, "shutting_down", "the server is stopping; try again")
+
+
 def as_refusal(error: Exception) -> Refusal:
     match error:
         case Refusal():

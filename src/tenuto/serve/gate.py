@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tenuto.serve.access import Access
-from tenuto.serve.failures import Refusal, as_refusal
+from tenuto.serve.failures import Refusal, as_refusal, shutting_down
 from tenuto.serve.metrics import Metrics
 from tenuto.serve.visit import HOME_KEY, VISIT_KEY, Visit, visit_in
 
@@ -48,8 +48,7 @@ class Gate:
         except ClientDisconnect:
             visit.status = CLIENT_LEFT
         except asyncio.CancelledError:
-            stopping = Refusal(503, "shutting_down", "the server is stopping; try again")
-            await _refuse(stopping, scope, receive, send)
+            await _refuse(shutting_down(), scope, receive, send)
             raise
         except Exception as error:
             await _refuse(as_refusal(error), scope, receive, send)
@@ -59,7 +58,7 @@ class Gate:
 
     def _admit(self, scope: Scope, visit: Visit) -> None:
         headers = Headers(scope=scope)
-        self._access.check_site(headers, (scope.get("server") or [""])[0])
+        self._access.check_site(headers, arrived_at(scope))
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if scope["type"] == "websocket" or not _PUBLIC.fullmatch(path):
             visit.tenant = self._access.identify(headers)
@@ -80,6 +79,11 @@ class Gate:
             (time.perf_counter() - visit.began) * 1000,
             "".join(f" {name}={value}" for name, value in notes.items()),
         )
+
+
+def arrived_at(scope: Scope) -> str:
+    """The address of this machine to which the client connected, if the server says."""
+    return str((scope.get("server") or [""])[0])
 
 
 def _with_escapes(scope: Scope) -> str:

@@ -11,6 +11,7 @@ from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tenuto.engine.aio import AsyncSession
+from tenuto.engine.stats import SessionInfo
 from tenuto.errors import CorruptSnapshot
 from tenuto.serve.bodies import FILE, Adapted, Body, Message, Tool, example
 from tenuto.serve.failures import Json, invalid
@@ -58,7 +59,7 @@ def routes(service: Service, status: Status) -> APIRouter:
         session = await engine.session(
             _new_id(request, body.id), tenant=tenant, **body.given(Settings)
         )
-        return Json(_describe(session))
+        return Json(describe(session.info))
 
     @router.get("")
     async def list_sessions(
@@ -66,7 +67,7 @@ def routes(service: Service, status: Status) -> APIRouter:
     ) -> Response:
         """In the order of their ids. For the next page, give `last_id` as `after`."""
         rest = await status.sessions(visit_of(request).tenant, after, limit + 1)
-        data = [{"object": "session", **vars(each)} for each in rest[:limit]]
+        data = list(map(describe, rest[:limit]))
         last = data[-1]["id"] if data else None
         return Json(
             {"object": "list", "data": data, "has_more": len(rest) > limit, "last_id": last}
@@ -85,27 +86,28 @@ def routes(service: Service, status: Status) -> APIRouter:
 
     async def with_messages(session: AsyncSession) -> dict[str, Any]:
         messages = {"messages": await session.view("messages")} if service.is_chat else {}
-        return _describe(session) | messages
+        return describe(session.info) | messages
 
     @router.post("/{id}/fork")
     async def fork_session(request: Request, id: str, body: NewFork | None = None) -> Response:
         """A new session that shares this one's state now, or after turn `at`."""
         body, session = body or NewFork.model_construct(), await find(request, id)
-        return Json(_describe(await session.fork(_new_id(request, body.id), at=body.at)))
+        twin = await session.fork(_new_id(request, body.id), at=body.at)
+        return Json(describe(twin.info))
 
     @router.post("/{id}/rewind")
     async def rewind_session(request: Request, id: str, body: Rewind) -> Response:
         """Undo every turn after turn `to`."""
         session = await find(request, id)
         await session.rewind(to=body.to)
-        return Json(_describe(session))
+        return Json(describe(session.info))
 
     @router.post("/{id}/suspend")
     async def suspend_session(request: Request, id: str) -> Response:
         """Move the session to the store. Its next turn wakes it."""
         session = await find(request, id)
         await session.suspend()
-        return Json(_describe(session))
+        return Json(describe(session.info))
 
     @router.get("/{id}/snapshot", response_class=Response, responses={200: {"content": FILE}})
     async def get_snapshot(request: Request, id: str) -> Response:
@@ -124,13 +126,13 @@ def routes(service: Service, status: Status) -> APIRouter:
                 session = await engine.load(file.name, id, tenant=visit_of(request).tenant)
             except CorruptSnapshot as error:
                 raise CorruptSnapshot(str(error).replace(file.name, "upload")) from None
-        return Json(_describe(session))
+        return Json(describe(session.info))
 
     return router
 
 
-def _describe(session: AsyncSession) -> dict[str, Any]:
-    return {"object": "session", **vars(session.info)}
+def describe(info: SessionInfo) -> dict[str, Any]:
+    return {"object": "session", **vars(info)}
 
 
 def _new_id(request: Request, given: str | None) -> str:

@@ -16,6 +16,7 @@ from tenuto.serve.audio import AudioOptions, as_text
 from tenuto.serve.bodies import FILE, Body, Message, Part, Sampling, Tool, example
 from tenuto.serve.failures import Json, invalid
 from tenuto.serve.service import Service
+from tenuto.serve.sessions import describe
 from tenuto.serve.visit import visit_of
 from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event
 
@@ -88,9 +89,8 @@ def routes(service: Service) -> APIRouter:
 
             with service.seats():
                 arguments = await service.prepare(given, speak=bool(body.audio))
-                return await body.fields_of(
-                    await service.turn(visit, session, arguments, on_output)
-                )
+                reply = await service.turn(visit, session, arguments, on_output)
+                return await body.fields_of(reply)
 
         async def produce(emit: Emit) -> None:
             await emit(event({"reply": await answer(emit)}) + DONE)
@@ -109,7 +109,7 @@ def routes(service: Service) -> APIRouter:
             await service.fetch_images([media])
             usage = await session.observe(media, idempotency_key=key, cache_salt=cache_salt)
         visit_of(request).notes |= vars(usage)
-        return Json({"object": "session", **vars(session.info), "usage": vars(usage)})
+        return Json(describe(session.info) | {"usage": vars(usage)})
 
     return router
 

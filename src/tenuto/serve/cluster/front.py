@@ -20,8 +20,8 @@ from tenuto.serve import wire
 from tenuto.serve.access import Access
 from tenuto.serve.cluster import homes, robots
 from tenuto.serve.cluster.door import HEADER, Address
-from tenuto.serve.failures import Refusal
-from tenuto.serve.gate import until_client_leaves
+from tenuto.serve.failures import Refusal, shutting_down
+from tenuto.serve.gate import arrived_at, until_client_leaves
 from tenuto.serve.process import MAX_WEBSOCKET_MESSAGE
 from tenuto.serve.visit import VISIT_KEY, Visit
 
@@ -53,8 +53,7 @@ class Front:
                 await refusal.response()(scope, receive, send)
         except asyncio.CancelledError:
             if scope["type"] == "http" and not visit.status:
-                stopping = Refusal(503, "shutting_down", "the server is stopping; try again")
-                await stopping.response()(scope, receive, send)
+                await shutting_down().response()(scope, receive, send)
             raise
 
     async def close(self) -> None:
@@ -111,7 +110,7 @@ class Front:
                 yield replica
 
         # A refused handshake would come back from the replica without its reason.
-        self._access.check_site(Headers(scope=scope), _arrived_at(scope))
+        self._access.check_site(Headers(scope=scope), arrived_at(scope))
         tenant = self._access.identify(Headers(scope=scope))
         await robots.relay(WebSocket(scope, receive, send), tenant, dial)
 
@@ -178,14 +177,10 @@ def _url(address: Address, scope: Scope) -> URL:
     )
 
 
-def _arrived_at(scope: Scope) -> str:
-    return str((scope.get("server") or [""])[0])
-
-
 def _headers(address: Address, scope: Scope, home: str) -> list[tuple[str, str]]:
     given = [(name.decode(), value.decode(errors="replace")) for name, value in scope["headers"]]
     relayed = [each for each in given if each[0] not in _NOT_RELAYED]
-    return [*relayed, address.header(home, _arrived_at(scope))]
+    return [*relayed, address.header(home, arrived_at(scope))]
 
 
 def _lost() -> Refusal:
