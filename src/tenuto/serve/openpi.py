@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -66,7 +67,7 @@ class OpenPIEndpoint:
 
         The handle keeps that time in memory when the session spills.
         """
-        self._under_way: dict[_Key, None] = {}
+        self._under_way: OrderedDict[_Key, None] = OrderedDict()
         """Ids in mid-episode, the latest last. To find one with no session is to have lost it."""
 
     async def serve(self, websocket: WebSocket, *, tenant: str = "") -> None:
@@ -158,9 +159,10 @@ class OpenPIEndpoint:
                         await session.rewind(to=turns)
                 raise
         if claim.id is not None:
-            self._under_way[claim.key] = self._under_way.pop(claim.key, None)
+            self._under_way[claim.key] = None
+            self._under_way.move_to_end(claim.key)
             if len(self._under_way) > REMEMBERED_IDS:
-                del self._under_way[next(iter(self._under_way))]
+                self._under_way.popitem(last=False)
 
     def _forget(self, claim: _Claim) -> None:
         claim.session = None

@@ -45,13 +45,13 @@ class Recipe:
 
         engine = AsyncEngine(self.model, **self.engine)
         try:
-            folder = Path(self.model)
-            name = self.app.get("name") or (
-                folder.resolve().name if folder.is_dir() else self.model
-            )
-            app = create_app(engine, **{**self.app, "name": name})
+            app = create_app(engine, **{**self.app, "name": self._name()})
         except BaseException:
             with ThreadPoolExecutor(1) as elsewhere:  # A replica's own thread is running a loop.
                 elsewhere.submit(asyncio.run, engine.close()).result()
             raise
         return engine, app
+
+    def _name(self) -> str:
+        folder = Path(self.model)
+        return self.app.get("name") or (folder.resolve().name if folder.is_dir() else self.model)

@@ -95,16 +95,16 @@ class Service:
         on_output: OnOutput,
     ) -> Reply:
         """Streams whether or not the client does, so that the metrics are the same either way."""
-        metrics, first, counted = self.metrics, None, 0
+        metrics, first_text_at, counted = self.metrics, None, 0
         async with session.stream(**arguments) as stream:
             turns = session.turns
             async for output in stream.events() if self._speech else stream:
-                if isinstance(output, str):
+                if isinstance(output, str) and first_text_at is None:
+                    first_text_at = self._note_first_text(visit)
+                elif isinstance(output, str):
                     # Each later piece is one token or more; the end of the turn makes up the rest.
-                    if first:
-                        counted += 1
-                        metrics.generated_tokens += 1
-                    first = first or self._note_first_text(visit)
+                    counted += 1
+                    metrics.generated_tokens += 1
                 await on_output(output)
         reply: Reply = stream.reply
         if session.turns == turns:  # Its idempotency key found the reply, and nothing ran.
@@ -113,10 +113,10 @@ class Service:
         metrics.generated_tokens += usage.completion_tokens - counted
         metrics.prompt_tokens += usage.prompt_tokens
         metrics.cached_tokens += usage.cached_tokens
-        if first is None:
+        if first_text_at is None:
             self._note_first_text(visit)
         elif counted:
-            seconds = time.perf_counter() - first
+            seconds = time.perf_counter() - first_text_at
             metrics.token_rate.observe((usage.completion_tokens - 1) / seconds)
         visit.notes |= vars(usage)
         return reply

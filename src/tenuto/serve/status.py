@@ -28,7 +28,7 @@ class Status:
     async def totals(self) -> dict[str, int]:
         if self.ask_replicas is None:
             return await self.own_totals()
-        answers = await self._ask(self.ask_replicas, "own_totals")
+        answers = _require_some(await self.ask_replicas("own_totals"))
         totals = Counter(replicas=len(answers))
         for own in answers.values():
             totals.update(own)
@@ -39,7 +39,7 @@ class Status:
     async def metrics(self) -> list[Metric]:
         if self.ask_replicas is None:
             return await self.own_metrics()
-        return by_replica(await self._ask(self.ask_replicas, "own_metrics"))
+        return by_replica(_require_some(await self.ask_replicas("own_metrics")))
 
     async def sessions(self, tenant: str, after: str, limit: int) -> list[SessionInfo]:
         page = await self._service.engine.sessions(tenant=tenant, after=after, limit=limit)
@@ -64,10 +64,11 @@ class Status:
         engine = self._service.engine
         return [each.id for each in sessions if engine.holds(tenant, each)]
 
-    async def _ask(self, ask: AskReplicas, question: str) -> dict[str, Any]:
-        if answers := dict(await ask(question)):
-            return answers
+
+def _require_some(answers: list[tuple[str, Any]]) -> dict[str, Any]:
+    if not answers:
         raise Refusal(503, "no_replica", "the replicas did not all answer in time; try again")
+    return dict(answers)
 
 
 def routes(service: Service, status: Status) -> APIRouter:
