@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -167,5 +168,15 @@ def test_a_cancelled_rewind_does_not_land_after_its_caller_has_moved_on(tiny_mod
             with pytest.raises(asyncio.CancelledError):
                 await rewind
             assert chat.turns == 0
+
+    asyncio.run(main())
+
+
+def test_a_handle_can_be_copied(tiny_model):
+    async def main():
+        async with AsyncEngine(tiny_model) as engine:
+            chat = await engine.session("ada")
+            await copy.copy(chat).send("Hi", **GREEDY)
+            assert chat.turns == 1
 
     asyncio.run(main())

@@ -156,7 +156,9 @@ class AsyncSession:
         await _to_the_end(self._session.__exit__)
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
-        make_turn = vars(self)["_session"]._verb(name)
+        if name.startswith("_"):  # `copy` asks before there is a `_session`.
+            raise AttributeError(f"a session has no {name!r}")
+        make_turn = self._session._verb(name)
         return lambda *arguments, **options: run_turn(
             self._session, partial(make_turn, *arguments, **options)
         )
