@@ -2,7 +2,10 @@ import json
 from urllib.parse import quote
 
 import pytest
+from fastapi.testclient import TestClient
 
+import tenuto
+from tenuto.serve import create_app
 from tests.serve.support import CONTEXT, GREEDY, WEATHER, error_of, events
 
 
@@ -122,3 +125,22 @@ def test_a_session_moves_to_another_server_as_its_snapshot(server, keyed):
     error_of(keyed.http.put(f"{path}/snapshot", content=snapshot), 409)
     there, here = turn(keyed, path, "More"), turn(server, path, "More")
     assert bits(there) == bits(here) and there["usage"]["cached_tokens"] > 20
+
+
+def test_a_snapshot_over_the_budget_is_refused_without_the_servers_path(server, keyed):
+    path = new(server)
+    turn(server, path, "x" * 10_000)
+    snapshot = server.http.get(f"{path}/snapshot").content
+    error = error_of(keyed.http.put(f"{path}/snapshot", content=snapshot), 400)
+    assert error["code"] == "over_budget" and "tenuto-" not in error["message"]
+
+
+def test_a_session_whose_messages_are_damaged_can_be_deleted(tiny_folder, tmp_path):
+    with tenuto.Engine(tiny_folder, store=tmp_path) as engine:
+        engine.session("ada", system="Too long to ride in the manifest. " * 100).suspend()
+        (chunk,) = (tmp_path / "chunks").iterdir()
+        chunk.unlink()
+        with TestClient(create_app(engine)) as client:
+            assert error_of(client.get("/v1/sessions/ada"), 400)["code"] == "corrupt_snapshot"
+            assert client.delete("/v1/sessions/ada").json().get("deleted")
+        assert engine.sessions() == []

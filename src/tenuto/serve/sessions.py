@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from tenuto.engine.aio import AsyncSession
 from tenuto.engine.stats import SessionInfo
-from tenuto.errors import CorruptSnapshot
+from tenuto.errors import CorruptSnapshot, TenutoError
 from tenuto.serve.bodies import FILE, Adapted, Body, Message, Tool, example
 from tenuto.serve.failures import Json, invalid
 from tenuto.serve.service import Service
@@ -80,7 +80,10 @@ def routes(service: Service, status: Status) -> APIRouter:
     @router.delete("/{id}")
     async def delete_session(request: Request, id: str) -> Response:
         session = await find(request, id)
-        described = await with_messages(session)
+        try:
+            described = await with_messages(session)
+        except CorruptSnapshot:  # Deleting is the remedy that this error names.
+            described = describe(session.info)
         await session.delete()
         return Json(described | {"deleted": True})
 
@@ -124,8 +127,9 @@ def routes(service: Service, status: Status) -> APIRouter:
             file.flush()
             try:
                 session = await engine.load(file.name, id, tenant=visit_of(request).tenant)
-            except CorruptSnapshot as error:
-                raise CorruptSnapshot(str(error).replace(file.name, "upload")) from None
+            except TenutoError as error:
+                error.args = (str(error).replace(file.name, "upload"),)
+                raise
         return Json(describe(session.info))
 
     return router
