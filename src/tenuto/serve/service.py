@@ -14,19 +14,15 @@ from tenuto.errors import InvalidInput
 from tenuto.models.chat.conversation import Conversation
 from tenuto.models.chat.messages import refuse_media
 from tenuto.models.speech.model import SpeechModel
-from tenuto.ops.reply import Reply, Scored
+from tenuto.ops.reply import Reply
 from tenuto.serve.bodies import OpenAIBody
 from tenuto.serve.failures import Refusal, invalid
-from tenuto.serve.gate import Visit
+from tenuto.serve.logprobs import LogprobWriter
 from tenuto.serve.metrics import Metrics
 from tenuto.serve.remote_images import RemoteImages
+from tenuto.serve.visit import Visit, visit_of
 
 OnOutput = Callable[[Any], Awaitable[None]]
-
-
-def visit_of(connection: HTTPConnection) -> Visit:
-    visit: Visit = connection.scope["tenuto.visit"]
-    return visit
 
 
 class Service:
@@ -99,16 +95,16 @@ class Service:
         on_output: OnOutput,
     ) -> Reply:
         """Streams whether or not the client does, so that the metrics are the same either way."""
-        metrics, first, counted = self.metrics, None, 0
+        metrics, first_text_at, counted = self.metrics, None, 0
         async with session.stream(**arguments) as stream:
             turns = session.turns
             async for output in stream.events() if self._speech else stream:
-                if isinstance(output, str):
+                if isinstance(output, str) and first_text_at is None:
+                    first_text_at = self._note_first_text(visit)
+                elif isinstance(output, str):
                     # Each later piece is one token or more; the end of the turn makes up the rest.
-                    if first:
-                        counted += 1
-                        metrics.generated_tokens += 1
-                    first = first or self._note_first_text(visit)
+                    counted += 1
+                    metrics.generated_tokens += 1
                 await on_output(output)
         reply: Reply = stream.reply
         if session.turns == turns:  # Its idempotency key found the reply, and nothing ran.
@@ -117,15 +113,15 @@ class Service:
         metrics.generated_tokens += usage.completion_tokens - counted
         metrics.prompt_tokens += usage.prompt_tokens
         metrics.cached_tokens += usage.cached_tokens
-        if first is None:
+        if first_text_at is None:
             self._note_first_text(visit)
         elif counted:
-            seconds = time.perf_counter() - first
+            seconds = time.perf_counter() - first_text_at
             metrics.token_rate.observe((usage.completion_tokens - 1) / seconds)
         visit.notes |= vars(usage)
         return reply
 
-    async def logprob_writer(self) -> "LogprobWriter":
+    async def logprob_writer(self) -> LogprobWriter:
         assert self._chat
         grammars = self._chat.grammars
         return LogprobWriter(await asyncio.to_thread(lambda: grammars.vocabulary.decode_bytes))
@@ -135,24 +131,3 @@ class Service:
         self.metrics.first_token.observe(now - visit.began)
         visit.notes.setdefault("first_token", f"{(now - visit.began) * 1000:.0f}ms")
         return now
-
-
-class LogprobWriter:
-    """Logprobs in OpenAI's shape, which spells out each token."""
-
-    def __init__(self, bytes_of: Callable[[list[int]], bytes]) -> None:
-        self._bytes_of = bytes_of
-
-    def of_tokens(self, tokens: Iterable[Scored]) -> list[dict[str, Any]]:
-        return [
-            self._entry(token, logprob) | {"top_logprobs": [self._entry(*each) for each in top]}
-            for token, logprob, top in tokens
-        ]
-
-    def of_reply(self, reply: Reply, start: int = 0) -> list[dict[str, Any]]:
-        tokens = map(Scored, reply.token_ids, reply.logprobs, reply.top_logprobs)
-        return self.of_tokens(list(tokens)[start:])
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        spelt = self._bytes_of([token])
-        return {"token": spelt.decode(errors="replace"), "logprob": logprob, "bytes": list(spelt)}

@@ -11,45 +11,26 @@ from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
-from tenuto.errors import NotFound, StoreError
+from tenuto.errors import NotFound
 from tenuto.store.backend import (
     CHUNKS,
     COLLECTED,
     HEADS,
     NAMES,
     NONCE,
-    TOMBSTONE,
     Entry,
     R,
     Slot,
     T,
     refuse_to_adopt,
 )
+from tenuto.store.disk import disk_errors, sync_folder
 from tenuto.store.records import Bytes, ChunkRef, Target, checksum
 
 STAGING = "staging"
 STAGING_SECONDS = 3600
 FILES_AT_ONCE = 32
 BYTES_WORTH_A_THREAD = 4 * 2**20
-
-
-@contextmanager
-def disk_errors(path: Path | str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StoreError(
-            f"cannot use {path}: {error.strerror or error}; check the path, its permissions and "
-            "the disk's free space, then try again"
-        ) from error
-
-
-def sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _advise(file: BinaryIO, advice: str) -> None:
@@ -197,10 +178,7 @@ class Folder:
 
     def load(self, key: str) -> Slot:
         data = self.get(HEADS, key)
-        if data is None:
-            return Slot(None, None)
-        # A store copied from a bucket brings its tombstones.
-        return Slot(None if data.startswith(TOMBSTONE) else data, checksum(data).hex())
+        return Slot(None, None) if data is None else Slot.of(data, checksum(data).hex())
 
     def swap(self, key: str, data: bytes | None, tag: str | None) -> bool:
         head, staged = self._areas[HEADS] / key, self._areas[STAGING] / secrets.token_hex(16)
