@@ -173,3 +173,10 @@ def test_loading_holds_one_copy_of_the_weights_and_imports_no_transformers(tmp_p
     load(small)  # Compiling would raise the peak.
     growth = subprocess.check_output([sys.executable, "-c", MEASURE_LOADING, small, large])
     assert int(growth) < 1.2 * (large / "model.safetensors").stat().st_size
+
+
+def test_the_loader_answers_to_its_released_name(tiny_folder):
+    from tenuto.models import llama
+
+    decoder, _ = llama.load_decoder(tiny_folder, kv_dtype=torch.float16)
+    assert decoder.vocab_size == llama.Checkpoint(tiny_folder).architecture.vocab_size
