@@ -12,6 +12,7 @@ import tenuto
 from tenuto.cli import app
 from tenuto.cli.terminal import printable, wrapped
 from tests.cli.command import SMOLLM, TENUTO, run
+from tests.example_files import write_lora
 
 OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 SHORT = ("--max-tokens", "6", "--temperature", "0")
@@ -116,6 +117,21 @@ def test_a_bad_piped_line_ends_the_run_and_loses_nothing(chat, stored, line, cau
 def test_a_bad_option_is_refused_before_a_session_is_made(chat, stored):
     assert "top_p must be" in str(chat("", "--top-p", "7").exception)
     assert stored() == {}
+
+
+def test_an_adapter_gives_the_replies_that_it_gives_in_the_library(
+    chat, stored, tiny_model, tmp_path_factory
+):
+    adapter = write_lora(tmp_path_factory.mktemp("adapter"), layers=2, width=64, seed=0)
+    assert "no adapter" in str(chat("", "--adapter", "absent").exception)
+    assert stored() == {}
+    chat("hello\n", *SHORT, "--repetition-penalty", "1", "--adapter", str(adapter))
+    with tenuto.Engine(tiny_model) as engine:
+        tuned, plain = (
+            engine.session(adapter=each).send("hello", max_tokens=6, temperature=0).text
+            for each in (adapter, None)
+        )
+    assert stored("assistant")["main"] == [tuned] != [plain]
 
 
 def test_a_robot_model_is_sent_to_the_server(shared, tmp_path):

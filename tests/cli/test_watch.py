@@ -89,6 +89,7 @@ def test_bad_frames_are_reported(model, tmp_path):
         (["take:1.mp4", "--ask", "What?", "--every", -1], "--every"),
         (["take:1.mp4", "--ask", "What?", "--start", 60], "no frame"),
         (["take:1.mp4", "--ask", "What?", "--format", "nonsense"], "nonsense"),
+        (["take:1.mp4", "--ask", "What?", "--device", "abacus"], "device.*abacus"),
     ],
 )
 def test_mistakes_show_before_any_model_is_looked_for(film, tmp_path, arguments, message):

@@ -117,3 +117,11 @@ def test_talk_refuses_a_bad_file_before_it_loads(arguments, tmp_path, monkeypatc
     (tmp_path / "cut.wav").write_bytes(noise(0).encode("wav")[:999])
     status, _, err = talk(monkeypatch, capsys, *arguments)
     assert status == 1 and err.startswith("error: ")
+
+
+def test_talk_gives_its_device_to_the_engine(voice, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    noise(0).save("q.wav")
+    stages = ("--listen", WHISPER, "--voice", VOICE)
+    status, _, err = talk(monkeypatch, capsys, "q.wav", *stages, "--device", "abacus")
+    assert status == 1 and "error: device" in err

@@ -11,6 +11,7 @@ import typer
 
 from tenuto.cli.conversation import Conversation
 from tenuto.cli.loading import open_chat_engine
+from tenuto.cli.options import Device, Memory, SessionId, Store, System, Weights
 from tenuto.cli.terminal import note, out, printable, report
 from tenuto.errors import InvalidInput, TenutoError
 
@@ -19,16 +20,15 @@ SAMPLING = "Sampling"
 
 def chat(
     model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
-    system: Annotated[str | None, typer.Option(help="The system prompt of a new session.")] = None,
-    store: Annotated[
-        str | None, typer.Option(help="Keep sessions in this folder or s3:// URL.")
+    system: System = None,
+    store: Store = None,
+    session: SessionId = "main",
+    memory: Memory = None,
+    weights: Weights = None,
+    device: Device = None,
+    adapter: Annotated[
+        str | None, typer.Option(help="A LoRA adapter for this run: a folder or a hub name.")
     ] = None,
-    session: Annotated[str, typer.Option(help="The session to start or resume.")] = "main",
-    memory: Annotated[str | None, typer.Option(help="The budget for state, such as 2GiB.")] = None,
-    weights: Annotated[
-        str | None, typer.Option(help="int8 to quantise; otherwise the checkpoint's precision.")
-    ] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
     temperature: Annotated[
         float, typer.Option(help="0 always takes the likeliest token.", rich_help_panel=SAMPLING)
     ] = 0.3,
@@ -56,6 +56,7 @@ def chat(
         "repetition_penalty": repetition_penalty,
         "max_tokens": max_tokens,
         "seed": seed,
+        "adapter": adapter,
     }
     settings = {"store": store, "memory": memory, "weights": weights, "device": device}
     with open_chat_engine(model, **settings) as engine:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tenuto.cli.options import Device, Memory
 from tenuto.errors import InvalidInput, import_extra
 
 
@@ -14,7 +15,7 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     store: Annotated[str | None, Option(help="A folder or s3:// URL that keeps sessions.")] = None,
-    memory: Annotated[str | None, Option(help="The budget for state, such as 2GiB.")] = None,
+    memory: Memory = None,
     api_keys: Annotated[
         Path | None, Option(metavar="FILE", help="One key a line; each is a tenant.")
     ] = None,
@@ -48,7 +49,7 @@ def serve(
         bool,
         Option("--streaming-vae", help="Encode one frame a call; changes DreamZero's actions."),
     ] = False,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    device: Device = None,
     host_memory: Annotated[
         str | None, Option(help="On a GPU, the host memory for state that has left it.")
     ] = None,

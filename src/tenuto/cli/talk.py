@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tenuto.cli.options import Device, Memory, SessionId, Store, System, Weights
 from tenuto.cli.terminal import count, note, printable
 from tenuto.errors import InvalidInput, NotFound
 
@@ -30,13 +31,12 @@ def talk(
     voice: Annotated[
         str, Option(help="A Piper voice's name or .onnx file.")
     ] = "en_US-ljspeech-medium",
-    system: Annotated[str | None, Option(help="The system prompt of a new session.")] = None,
-    store: Annotated[str | None, Option(help="Keep sessions in this folder or s3:// URL.")] = None,
-    session: Annotated[str, Option(help="The session to start or resume.")] = "main",
-    memory: Annotated[str | None, Option(help="The budget for state, such as 2GiB.")] = None,
-    weights: Annotated[
-        str | None, Option(help="int8 to quantise; otherwise the checkpoint's precision.")
-    ] = None,
+    system: System = None,
+    store: Store = None,
+    session: SessionId = "main",
+    memory: Memory = None,
+    weights: Weights = None,
+    device: Device = None,
     temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.3,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
     seed: Annotated[int | None, Option(help="Makes the answer repeatable.")] = None,
@@ -54,7 +54,12 @@ def talk(
     note(f"Loading {listen}, {model} and {voice}")
     from tenuto.api import Engine
 
-    settings: dict[str, Any] = {"store": store, "memory": memory, "weights": weights}
+    settings: dict[str, Any] = {
+        "store": store,
+        "memory": memory,
+        "weights": weights,
+        "device": device,
+    }
     given = {name: value for name, value in settings.items() if value is not None}
     options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
     with Engine(model, listen=listen, voice=voice, **given) as engine:

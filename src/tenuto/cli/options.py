@@ -1,0 +1,14 @@
+"""Options that several commands take."""
+
+from typing import Annotated
+
+from typer import Option
+
+Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")]
+Memory = Annotated[str | None, Option(help="The budget for state, such as 2GiB.")]
+SessionId = Annotated[str, Option(help="The session to start or resume.")]
+Store = Annotated[str | None, Option(help="Keep sessions in this folder or s3:// URL.")]
+System = Annotated[str | None, Option(help="The system prompt of a new session.")]
+Weights = Annotated[
+    str | None, Option(help="int8 to quantise; otherwise the checkpoint's precision.")
+]
