@@ -287,3 +287,25 @@ def test_what_needs_the_fused_path_is_refused(general):
         load_model(case.folder, weights="int8")
     with Engine(case.model) as engine, pytest.raises(InvalidInput, match="window"):
         engine.session(window=128)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "deepseek_v3"])
+def test_overwriting_the_weights_leaves_a_running_model_as_it_was(general, architecture, tmp_path):
+    case = general(architecture)
+    folder = shutil.copytree(case.folder, tmp_path / "model")
+    with Engine(folder, device="cpu") as engine:
+        weights = folder / "model.safetensors"
+        weights.write_bytes(bytes(weights.stat().st_size))
+        chat = engine.session()
+        assert_follows(case.reference, chat, chat.send(TEXTS[0], **GREEDY))
+
+
+def test_weights_that_change_while_they_load_are_refused(general, tmp_path, monkeypatch):
+    folder = shutil.copytree(general("gpt2").folder, tmp_path / "model")
+    weights = folder / "model.safetensors"
+    doubled = {name: 2 * tensor for name, tensor in load_file(weights).items()}
+    monkeypatch.setattr(
+        "tenuto.models.general.loading.detach_from_files", lambda _: save_file(doubled, weights)
+    )
+    with pytest.raises(InvalidInput, match="changed while they were loading"):
+        load_model(folder, device="cpu")

@@ -7,7 +7,7 @@ import torch
 
 from tenuto.models.adapters import Adapters, Source
 from tenuto.models.chat.tokenizer import ChatTokenizer
-from tenuto.models.general.loading import identify, load_network
+from tenuto.models.general.loading import identify, load_network, unchanging
 from tenuto.models.general.model import AttentionModel, RecurrentModel
 from tenuto.models.general.probe import choose_decoder
 
@@ -20,11 +20,12 @@ def load(
     adapters: Mapping[str, Source] | None = None,
 ) -> AttentionModel | RecurrentModel:
     """With no `kv_dtype`, keys and values are kept as the model computes them."""
-    network = load_network(folder, device)
+    with unchanging(folder):
+        network, files = load_network(folder, device), identify(folder)
     tokenizer = ChatTokenizer(folder)
     decoder = choose_decoder(network, kv_dtype)
     kept = kv_dtype or network.dtype
     dtypes = f"kv={kept} weights={network.dtype}".replace("torch.", "")
-    identity = identify(folder) | {"dtype": dtypes}
+    identity = files | {"dtype": dtypes}
     model = AttentionModel if decoder.paging and not decoder.carrying else RecurrentModel
     return model(decoder, tokenizer, identity, Adapters(adapters, decoder.adapter))

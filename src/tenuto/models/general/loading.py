@@ -17,7 +17,8 @@ from tenuto.errors import InvalidInput
 from tenuto.identity import tensor_bytes
 from tenuto.models.fused.checkpoint import locate_tensors
 from tenuto.models.general.network import Network
-from tenuto.models.hub import read_json
+from tenuto.models.hub import read_json, weight_files
+from tenuto.models.mapped import detach_from_files
 
 _log = logging.getLogger("tenuto.models")
 
@@ -55,6 +56,7 @@ def load_network(folder: Path, device: str) -> Network:
     if unused:
         _log.warning("%s: %d tensors are not used, such as %s", folder, len(unused), min(unused))
     module = module.requires_grad_(False).to(device)
+    detach_from_files(module)
     try:
         with quietly():
             return Network(module)
@@ -73,6 +75,20 @@ def identify(folder: Path) -> dict[str, str]:
     config = read_json(folder / "config.json")
     settings = json.dumps({key: config[key] for key in config.keys() - _INCIDENTAL}, sort_keys=True)
     return {"weights": weights.hexdigest(), "config": blake3(settings.encode()).hexdigest()}
+
+
+@contextmanager
+def unchanging(folder: Path) -> Iterator[None]:
+    """Loading and identifying each read the files, and must find the same in them."""
+
+    def stamps() -> list[tuple[int, int, int]]:
+        stats = (path.stat() for path in weight_files(folder) if path.exists())
+        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+    before = stamps()
+    yield
+    if stamps() != before:
+        raise InvalidInput(f"the weights in {folder} changed while they were loading; try again")
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from transformers.utils import logging
 from tenuto.errors import InvalidInput
 from tenuto.media.audio import RATE
 from tenuto.models.hub import read_json
+from tenuto.models.mapped import detach_from_files
 from tenuto.ops.model import Turn
 from tenuto.ops.stages import Changes, Relay, Stage
 from tenuto.state.intermediate import Entries
@@ -53,7 +54,7 @@ class Whisper:
             if shows_progress:
                 logging.enable_progress_bar()
         self._device = device
-        self._network.to(device)
+        detach_from_files(self._network.to(device))
         self._encoder, self._decoder = self._network.model.encoder, self._network.model.decoder
         layers: list[Any] = [partial(self._encode, layer) for layer in self._encoder.layers]
         self._encoding = [
