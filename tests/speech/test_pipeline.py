@@ -271,6 +271,12 @@ def test_bad_input_is_refused_before_the_turn(engine):
             chat.stream(content, **options)
 
 
+def test_a_session_cannot_begin_with_audio_and_says_where_it_goes(engine):
+    for audio in (as_part(b"RIFF"), noise(0), b"RIFF"):
+        with pytest.raises(InvalidInput, match=r"in a turn"):
+            engine.session(messages=[{"role": "user", "content": [audio]}])
+
+
 def test_a_spoken_question_about_a_picture(toy_whisper, tmp_path):
     picture = io.BytesIO()
     Image.new("RGB", (8, 8), "red").save(picture, "PNG")

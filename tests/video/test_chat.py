@@ -11,7 +11,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 import tenuto
 from tenuto.api import load_model
+from tenuto.media.video import Video
 from tenuto.models.video.recall import Recall
+from tenuto.store import Store
 from tests.engine.support import GREEDY, assert_empty, bits
 from tests.media.clips import clip
 from tests.video.tiny import tiny_smolvlm
@@ -193,6 +195,19 @@ def test_bad_media_is_refused_and_changes_nothing(model):
         with pytest.raises(tenuto.ContextOverflow, match="30 images"):
             chat.observe([picture(i) for i in range(30)])
         assert (chat.turns, model.encoded) == (0, 0)
+
+
+@pytest.mark.parametrize("start", ["", '\ufeff<?xml version="1.0"?>\n<!-- A logo -->\n'])
+def test_an_svg_is_refused_by_name_in_every_form(model, tmp_path, start):
+    drawing = f'{start}<svg xmlns="http://www.w3.org/2000/svg" width="8" height="8"/>'.encode()
+    (path := tmp_path / "logo").write_bytes(drawing)
+    url = "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
+    with tenuto.Engine(model) as engine:
+        for media in (drawing, path, {"type": "image_url", "image_url": {"url": url}}):
+            with pytest.raises(tenuto.InvalidInput, match=r"SVG.*as PNG"):
+                engine.session().send([media, "What?"])
+    with pytest.raises(tenuto.InvalidInput, match=r"SVG.*as PNG"):
+        Video(path)
 
 
 def test_a_text_model_refuses_media(tiny_model):

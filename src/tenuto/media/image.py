@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ MAX_BYTES = 256 << 20
 # Pillow knows many more, some of which it hands to other programs. HEIF needs a plug-in.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
 _ORIENTATION_TAG = 0x0112
+_SVG = re.compile(rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg[\s>]", re.DOTALL)
 
 
 def read_image(source: object) -> Pixels:
@@ -47,6 +49,7 @@ def read_image(source: object) -> Pixels:
                     f"{name} is {size >> 20} MiB, and the limit for an image is "
                     f"{MAX_BYTES >> 20} MiB; scale it down"
                 )
+            refuse_svg(file, name)
             return _from_pil(_identify(file), name)
     if isinstance(source, pil.Image):
         with _decoding("the image"):
@@ -69,8 +72,13 @@ def is_image(source: File) -> bool:
         try:
             _identify(file)
         except Exception as error:
-            return not isinstance(error, pil.UnidentifiedImageError)
+            return not isinstance(error, pil.UnidentifiedImageError) or _is_svg(file)
     return True
+
+
+def refuse_svg(file: BinaryIO, name: str) -> None:
+    if _is_svg(file):
+        raise InvalidInput(f"{name} is an SVG drawing, which has no pixels; export it as PNG")
 
 
 def check_size(width: int, height: int, name: str) -> None:
@@ -104,6 +112,14 @@ def _data_url_bytes(url: str) -> bytes:
         return base64.b64decode(letters + b"=" * (-len(letters) % 4), b"-_", validate=True)
     except ValueError as error:
         raise InvalidInput(f"the data URL is not valid base64 ({error}); encode it again") from None
+
+
+def _is_svg(file: BinaryIO) -> bool:
+    if not size_of(file):  # Reading would use up a pipe.
+        return False
+    start = file.read(4096)
+    file.seek(0)
+    return bool(_SVG.match(start))
 
 
 def _identify(file: BinaryIO) -> Image:

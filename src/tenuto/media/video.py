@@ -11,7 +11,15 @@ import numpy as np
 
 from tenuto.errors import InvalidInput, NotFound, import_extra
 from tenuto.media.files import File, declared_size, name_of, open_file, size_of
-from tenuto.media.image import MAX_PIXELS, Pixels, check_size, is_image, orient, read_image
+from tenuto.media.image import (
+    MAX_PIXELS,
+    Pixels,
+    check_size,
+    is_image,
+    orient,
+    read_image,
+    refuse_svg,
+)
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
@@ -139,6 +147,7 @@ def _open(source: File | str, format: str | None, resources: ExitStack) -> Input
     settings: dict[str, Any] = {"timeout": TIMEOUT_SECONDS}
     if not isinstance(source, str):
         target = resources.enter_context(open_file(source))
+        refuse_svg(target, name)
         # A playlist could otherwise name other files, or hosts.
         settings = {"container_options": {"protocol_whitelist": "none"}}
         if (size := size_of(target)) == 0:

@@ -105,6 +105,11 @@ def _parse_part(part: object, where: str, read: ReadMedia) -> list[Part]:
             return [_text(_valid(text, where))]
         case {"type": "refusal", "refusal": str(text)}:
             return [_text(_valid(text, where))]
+        case {"type": "input_audio"}:  # An engine that listens has made text of a turn's own.
+            raise InvalidInput(
+                f"{where} is input_audio, which is heard only in a turn's user messages, by an "
+                "engine with listen= (--listen); send it there, or give its text"
+            )
     return read(part, where)
 
 
