@@ -147,13 +147,43 @@ def test_preemption_never_takes_rows_that_cannot_be_computed_again(short):
     options = GREEDY | {"max_tokens": 60}
     expected = [cold(short, script, options, **WINDOW) for script in scripts]
     model = watched(short, step_tokens=48)
-    model.turn_bytes = lambda request: 0  # Admit them all, so that they must fight for pages.
+    # Admit them all, so that they must fight for pages.
+    model.turn_bytes = model.headroom_bytes = lambda *_: 0
     with tenuto.Engine(model, memory=38 * PAGE, keep_turns=0) as engine:
         chats = [engine.session(**WINDOW) for _ in scripts]
         rounds = [zip(chats, each, strict=True) for each in zip(*scripts, strict=True)]
         replies = [list(map(bits, engine.send_all(turns, **options))) for turns in rounds]
         assert engine.stats().preemptions
     assert list(map(list, zip(*replies, strict=True))) == expected
+
+
+def full_window(engine, letter):
+    """Its first message has gone, so its rows cannot be computed again."""
+    chat = engine.session(window=512)
+    for length in (40, 512):
+        chat.send(letter * length, **GREEDY | {"max_tokens": 1})
+    return chat
+
+
+def test_full_windows_take_turns_in_a_budget_that_holds_one_turn(tiny_model):
+    def replies(pages):
+        with tenuto.Engine(tiny_model, memory=pages * PAGE, keep_turns=0) as engine:
+            turns = [(full_window(engine, letter), letter * 600) for letter in "abc"]
+            return list(map(bits, engine.send_all(turns, **GREEDY | {"max_tokens": 1})))
+
+    expected = replies(1000)
+    for pages in (38, 52, 54):
+        assert replies(pages) == expected
+
+
+def test_a_turn_that_needs_what_a_younger_window_holds_waits_for_it(tiny_model):
+    with tenuto.Engine(tiny_model, memory=66 * PAGE, keep_turns=0) as engine:
+        turns = [
+            (engine.session(), "Go." * 600),
+            (full_window(engine, "a"), "?", {"max_tokens": 60}),
+        ]
+        reply, _ = engine.send_all(turns, **GREEDY)
+    assert [bits(reply)] == cold(tiny_model, ["Go." * 600])
 
 
 def test_a_reply_that_is_stopped_long_after_it_ran_ahead_keeps_only_what_was_read(short):

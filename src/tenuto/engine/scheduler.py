@@ -282,7 +282,13 @@ class Scheduler:
         task = self._blocked.pop(0)
         work = task.awaiting
         assert isinstance(work, Work | Wake)
-        if isinstance(work, Wake) or not work.start_over():
+        if isinstance(work, Work) and work.start_over():
+            return True
+        if self._blocked and task.growth < self.budget.limit:
+            # Younger turns hold what cannot be preempted. They go first, and no new one joins.
+            task.growth = self.budget.limit
+            self.active = [*(other for other in self.active if other is not task), task]
+        else:
             task.end(self.budget.refusal(work.bytes_needed()))
         return True
 

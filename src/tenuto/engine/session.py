@@ -16,6 +16,7 @@ from tenuto.engine.stats import SessionInfo
 from tenuto.engine.stream import Stream
 from tenuto.engine.transaction import Body, Transaction
 from tenuto.errors import Conflict, InvalidInput, NotFound
+from tenuto.ops.model import Model
 from tenuto.state.state import objects_of
 
 
@@ -160,7 +161,7 @@ class Session:
             if prepare:
                 owner = method.__self__  # A model may lend the verbs of one that it wraps.
                 arguments, options = (prepare(owner, *arguments, **options),), {}
-                growth = owner.turn_bytes(*arguments)
+                growth = self._growth(owner, *arguments)
             return self._transaction(lambda s: method(s, *arguments, **options), growth, False)
 
         return make_turn
@@ -168,8 +169,12 @@ class Session:
     def _turn(self, content: Any, options: dict[str, Any], *, streaming: bool) -> Transaction:
         model = self._runtime.model
         request = model.prepare(content, **options)
-        growth = model.turn_bytes(request)
+        growth = self._growth(model, request)
         return self._transaction(lambda state: model.turn(state, request), growth, streaming)
+
+    def _growth(self, model: Model, request: Any) -> int:
+        settings = self._history.info.get("settings", {})
+        return model.turn_bytes(request) + model.headroom_bytes(request, settings)
 
     def _transaction(self, body: Body, growth: int, streaming: bool) -> Transaction:
         self._runtime.require_open()

@@ -68,6 +68,10 @@ class Model(ABC):
         """About how much the turn adds to the state at its peak. Turns wait until that fits."""
         return 0
 
+    def headroom_bytes(self, request: Any, settings: Mapping[str, Any], /) -> int:
+        """How much more than `turn_bytes` to wait for, in a session with these settings."""
+        return 0
+
     @abstractmethod
     def turn(self, state: Any, request: Any, /) -> Turn[Any]:
         """Act on a working copy of the state, which returning publishes and raising discards."""

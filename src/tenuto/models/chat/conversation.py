@@ -28,6 +28,7 @@ from tenuto.models.chat.receipts import KEPT_RECEIPTS, Receipt, stored_reply
 from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.chat.tools import CallReader, ToolTemplate, parse_tools
 from tenuto.models.chat.transcript import Transcript
+from tenuto.ops.forward import WINDOW_MARGIN
 from tenuto.ops.model import Heard, Model, Turn, refuse_unknown, verb
 from tenuto.ops.reply import Reply
 from tenuto.state import FixedState, LatentBuffer, PagePool, State
@@ -177,6 +178,16 @@ class Conversation(Model):
         reply = min(request.options.max_tokens or TYPICAL_REPLY_TOKENS, TYPICAL_REPLY_TOKENS)
         tokens = min(request.characters // CHARACTERS_PER_TOKEN + reply, self.max_context)
         return self.cache_bytes(tokens)
+
+    def headroom_bytes(self, request: Request, settings: Mapping[str, Any], /) -> int:
+        """A window's rows cannot be preempted, so its turn waits for the worst case.
+
+        That is the window at the end of the prompt, and another at the end of the reply.
+        """
+        if type(window := settings.get("window")) is not int:
+            return 0
+        reply = min(request.options.max_tokens or window, window)
+        return self.cache_bytes(window + WINDOW_MARGIN) + self.cache_bytes(reply)
 
     def turn(self, state: ChatState, request: Request, /) -> Turn[Reply]:
         options, receipt = request.options, request.receipt

@@ -90,6 +90,9 @@ class SpeechModel(Model):
         speaking = int(4 * rate * SECONDS_PER_TOKEN * tokens)
         return max(hearing, self.chat.turn_bytes(request.chat) + speaking)
 
+    def headroom_bytes(self, request: SpokenRequest, settings: Mapping[str, Any], /) -> int:
+        return self.chat.headroom_bytes(request.chat, settings)
+
     def turn(self, state: ChatState, request: SpokenRequest, /) -> Turn[SpokenReply]:
         scope, options = (yield GetScope()), request.chat.options
         extra = {"voice.repeatable": options.temperature == 0 or options.seed is not None}
