@@ -1,11 +1,16 @@
+import copy
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from signal import SIGINT, raise_signal
+from unittest.mock import patch
 
 import pytest
 
 from tenuto import Conflict, ContextOverflow, Engine, InvalidInput, NotFound
+from tenuto.engine import settings
+from tenuto.store import Store
 from tests.engine.support import GREEDY, assert_empty, bits, cold, watched
 
 LETTERS = {"logit_bias": dict.fromkeys(range(67, 93), 50)}
@@ -194,3 +199,27 @@ def test_ctrl_c_as_a_stream_begins_leaves_the_session_idle(engine, monkeypatch):
         chat.stream("Never mind.", **GREEDY)
     chat.send("Hi", **GREEDY)
     assert (chat.turns, kept.type) == (1, KeyboardInterrupt)
+
+
+def test_a_manifest_that_has_a_large_setting_whole_resumes_and_resets(tiny_model, tmp_path):
+    system = "rule " * 1000
+    with patch.object(settings, "LARGE_BYTES", 2**30), Engine(tiny_model, store=tmp_path) as engine:
+        engine.session("a", system=system)
+    assert settings.LARGE not in Store(tmp_path).read("", "a").manifest.checkpoints[0].objects
+    with Engine(tiny_model, store=tmp_path) as engine:
+        with pytest.raises(Conflict, match="another system"):
+            engine.session("a", system=system + "!")
+        chat = engine.session("a", system=system)
+        chat.reset()
+        assert chat.messages == [{"role": "system", "content": system}]
+
+
+def test_any_setting_may_be_a_path_but_a_path_is_not_text(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = copy.copy(tiny_model)
+    model.start = lambda state, atlas: state.note.commit(atlas)
+    with Engine(model) as engine:
+        assert engine.session("a", atlas=Path("maps")).view("note") == str(tmp_path / "maps")
+        assert engine.session("a", atlas=tmp_path / "maps").turns == 0
+    with Engine(tiny_model) as engine, pytest.raises(InvalidInput, match="not a path"):
+        engine.session(system=Path("prompt.txt"))

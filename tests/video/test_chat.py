@@ -159,6 +159,32 @@ def test_a_resumed_session_encodes_nothing_again(model, tmp_path):
     assert (bits(reply), model.encoded) == (bits(expected), 2)
 
 
+def test_images_that_a_session_begins_with_are_in_its_budget_and_not_its_manifest(model, tmp_path):
+    def asking(seed):
+        return [{"role": "user", "content": [part(picture(seed, (200, 200, 3))), "What?"]}]
+
+    store = tmp_path / "store"
+    with tenuto.Engine(model, store=store) as engine:
+        chat = engine.session("a", messages=asking(0))
+        held = engine.stats().resident_bytes
+        assert held > len(json.dumps(asking(0)))
+        chat.fork("b")
+        assert engine.stats().resident_bytes == held
+        expected = bits(chat.send(**GREEDY))
+        chat.save(tmp_path / "file")
+    assert len(json.dumps(Store(store).read("", "a").manifest.info)) < 200
+    assert Store(store).gc().chunks_removed == 0
+    with tenuto.Engine(model, store=store) as engine:
+        with pytest.raises(tenuto.Conflict, match="another messages"):
+            engine.session("a", messages=asking(1))
+        chats = [engine.session(id, messages=asking(0)) for id in "ab"]
+        for chat in (*chats, engine.load(tmp_path / "file")) * 2:
+            chat.reset()
+            assert bits(chat.send(**GREEDY)) == expected
+            chat.suspend()
+        assert_empty(engine)
+
+
 def test_a_clip_gives_a_frame_a_second_and_a_retry_adds_none(model):
     async def main():
         async with tenuto.AsyncEngine(model) as engine:

@@ -11,8 +11,9 @@ from typing import Any, Literal, Self
 from tenuto.engine import snapshots
 from tenuto.engine.driver import interrupts_deferred
 from tenuto.engine.limits import default_budget
-from tenuto.engine.runtime import Runtime, as_json
+from tenuto.engine.runtime import Runtime
 from tenuto.engine.session import Session
+from tenuto.engine.settings import agrees, as_json, summary
 from tenuto.engine.stats import SessionInfo, Stats
 from tenuto.engine.task import drop_locals
 from tenuto.engine.transaction import Transaction
@@ -81,18 +82,18 @@ class BaseEngine:
         if history is None:
             if not create:
                 raise NotFound(f"there is no session {id!r}")
-            first = runtime.first_checkpoint(settings)
+            first, info = runtime.first_checkpoint(settings), {"settings": summary(settings)}
             # On a conflict another caller has just created it, and this one resumes that.
             with (
                 suppress(Conflict),
                 interrupts_deferred(),
-                runtime.registry.creating(tenant, id, {"settings": settings}) as history,
+                runtime.registry.creating(tenant, id, info) as history,
             ):
                 runtime.residency.replace(history, (first,))
                 return Session(runtime, history)
             return self.session(id, create=False, tenant=tenant, **settings)
         for name, value in settings.items():
-            if history.info["settings"].get(name) != value:
+            if not agrees(history.info["settings"].get(name), value):
                 raise Conflict(
                     f"session {id!r} was created with another {name}; leave {name} out to "
                     "resume it, or choose another id"

@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from typing import Any
 
 from tenuto.engine.history import Checkpoint, Checkpoints, History
+from tenuto.engine.settings import trimmed
 from tenuto.engine.stats import Counters
 from tenuto.engine.storage import Storage
 from tenuto.errors import Conflict, CorruptSnapshot, StoreError
@@ -262,7 +263,7 @@ class Residency:
             records = [
                 record
                 if record and (trusted or values is None)
-                else recorder.record(turn, values or {})
+                else trimmed(recorder.record(turn, values or {}))
                 for turn, values, record in checkpoints
             ]
             try:

@@ -1,11 +1,9 @@
 """The parts of an engine, wired together."""
 
-import json
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,10 +14,11 @@ from tenuto.engine.prefix_tier import StoredPrefixes
 from tenuto.engine.registry import Registry
 from tenuto.engine.residency import Residency
 from tenuto.engine.scheduler import Scheduler
+from tenuto.engine.settings import LARGE, pack_large
 from tenuto.engine.stats import Counters, Stats
 from tenuto.engine.storage import Storage
 from tenuto.engine.task import Task
-from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, TenutoError
+from tenuto.errors import Conflict, CorruptSnapshot, TenutoError
 from tenuto.identity import digest
 from tenuto.memory.devices import CPU
 from tenuto.memory.pinned import PinnedPages
@@ -29,6 +28,7 @@ from tenuto.ops.model import Model
 from tenuto.ops.work import Scope
 from tenuto.state.base import Values
 from tenuto.state.blob import Blob
+from tenuto.state.buffers import FixedState
 from tenuto.state.snapshot import Loader
 from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
 from tenuto.store.deltas import MALFORMED
@@ -60,6 +60,7 @@ class Runtime:
             limit = host_memory or default_host_memory(self.pool.budget.limit)
             self._pinned = PinnedPages(self.pool, limit)
         self.template = model.new_state(self.pool)
+        objects_of(self.template)[LARGE] = FixedState()
         for item in objects_of(self.template).values():
             item.budget = self.pool.budget
 
@@ -130,6 +131,7 @@ class Runtime:
     def first_checkpoint(self, settings: Mapping[str, Any]) -> Checkpoint:
         state = self.template.fork()
         self.model.start(state, **settings)
+        objects_of(state)[LARGE].commit(pack_large(settings))
         commit_all(state)
         return Checkpoint(0, freeze(state))
 
@@ -191,14 +193,3 @@ class Runtime:
             self._pinned.close()
         self.pool.trim()
         self.storage.close()
-
-
-def as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings as they will read back from the store."""
-    try:
-        given = {name: value for name, value in settings.items() if value is not None}
-        if isinstance(given.get("adapter"), os.PathLike):
-            given["adapter"] = str(Path(given["adapter"]).absolute())
-        return dict(json.loads(json.dumps(given, allow_nan=False)))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"a session's settings must be JSON data: {error}") from error

@@ -12,6 +12,7 @@ from tenuto.engine import snapshots
 from tenuto.engine.driver import interrupts_deferred
 from tenuto.engine.history import Checkpoints, History
 from tenuto.engine.runtime import Runtime
+from tenuto.engine.settings import LARGE, restored
 from tenuto.engine.stats import SessionInfo
 from tenuto.engine.stream import Stream
 from tenuto.engine.transaction import Body, Transaction
@@ -61,7 +62,8 @@ class Session:
     def view(self, name: str) -> Any:
         """The committed contents of one of the model's state objects. Loads no other."""
         self._runtime.require_open()
-        objects = objects_of(self._runtime.template)
+        objects = dict(objects_of(self._runtime.template))
+        del objects[LARGE]
         if not isinstance(name, str) or name not in objects:
             raise InvalidInput(f"this model's state has {', '.join(objects)}, but no {name!r}")
         item = copy.copy(objects[name])
@@ -106,8 +108,10 @@ class Session:
 
     def reset(self) -> None:
         """Start again as a new session with the same id and settings, and no history."""
-        self._runtime.require_open()
-        self._replace((self._runtime.first_checkpoint(self._history.info["settings"]),))
+        runtime, history = self._runtime, self._history
+        runtime.require_open()
+        settings = restored(history.info["settings"], runtime.residency.load_object(history, LARGE))
+        self._replace((runtime.first_checkpoint(settings),))
 
     def suspend(self) -> None:
         """Move to the store and free the memory. The next turn wakes the session."""

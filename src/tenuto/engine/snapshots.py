@@ -6,6 +6,7 @@ from functools import partial
 
 from tenuto.engine.history import Checkpoint, History
 from tenuto.engine.residency import Residency
+from tenuto.engine.settings import trimmed
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import format_size
 from tenuto.state.snapshot import Recorder
@@ -20,7 +21,7 @@ def save(residency: Residency, history: History, path: str | os.PathLike[str]) -
         records = [
             copy(each.record)
             if each.values is None and each.record
-            else recorder.record(each.turn, each.values or {})
+            else trimmed(recorder.record(each.turn, each.values or {}))
             for each in history.live
         ]
         writer.commit(residency.manifest(history.info, records))

@@ -1,5 +1,6 @@
 """A chat's truth is its messages: each turn renders them and computes what its cache lacks."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -131,6 +132,8 @@ class Conversation(Model):
 
     def start(self, state: ChatState, /, **settings: Any) -> None:
         refuse_unknown("session setting", settings, self.settings)
+        if isinstance(settings.get("system"), os.PathLike):
+            raise InvalidInput("system must be text, not a path; give what the file holds")
         if "system" in settings:
             system = parse_text(settings["system"], "system")
             state.messages.append({"role": "system", "content": system})
