@@ -17,6 +17,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import tenuto
+from tenuto.models.dreamzero import sampling
 from tenuto.serve import create_app, openpi
 from tests.dreamzero.test_state import at_dit_pass, fail, play
 from tests.dreamzero.vectors import JOINTS, LEFT, RIGHT, WRIST, assert_within
@@ -228,14 +229,17 @@ def test_pings_greetings_and_health_are_answered_during_a_step(vectors, quick_mo
     assert answered == [True] * 3
 
 
-def test_finished_episodes_give_back_all_that_they_held(vectors, quick_model, alone, monkeypatch):
+def test_finished_episodes_give_back_all_that_they_held(vectors, quick_model, monkeypatch):
     monkeypatch.setattr(openpi, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(sampling, "STEPS", 1)  # A call holds as much with one step as with 16.
+    monkeypatch.setitem(sampling._MASKS, "mask5", (0,))
+    (first,) = play(tenuto.Engine(quick_model).session(), vectors, [0])
     with serving(quick_model, memory="512KiB") as server:
-        for episode in range(0, 32, 4):
+        for episode in range(0, 100, 4):
             with robot_at(server.url) as client:
-                assert infer(client, vectors, 0) == alone[0]
+                assert infer(client, vectors, 0) == first
                 for id in range(episode + 1, episode + 4):
-                    assert infer(client, vectors, 0, session_id=str(id)) == alone[0]
+                    assert infer(client, vectors, 0, session_id=str(id)) == first
                     if id % 4 == 1:
                         reset(client)
         eventually(lambda: not server.engine.sessions())
@@ -245,7 +249,7 @@ def test_finished_episodes_give_back_all_that_they_held(vectors, quick_model, al
         with robot_at(server.url) as client:
             with pytest.raises(RuntimeError, match="not_found: session_id '3' has lost"):
                 infer(client, vectors, 1, session_id="3")
-            assert infer(client, vectors, 0, session_id="3") == alone[0]
+            assert infer(client, vectors, 0, session_id="3") == first
 
 
 @pytest.mark.parametrize("kept_by", ["store", "program"])

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 
 import tenuto
 from tenuto.ops import verb
@@ -40,6 +41,14 @@ def at_dit_pass(model, number, act):
         yield
     finally:
         hook.remove()
+
+
+def count_copies(engine):
+    """Every copy into a state object is charged, so the list gets the size of each."""
+    budget, sizes = engine._runtime.pool.budget, []
+    charge = budget.charge
+    budget.charge = lambda nbytes: (sizes.append(nbytes), charge(nbytes))
+    return sizes
 
 
 def fail():
@@ -139,13 +148,40 @@ def test_a_sessions_bytes_level_off_and_stay_under_the_estimate(
     with tenuto.Engine(shrunk_checkpoint, keep_turns=2, **options) as engine:
         robot, sizes = engine.session(), [0]
         estimate = engine.model.turn_bytes(engine.model.prepare(vectors.observation(1)))
+        copies, copied = count_copies(engine), []
         for call in range(24):
+            copies.clear()
             robot.send(vectors.observation(call % 5))
             sizes.append(engine.stats().resident_bytes)
+            copied.append(sum(copies))
+        assert 0 < max(copied[-8:]) <= max(copied[1:-8])
         assert max(sizes[-8:]) <= max(sizes[:-8])
         assert max(np.diff(sizes)) <= estimate
         robot.reset()
         assert engine.stats().resident_bytes == 0
+
+
+def test_2000_steps_copy_only_what_they_add_and_their_history_spills(quick_model):
+    frame, latents = torch.zeros(16, 16, 3, dtype=torch.uint8), torch.zeros(16, 2, 2, 2)
+
+    @verb
+    def step(_, state, number):  # What a call appends, without the networks.
+        state.frames.append(frame)
+        state.predicted.append(latents + number)
+
+    with (
+        patch.object(type(quick_model), "step", step, create=True),
+        tenuto.Engine(quick_model, memory="64KiB", keep_turns=2) as engine,
+    ):
+        robot, copies, sizes = engine.session(), count_copies(engine), []
+        for number in range(2000):
+            robot.step(number)
+            sizes.append(engine.stats().resident_bytes)
+        assert copies == [frame.nbytes, latents.nbytes] * 2000
+        assert set(sizes[50:]) == {robot.nbytes}
+        robot.suspend()
+        assert engine.stats().resident_bytes == 0
+        assert [int(each.max()) for each in robot.view("predicted")] == [1996, 1997, 1998, 1999]
 
 
 def test_robots_that_share_stored_pages_fit_a_budget_that_holds_one(vectors, quick_model, unbroken):

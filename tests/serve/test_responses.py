@@ -1,8 +1,15 @@
+import asyncio
 import json
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 
 import openai
 import pytest
 
+import tenuto
+from tenuto.serve.responses import Shelf
 from tests.serve.support import CALL, WEATHER, error_of, user
 
 TOOL = {"type": "function", "strict": False, **WEATHER["function"]}
@@ -144,6 +151,35 @@ def test_only_the_latest_responses_are_kept(keyed):
     assert [keyed.http.get(f"/v1/responses/{id}").is_success for id in ids] == [0] * 20 + [1] * 10
     with pytest.raises(openai.NotFoundError, match="older than the latest 10"):
         respond(keyed, "more", previous_response_id=ids[19])
+
+
+def test_memory_and_disk_level_off_as_responses_are_stored(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("tenuto.store.store.GC_BYTES", 2**18)
+    size, count = 40_000, 200
+
+    def disk_bytes():
+        total = 0
+        for folder, _, names in os.walk(tmp_path):
+            for name in names:
+                with suppress(FileNotFoundError):  # It has just been collected.
+                    total += Path(folder, name).stat().st_size
+        return total
+
+    async def main():
+        async with tenuto.AsyncEngine(tiny_model, memory=4 * size) as engine:
+            shelf = Shelf(engine, 10)
+            for number in range(count):
+                async with await shelf.working_copy("", None) as session:
+                    await shelf.keep("", session, {"id": str(number), "text": "x" * size})
+                if number % 50 == 49:
+                    assert (await engine.stats()).resident_sessions <= 4
+                    assert size < disk_bytes() < 50 * size
+            assert (await shelf.read("", str(count - 10)))["id"] == str(count - 10)
+            with pytest.raises(tenuto.NotFound, match="older than the latest 10"):
+                await shelf.working_copy("", str(count - 11))
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(
