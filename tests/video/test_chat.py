@@ -11,7 +11,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 import tenuto
 from tenuto.api import load_model
+from tenuto.media.video import Video
 from tenuto.models.video.recall import Recall
+from tenuto.store import Store
 from tests.engine.support import GREEDY, assert_empty, bits
 from tests.media.clips import clip
 from tests.video.tiny import tiny_smolvlm
@@ -157,6 +159,32 @@ def test_a_resumed_session_encodes_nothing_again(model, tmp_path):
     assert (bits(reply), model.encoded) == (bits(expected), 2)
 
 
+def test_images_that_a_session_begins_with_are_in_its_budget_and_not_its_manifest(model, tmp_path):
+    def asking(seed):
+        return [{"role": "user", "content": [part(picture(seed, (200, 200, 3))), "What?"]}]
+
+    store = tmp_path / "store"
+    with tenuto.Engine(model, store=store) as engine:
+        chat = engine.session("a", messages=asking(0))
+        held = engine.stats().resident_bytes
+        assert held > len(json.dumps(asking(0)))
+        chat.fork("b")
+        assert engine.stats().resident_bytes == held
+        expected = bits(chat.send(**GREEDY))
+        chat.save(tmp_path / "file")
+    assert len(json.dumps(Store(store).read("", "a").manifest.info)) < 200
+    assert Store(store).gc().chunks_removed == 0
+    with tenuto.Engine(model, store=store) as engine:
+        with pytest.raises(tenuto.Conflict, match="another messages"):
+            engine.session("a", messages=asking(1))
+        chats = [engine.session(id, messages=asking(0)) for id in "ab"]
+        for chat in (*chats, engine.load(tmp_path / "file")) * 2:
+            chat.reset()
+            assert bits(chat.send(**GREEDY)) == expected
+            chat.suspend()
+        assert_empty(engine)
+
+
 def test_a_clip_gives_a_frame_a_second_and_a_retry_adds_none(model):
     async def main():
         async with tenuto.AsyncEngine(model) as engine:
@@ -193,6 +221,19 @@ def test_bad_media_is_refused_and_changes_nothing(model):
         with pytest.raises(tenuto.ContextOverflow, match="30 images"):
             chat.observe([picture(i) for i in range(30)])
         assert (chat.turns, model.encoded) == (0, 0)
+
+
+@pytest.mark.parametrize("start", ["", '\ufeff<?xml version="1.0"?>\n<!-- A logo -->\n'])
+def test_an_svg_is_refused_by_name_in_every_form(model, tmp_path, start):
+    drawing = f'{start}<svg xmlns="http://www.w3.org/2000/svg" width="8" height="8"/>'.encode()
+    (path := tmp_path / "logo").write_bytes(drawing)
+    url = "data:image/svg+xml;base64," + base64.b64encode(drawing).decode()
+    with tenuto.Engine(model) as engine:
+        for media in (drawing, path, {"type": "image_url", "image_url": {"url": url}}):
+            with pytest.raises(tenuto.InvalidInput, match=r"SVG.*as PNG"):
+                engine.session().send([media, "What?"])
+    with pytest.raises(tenuto.InvalidInput, match=r"SVG.*as PNG"):
+        Video(path)
 
 
 def test_a_text_model_refuses_media(tiny_model):

@@ -12,10 +12,12 @@ from tenuto.engine import snapshots
 from tenuto.engine.driver import interrupts_deferred
 from tenuto.engine.history import Checkpoints, History
 from tenuto.engine.runtime import Runtime
+from tenuto.engine.settings import LARGE, restored
 from tenuto.engine.stats import SessionInfo
 from tenuto.engine.stream import Stream
 from tenuto.engine.transaction import Body, Transaction
 from tenuto.errors import Conflict, InvalidInput, NotFound
+from tenuto.ops.model import Model
 from tenuto.state.state import objects_of
 
 
@@ -60,7 +62,8 @@ class Session:
     def view(self, name: str) -> Any:
         """The committed contents of one of the model's state objects. Loads no other."""
         self._runtime.require_open()
-        objects = objects_of(self._runtime.template)
+        objects = dict(objects_of(self._runtime.template))
+        del objects[LARGE]
         if not isinstance(name, str) or name not in objects:
             raise InvalidInput(f"this model's state has {', '.join(objects)}, but no {name!r}")
         item = copy.copy(objects[name])
@@ -105,8 +108,10 @@ class Session:
 
     def reset(self) -> None:
         """Start again as a new session with the same id and settings, and no history."""
-        self._runtime.require_open()
-        self._replace((self._runtime.first_checkpoint(self._history.info["settings"]),))
+        runtime, history = self._runtime, self._history
+        runtime.require_open()
+        settings = restored(history.info["settings"], runtime.residency.load_object(history, LARGE))
+        self._replace((runtime.first_checkpoint(settings),))
 
     def suspend(self) -> None:
         """Move to the store and free the memory. The next turn wakes the session."""
@@ -161,7 +166,7 @@ class Session:
             if prepare:
                 owner = method.__self__  # A model may lend the verbs of one that it wraps.
                 arguments, options = (prepare(owner, *arguments, **options),), {}
-                growth = owner.turn_bytes(*arguments)
+                growth = self._growth(owner, *arguments)
             return self._transaction(lambda s: method(s, *arguments, **options), growth, False)
 
         return make_turn
@@ -169,8 +174,12 @@ class Session:
     def _turn(self, content: Any, options: dict[str, Any], *, streaming: bool) -> Transaction:
         model = self._runtime.model
         request = model.prepare(content, **options)
-        growth = model.turn_bytes(request)
+        growth = self._growth(model, request)
         return self._transaction(lambda state: model.turn(state, request), growth, streaming)
+
+    def _growth(self, model: Model, request: Any) -> int:
+        settings = self._history.info.get("settings", {})
+        return model.turn_bytes(request) + model.headroom_bytes(request, settings)
 
     def _transaction(self, body: Body, growth: int, streaming: bool) -> Transaction:
         self._runtime.require_open()
