@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 from fastapi import FastAPI
@@ -74,3 +75,14 @@ def test_the_app_works_mounted_in_another_and_shares_its_engine(tiny_folder):
             assert client.get("/v1/llm/").is_success
             error_of(client.get("/locked/v1/sessions"), 401)
     error_of(TestClient(outer).get("/v1/llm/healthz"), 503)
+
+
+def test_closing_an_engine_ends_the_threads_that_its_app_started(tiny_model):
+    before = set(threading.enumerate())
+    with tenuto.Engine(tiny_model) as engine:
+        tenuto.serve.create_app(engine)
+        started = set(threading.enumerate()) - before
+    assert started
+    for thread in started:
+        thread.join(30)
+        assert not thread.is_alive()

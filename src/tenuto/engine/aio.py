@@ -25,8 +25,7 @@ class BaseAsyncEngine:
         self.model, self.store = engine.model, engine.store
         runtime = engine._runtime
         runtime.callers_drive = False
-        self._stopping = threading.Event()
-        drive = partial(runtime.driver.drive, self._stopping.is_set)
+        drive = partial(runtime.driver.drive, lambda: runtime.finished)
         jobs = [partial(drive, chores=False), *[partial(drive, steps=False)] * CHORE_THREADS]
         self._threads = [threading.Thread(target=job, name="tenuto", daemon=True) for job in jobs]
         for thread in self._threads:
@@ -83,8 +82,6 @@ class BaseAsyncEngine:
 
     def _close(self) -> None:
         self._engine.close()
-        self._stopping.set()
-        self._engine._runtime.driver.poke()
         for thread in self._threads:
             thread.join()
 

@@ -50,6 +50,8 @@ class Runtime:
         self.model = model
         self.keep_turns = keep_turns
         self.closed = False
+        self.finished = False
+        """Closing can no longer fail, so the threads of an `AsyncEngine` may end."""
         self._closing = threading.Lock()
         self.callers_drive = True
         """False under `AsyncEngine`, whose own threads run the scheduler."""
@@ -186,6 +188,8 @@ class Runtime:
         if failures:
             self.closed = False
             raise failures[0]
+        self.finished = True
+        self.driver.poke()
         for history in self.residency.sessions():
             with history.lock:
                 self.residency.forget(history)
