@@ -21,7 +21,9 @@ def detach_from_files(module: nn.Module) -> None:
         for tensor in tensors:
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
             tensor.data = tensor.new_empty(0).set_(own, *place)
-        _release(mapped)
+        # Releasing wipes memory that is not a file's, and a buffer may be a view of any array.
+        if isinstance(tensors[0], nn.Parameter):
+            _release(mapped)
 
 
 def _release(storage: torch.UntypedStorage) -> None:
