@@ -16,7 +16,7 @@ from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.stages import Stage
 from tenuto.state import Payload
 from tests.engine.support import assert_empty, bits, cold
-from tests.speech.support import as_part, noise
+from tests.speech.support import VOICE, as_part, noise
 from tests.tiny_models import CHATML, tiny_checkpoint
 from tests.video.tiny import tiny_smolvlm
 
@@ -314,7 +314,7 @@ def test_either_stage_may_be_left_out(tiny_model, toy_whisper, voice):
         assert engine.session().send(noise(0), max_tokens=1).audio is None
         with pytest.raises(InvalidInput, match="voice="):
             engine.session().send("Hi", speak=True)
-    with tenuto.Engine(tiny_model, voice=voice.name) as engine:
+    with tenuto.Engine(tiny_model, voice=VOICE) as engine:
         assert engine.session().send("Hi", **SHORT).audio.seconds > 0.5
         with pytest.raises(InvalidInput, match="listen="):
             engine.session().send(noise(0))

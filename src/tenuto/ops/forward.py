@@ -60,7 +60,7 @@ class Forward(Work):
         self._recalled = False
         self._holds_committed = True
         self._started_over = False
-        self._pinned = False
+        self._kept = False
         self._slides = any(map(kv.sequence.reach, range(len(kv.pool.groups))))
         self._marks: list[SequenceDescriptor] = []
         """Earlier forms of a sliding sequence, for a cut that is behind its windows."""
@@ -81,7 +81,7 @@ class Forward(Work):
         """End with at most this many rows, which are then safe from preemption."""
         self._cut(self._skipped + tokens)
         self._marks.clear()
-        self._pinned = self._kv.sequence.window is not None
+        self._kept = self._kv.sequence.window is not None
 
     def look_up(self, scope: Scope) -> Chore | None:
         if self._scope is None:
@@ -146,7 +146,7 @@ class Forward(Work):
 
     def preempt(self) -> bool:
         """First this turn's own rows go; asked again, so do those that it inherited."""
-        if self._pinned:
+        if self._kept:
             return False
         if self._kv.sequence.seen > self._inherited:
             self._cut(self._inherited)

@@ -12,7 +12,6 @@ from starlette.requests import HTTPConnection
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.conversation import Conversation
-from tenuto.models.chat.messages import refuse_media
 from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.reply import Reply
 from tenuto.serve.bodies import OpenAIBody
@@ -34,7 +33,7 @@ class Service:
         inner = self._speech.chat if self._speech else engine.model
         self._chat = chat = inner if isinstance(inner, Conversation) else None
         self.is_chat = chat is not None
-        self._images = images if chat and chat.reader() is not refuse_media else None
+        self._images = images if chat and chat.sees else None
         self.takes_media = bool(self._images or self._speech)
         self.adapters: list[str] = []
         if chat and chat.adapters:

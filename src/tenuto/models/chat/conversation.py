@@ -114,6 +114,10 @@ class Conversation(Model):
     def identity(self) -> Mapping[str, str]:
         return self._identity
 
+    @property
+    def sees(self) -> bool:
+        return self.reader() is not refuse_media
+
     def objects(self, pool: PagePool) -> dict[str, StateObject]:
         """A model that wraps this one declares these beside its own."""
         return {

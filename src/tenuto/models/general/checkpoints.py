@@ -66,7 +66,7 @@ class Checkpoints:
 
     @property
     def latest_bytes(self) -> int:
-        return sum(nbytes for _, _, nbytes in self.latest.storages()) if self.latest else 0
+        return self.latest.nbytes if self.latest else 0
 
     def go_back(self, limit: int) -> int:
         """Drop what has seen more than `limit` tokens, and give the position that is left."""

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.identity import digest
 from tenuto.models.chat.conversation import TYPICAL_REPLY_TOKENS, ChatState, Conversation, Request
-from tenuto.models.chat.messages import refuse_media
 from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.hub import find_folder
 from tenuto.models.speech.question import Question, Recording, fill_in
@@ -46,7 +45,6 @@ class SpeechModel(Model):
     def __init__(self, chat: Conversation, whisper: Whisper | None, voice: Voice | None) -> None:
         self.chat, self.whisper, self.voice = chat, whisper, voice
         self.listens, self.speaks = whisper is not None, voice is not None
-        self.voice_name = voice.name if voice else None
         self.cache_groups, self.arithmetic = chat.cache_groups, chat.arithmetic
         self.cache_device, self.step_tokens = chat.cache_device, chat.step_tokens
         self.buffer = IntermediateBuffer(whisper.DEVICE_RESIDENT if whisper else ())
@@ -78,8 +76,8 @@ class SpeechModel(Model):
             raise InvalidInput(f"speak must be True or False, not {speak!r:.80}")
         if speak and not self.speaks:
             raise InvalidInput("this engine has no voice; start it with voice= a Piper voice")
-        messages, sees = options.pop("messages", None), self.chat.reader() is not refuse_media
-        question = Question(content, messages, listens=self.listens, sees=sees)
+        messages = options.pop("messages", None)
+        question = Question(content, messages, listens=self.listens, sees=self.chat.sees)
         request = self.chat.prepare(question.content, messages=question.messages, **options)
         return SpokenRequest(request, question.spoken, self.speaks and speak is not False)
 

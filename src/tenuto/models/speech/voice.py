@@ -52,7 +52,6 @@ class Voice:
             raise InvalidInput(
                 f"cannot load {path} as a Piper voice ({error!r:.200}); name another"
             ) from error
-        self.name = path.stem
         self._scales = np.array(scales, np.float32)
         self._spelling = Stage(self._spell, 2)
 
