@@ -91,7 +91,7 @@ def forward(team: Member, model: Model, batch: Batch, work: Workspace, results: 
     x, wanted_x, normed, qkv, mixed, gated, quantised, reduced, turns, _, _ = work
     vectors, scores = work.vectors[team.number], work.scores[team.number]
     layers, hidden, eps = len(model.matrices), model.hidden, model.norm_eps
-    queries = batch.everyone
+    queries, head = batch.everyone, model.ends[HEAD]
     rows = Active(len(queries.rows), queries.adapted, quantised, reduced)
 
     embed(
@@ -112,7 +112,7 @@ def forward(team: Member, model: Model, batch: Batch, work: Workspace, results: 
         cache, heads = batch.caches[group], Heads(qkv, model.heads, turns[group], model.query_scale)
 
         rms_norm(team, x, rows.total, gains[ATTENTION_NORM], hidden, eps, SET, normed)
-        linear(team, normed, rows, weights[QKV], loras[QKV], SET, qkv)
+        linear(team, normed, rows, weights[QKV], loras[QKV], SET, qkv, weights[OUTPUT])
         if model.has_head_norms:
             counts = model.heads, cache.heads
             head_norms(team, qkv, rows.total, gains[QUERY_NORM:], counts, cache.head_dim, eps)
@@ -128,16 +128,19 @@ def forward(team: Member, model: Model, batch: Batch, work: Workspace, results: 
         attend(team, cache, plane, heads, queries, vectors, scores, mixed)
         # A branch that has a norm of its own waits for it, and the others join x at once.
         joining, branch = (SET, normed) if model.has_branch_norms else (ADD, x)
-        linear(team, mixed, rows, weights[OUTPUT], loras[OUTPUT], joining, branch)
+        linear(team, mixed, rows, weights[OUTPUT], loras[OUTPUT], joining, branch, weights[GATE_UP])
         if model.has_branch_norms:
             rms_norm(team, branch, rows.total, gains[OUTPUT_NORM], hidden, eps, ADD, x)
 
         rms_norm(team, x, rows.total, gains[MLP_NORM], hidden, eps, SET, normed)
-        linear(team, normed, rows, weights[GATE_UP], loras[GATE_UP], model.gating, gated)
-        linear(team, gated, rows, weights[DOWN], loras[DOWN], joining, branch)
+        linear(
+            team, normed, rows, weights[GATE_UP], loras[GATE_UP], model.gating, gated, weights[DOWN]
+        )
+        then = model.matrices[layer + 1, QKV] if layer + 1 < layers else head
+        linear(team, gated, rows, weights[DOWN], loras[DOWN], joining, branch, then)
         if model.has_branch_norms:
             rms_norm(team, branch, rows.total, gains[DOWN_NORM], hidden, eps, ADD, x)
 
     rms_norm(team, x, rows.total, model.gains[layers, 0], hidden, eps, SET, normed)
-    linear(team, normed, rows, model.ends[HEAD], batch.loras[0, 0][:0], SET, results.logits)
+    linear(team, normed, rows, head, batch.loras[0, 0][:0], SET, results.logits, head)
     summarise(team, results.logits, model.vocab_size, results.best, results.log_totals)

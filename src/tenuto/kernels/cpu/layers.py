@@ -13,7 +13,7 @@ from tenuto.kernels.cpu.compiler import inlined, kernel
 from tenuto.kernels.cpu.emit import INT8
 from tenuto.kernels.cpu.int8 import INPUT_GROUP_BYTES, quantise
 from tenuto.kernels.cpu.packing import Matrix, unpack_row
-from tenuto.kernels.cpu.team import Member, deal
+from tenuto.kernels.cpu.team import Member, deal, share_of
 from tenuto.kernels.cpu.tiles import WIDTH, multiply
 from tenuto.kernels.cpu.vectors import (
     LANES,
@@ -104,11 +104,18 @@ def head_norms(
 
 
 @inlined
-def _product(out: Any, inputs: Any, matrix: Matrix, panel: int, rows: int, add: Any) -> None:
-    panel_bytes = matrix.steps * matrix.step_bytes
-    start = matrix.address + panel * panel_bytes
-    right = (start, matrix.step_bytes)
-    multiply(out, inputs, right, matrix.format, rows, matrix.steps, add, start + panel_bytes)
+def _panel(matrix: Matrix, index: int) -> int:
+    start: int = matrix.address + index * matrix.steps * matrix.step_bytes
+    return start
+
+
+@inlined
+def _product(
+    out: Any, inputs: Any, matrix: Matrix, panel: int, rows: int, add: Any, ahead: int = 0
+) -> None:
+    """Meanwhile it fetches from `ahead`, or else the next panel."""
+    right, ahead = (_panel(matrix, panel), matrix.step_bytes), ahead or _panel(matrix, panel + 1)
+    multiply(out, inputs, right, matrix.format, rows, matrix.steps, add, ahead)
 
 
 @inlined
@@ -130,9 +137,12 @@ def _gate(x: Floats, first: int, end: int, panel: int, panels: int, mode: Any) -
 
 @kernel
 def linear(
-    team: Member, x: Floats, rows: Active, layer: Any, loras: Any, mode: Any, out: Floats
+    team: Member, x: Floats, rows: Active, layer: Any, loras: Any, mode: Any, out: Floats, then: Any
 ) -> None:
-    """Multiply rows of x by a weight, then add its bias and each row's own LoRA."""
+    """Multiply rows of x by a weight, then add its bias and each row's own LoRA.
+
+    A thread ends its share by fetching the start of its share of `then`, the next linear layer.
+    """
     weight, bias, (total, adapted, quantised, reduced) = layer[WEIGHT], layer[BIAS], rows
     blocks = (total + BLOCK_ROWS - 1) // BLOCK_ROWS
     # For a plain False and True, Numba would compile more copies of the multiply.
@@ -155,13 +165,16 @@ def linear(
 
     parts = 2 if mode >= SWIGLU else 1
     columns, ones = weight.panels // parts, (address(_ONE, 0), np.int64(0))
+    last_task = min((team.number + 1) * share_of(team, blocks * columns), blocks * columns) - 1
+    next_start = _panel(then[WEIGHT], team.number * share_of(team, then[WEIGHT].panels))
     for task in deal(team, blocks * columns):
         block, column = task // columns, task % columns
         first, end = block * total // blocks, (block + 1) * total // blocks
         for part in range(parts):
             panel, place = column * parts + part, part * columns + column
             source, target = (inputs + first * stride, stride), _at(out, first, place)
-            _product(target, source, weight, panel, end - first, mode == ADD)
+            ahead = next_start if task == last_task and part == parts - 1 else 0
+            _product(target, source, weight, panel, end - first, mode == ADD, ahead)
             if bias.panels:
                 _product(target, ones, bias, panel, end - first, add)
             for i in range(len(loras)):

@@ -18,7 +18,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from tenuto.kernels.cpu import emit
-from tenuto.kernels.cpu.compiler import IS_ARM, IS_X86, compile_entry, kernel
+from tenuto.kernels.cpu.compiler import IS_ARM, IS_X86, compile_entry, inlined, kernel
 from tenuto.kernels.cpu.emit import I32, I64, Value, primitive
 from tenuto.kernels.cpu.vectors import address
 
@@ -69,12 +69,17 @@ def _nap(builder: ir.IRBuilder) -> None:
     emit.call(builder, "usleep", I32, I32(_NAP_MICROSECONDS))
 
 
+@inlined
+def share_of(member: Member, tasks: int) -> int:
+    """How many of a phase's tasks each thread begins with."""
+    return (tasks + len(member.board) - 1) // len(member.board)
+
+
 @kernel
 def deal(member: Member, tasks: int) -> Iterator[int]:
     """This thread's tasks in the next phase. The loop ends once every thread's are done."""
     board, me = member
-    threads = len(board)
-    share = (tasks + threads - 1) // threads
+    threads, share = len(board), share_of(member, tasks)
     # Tickets count on through the phases, so a thread that is behind can take none by mistake.
     first, taken = board[me, _FIRST_TICKET], 0
     board[me, _FIRST_TICKET] += share
