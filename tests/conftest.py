@@ -26,6 +26,10 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports each of its frozen objects as a leak.
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference data that sits beside the checkout."""
