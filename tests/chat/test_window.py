@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -184,6 +185,41 @@ def test_a_turn_that_needs_what_a_younger_window_holds_waits_for_it(tiny_model):
         ]
         reply, _ = engine.send_all(turns, **GREEDY)
     assert [bits(reply)] == cold(tiny_model, ["Go." * 600])
+
+
+def test_a_stream_with_a_large_window_waits_for_one_that_joined_while_it_was_unread(tiny_model):
+    options = GREEDY | {"max_tokens": 900, "logit_bias": dict.fromkeys(range(67, 93), 50)}
+    model, reading = watched(tiny_model), []
+    with tenuto.Engine(model, memory=44 * PAGE, keep_turns=0) as engine:
+        younger = full_window(engine, "a")
+        with (
+            engine.session(window=1024).stream("Go." * 200, **options) as stream,
+            ThreadPoolExecutor(1) as elsewhere,
+        ):
+            next(stream)
+
+            def read_on(segments):
+                model.decoder.heal()
+                reading.append(elsewhere.submit(list, stream))
+
+            engine.session().send("Hi", **GREEDY)  # It is admitted only once the stream has paused.
+            model.decoder.before_step = read_on
+            younger.send("?", **options | {"max_tokens": 400})
+            reading[0].result()
+    assert stream.reply.usage.completion_tokens == 900
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_short_turn_writes_nothing_out_for_its_windows_worst_case(tiny_model, tmp_path, stored):
+    store = {"store": tmp_path} if stored else {}
+    with tenuto.Engine(tiny_model, memory=32 * PAGE, **store) as engine:
+        with engine.session() as gone:
+            gone.send("Go." * 50, **GREEDY)
+        idle, cached = engine.session(), engine.stats().cached_bytes
+        idle.send("Hi", **GREEDY)
+        engine.session(window=1024).send("Hello", **GREEDY)
+        assert engine.stats().cached_bytes >= cached > 0
+        assert idle._history.head is None
 
 
 def test_a_reply_that_is_stopped_long_after_it_ran_ahead_keeps_only_what_was_read(short):

@@ -313,3 +313,11 @@ def test_the_real_model_reads_a_sign_that_has_left_its_window():
         assert len(chat.messages[0]["content"]) < 4
         reply = chat.send("How many miles is it to the museum?", temperature=0, max_tokens=16)
     assert "62" in reply.text
+
+
+def test_a_frame_waits_for_no_room_for_a_reply(model):
+    with tenuto.Engine(model) as engine:
+        camera = engine.session(window=512)
+        frame = camera._verb("observe")(picture(0)).task
+        question = camera._turn("What?", {}, streaming=False).task
+    assert frame.headroom < question.headroom - model.cache_bytes(256)

@@ -120,11 +120,14 @@ class Scheduler:
         if not self.queue or self._blocked:
             return False
         moving = [task for task in self.active if not task.paused]
-        state, growth = sum(t.state_bytes for t in moving), sum(t.growth for t in moving)
+        if any(task.gave_way for task in moving):
+            return False
+        state = sum(task.state_bytes for task in moving)
+        growth = sum(task.growth + task.headroom for task in moving)
         before = len(moving)
         while self.queue:
             task = self.queue[0]
-            state, growth = state + task.state_bytes, growth + task.growth
+            state, growth = state + task.state_bytes, growth + task.growth + task.headroom
             # `state` counts shared pages again for each holder, hence the second test.
             fits = state + growth <= self.budget.limit
             if moving and not (fits or task.state_bytes + growth <= self.budget.available):
@@ -134,7 +137,11 @@ class Scheduler:
             self.active.append(task)
             self.queue.popleft()  # Only now, so that `close` finds it in one or the other.
             self._resume(task)
-        return len(moving) > before
+        if len(moving) == before:
+            return False
+        for task in self.active:
+            task.gave_way = False
+        return True
 
     def _runnable(self) -> Iterator[tuple[Task, Work | Wake]]:
         for task in self.active:
@@ -284,9 +291,9 @@ class Scheduler:
         assert isinstance(work, Work | Wake)
         if isinstance(work, Work) and work.start_over():
             return True
-        if self._blocked and task.growth < self.budget.limit:
+        if self._blocked and not task.gave_way:
             # Younger turns hold what cannot be preempted. They go first, and no new one joins.
-            task.growth = self.budget.limit
+            task.gave_way = True
             self.active = [*(other for other in self.active if other is not task), task]
         else:
             task.end(self.budget.refusal(work.bytes_needed()))

@@ -17,7 +17,6 @@ from tenuto.engine.stats import SessionInfo
 from tenuto.engine.stream import Stream
 from tenuto.engine.transaction import Body, Transaction
 from tenuto.errors import Conflict, InvalidInput, NotFound
-from tenuto.ops.model import Model
 from tenuto.state.state import objects_of
 
 
@@ -162,28 +161,26 @@ class Session:
         prepare = getattr(method, "prepare", None)
 
         def make_turn(*arguments: Any, **options: Any) -> Transaction:
-            growth = 0
             if prepare:
                 owner = method.__self__  # A model may lend the verbs of one that it wraps.
                 arguments, options = (prepare(owner, *arguments, **options),), {}
-                growth = self._growth(owner, *arguments)
-            return self._transaction(lambda s: method(s, *arguments, **options), growth, False)
+            transaction = self._transaction(lambda s: method(s, *arguments, **options), False)
+            if prepare:
+                transaction.expect(owner, *arguments)
+            return transaction
 
         return make_turn
 
     def _turn(self, content: Any, options: dict[str, Any], *, streaming: bool) -> Transaction:
         model = self._runtime.model
         request = model.prepare(content, **options)
-        growth = self._growth(model, request)
-        return self._transaction(lambda state: model.turn(state, request), growth, streaming)
+        transaction = self._transaction(lambda state: model.turn(state, request), streaming)
+        transaction.expect(model, request)
+        return transaction
 
-    def _growth(self, model: Model, request: Any) -> int:
-        settings = self._history.info.get("settings", {})
-        return model.turn_bytes(request) + model.headroom_bytes(request, settings)
-
-    def _transaction(self, body: Body, growth: int, streaming: bool) -> Transaction:
+    def _transaction(self, body: Body, streaming: bool) -> Transaction:
         self._runtime.require_open()
-        return Transaction(self._runtime, self._history, body, growth, streaming=streaming)
+        return Transaction(self._runtime, self._history, body, streaming=streaming)
 
     def _replace(self, checkpoints: Checkpoints) -> None:
         history, residency = self._history, self._runtime.residency

@@ -35,11 +35,15 @@ class Task:
         """The session's size before the turn."""
         self.growth = 0
         """The model's estimate of what the turn adds."""
+        self.headroom = 0
+        """What its worst case adds to that. It is waited for, but nothing is written out for it."""
         self.notify: Callable[[], object] = lambda: None
 
         self.awaiting: Work | Wake | Heard | None = None
         self.last_work: Work | None = None
         self.admitted = False
+        self.gave_way = False
+        """It has let the younger turns go first, and none has joined since."""
         self.in_chore = False
         self.outputs: deque[Any] = deque()
         self.said = 0

@@ -9,7 +9,7 @@ from tenuto.engine.history import Checkpoint, History
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.task import RUN_AHEAD, Task, Wake, drop_locals
 from tenuto.errors import Conflict
-from tenuto.ops.model import Turn
+from tenuto.ops.model import Model, Turn
 from tenuto.ops.work import Work
 from tenuto.state.base import Values
 from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
@@ -19,14 +19,16 @@ Body = Callable[[State], Any]
 
 
 class Transaction:
-    def __init__(
-        self, runtime: Runtime, history: History, body: Body, growth: int, *, streaming: bool
-    ) -> None:
+    def __init__(self, runtime: Runtime, history: History, body: Body, *, streaming: bool) -> None:
         self._runtime, self._history = runtime, history
         self.task = Task(_run(runtime, history, body), runtime.scope(history.tenant), streaming)
-        self.task.growth = growth
         self._begun = False
         self._follows = history.follows
+
+    def expect(self, model: Model, request: Any) -> None:
+        """Take the model's estimates of the turn's memory."""
+        self.task.growth = model.turn_bytes(request)
+        self.task.headroom = model.headroom_bytes(request, self._history.info.get("settings", {}))
 
     def begin(self) -> None:
         """Claim the session and join the queue."""

@@ -1,6 +1,7 @@
 """A chat whose messages may hold images. Each is encoded once, and the session keeps its rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -91,6 +92,7 @@ class VideoChat(ChatModel):
                 "observe takes images or video, such as a pathlib.Path; text goes to send"
             )
         receipt = Receipt.of([{"observed": content}], parsed)
+        parsed = replace(parsed, max_tokens=1)  # So that it waits for no room for a reply.
         return Request([{"role": "user", "content": content}], parsed, receipt, media=album)
 
     @verb
