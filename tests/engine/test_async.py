@@ -1,11 +1,13 @@
 import asyncio
 import copy
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tenuto import AsyncEngine, Conflict, InvalidInput
+from tenuto import AsyncEngine, Conflict, InvalidInput, StoreError
+from tenuto.store import Store
 from tests.engine.support import GREEDY, PAGE, assert_empty, bits, cold, watched
 
 
@@ -180,3 +182,26 @@ def test_a_handle_can_be_copied(tiny_model):
             assert chat.turns == 1
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("error", [StoreError, MemoryError])
+def test_a_close_that_fails_leaves_the_next_to_finish(tiny_model, tmp_path, monkeypatch, error):
+    def fail_once(history):
+        time.sleep(0.1)  # For the other call to begin.
+        monkeypatch.undo()
+        raise error("injected")
+
+    async def main():
+        engine = AsyncEngine(tiny_model, store=tmp_path, durability="suspend")
+        await engine.session("a")
+        runtime = engine._engine._runtime
+        monkeypatch.setattr(runtime.residency, "publish", fail_once)
+        closes = [asyncio.ensure_future(engine.close()) for _ in range(2)]
+        _, stuck = await asyncio.wait(closes, timeout=10)
+        runtime.finished = True  # So that a failure of this test does not hang it.
+        runtime.driver.poke()
+        assert not stuck
+        assert {type(each.exception()) for each in closes} == {error, type(None)}
+
+    asyncio.run(main())
+    assert Store(tmp_path).read("", "a")

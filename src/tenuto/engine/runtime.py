@@ -53,6 +53,7 @@ class Runtime:
         self.finished = False
         """Closing can no longer fail, so the threads of an `AsyncEngine` may end."""
         self._closing = threading.Lock()
+        self._one_closer = threading.RLock()
         self.callers_drive = True
         """False under `AsyncEngine`, whose own threads run the scheduler."""
         self.counters = Counters()
@@ -169,10 +170,27 @@ class Runtime:
 
     def close(self) -> None:
         """Roll back running turns and store what should last. If that fails, stay open."""
-        with self._closing:
-            if self.closed:
-                return
-            self.closed = True
+        with self._one_closer:
+            with self._closing:
+                if self.closed:
+                    return
+                self.closed = True
+            try:
+                self._wind_up()
+            except BaseException:
+                self.closed = False
+                raise
+            self.finished = True
+            self.driver.poke()
+            for history in self.residency.sessions():
+                with history.lock:
+                    self.residency.forget(history)
+            if self._pinned:
+                self._pinned.close()
+            self.pool.trim()
+            self.storage.close()
+
+    def _wind_up(self) -> None:
         tasks = [*self.scheduler.queue.copy(), *self.scheduler.active]
         for task in tasks:
             task.cancelled = True
@@ -186,14 +204,4 @@ class Runtime:
             except TenutoError as error:
                 failures.append(error)
         if failures:
-            self.closed = False
             raise failures[0]
-        self.finished = True
-        self.driver.poke()
-        for history in self.residency.sessions():
-            with history.lock:
-                self.residency.forget(history)
-        if self._pinned:
-            self._pinned.close()
-        self.pool.trim()
-        self.storage.close()
