@@ -144,3 +144,23 @@ def test_keyed_work_may_be_any_callable():
 
     with Engine(Scripted()) as engine:
         assert engine.session().send(script) == 3
+
+
+def test_a_model_saves_and_loads_its_state_as_a_state_alone_would(tmp_path):
+    class Seeded(Model):
+        def new_state(self, pool):
+            return State(topic=FixedState())
+
+        def start(self, state, seed, padding):
+            state.load(seed)
+
+        def turn(self, state, path):
+            yield from ()
+            state.save(path)
+
+    State(topic=FixedState("rivers")).save(tmp_path / "seed")
+    with Engine(Seeded()) as engine:
+        session = engine.session(seed=tmp_path / "seed", padding="x" * 5000)
+        session.reset()
+        session.send(tmp_path / "saved")
+    assert State(topic=FixedState()).load(tmp_path / "saved").topic.view() == "rivers"

@@ -121,20 +121,26 @@ class State:
         self._require_between_turns("save")
         numbered = enumerate((*self._earlier, freeze(self)), self._turns - len(self._earlier))
         with writing_snapshot(path) as writer:
-            recorder = Recorder(self._objects, writer)
+            recorder = Recorder(self._declared(), writer)
             records = tuple(recorder.record(turn, values) for turn, values in numbered)
             writer.commit(Manifest({}, {}, records))
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Become what a state with the same objects saved, or on an error change nothing."""
         self._require_between_turns("load")
+        loader = Loader(self._declared())
+        kept = {name: value for name, value in freeze(self).items() if name not in loader.objects}
         with open_snapshot(path) as snapshot:
-            loader, records = Loader(self._objects), snapshot.manifest.checkpoints
-            *earlier, current = [loader.load(each, snapshot.get_all) for each in records]
+            records = snapshot.manifest.checkpoints
+            *earlier, current = [{**kept, **loader.load(r, snapshot.get_all)} for r in records]
         thaw(self, current)
         self._keep(tuple(earlier))
         self._turns = records[-1].turn
         return self
+
+    def _declared(self) -> dict[str, StateObject]:
+        """Not the objects that an engine adds for itself."""
+        return {name: item for name, item in self._objects.items() if not name.startswith("_")}
 
     def _keep(self, earlier: tuple[Values, ...]) -> None:
         self._earlier = earlier[max(len(earlier) - self._keep_turns, 0) :]
