@@ -6,10 +6,12 @@ import shutil
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tenuto import ContextOverflow, CorruptSnapshot, Engine, InvalidInput
 from tenuto.api import load_model
+from tenuto.models.mapped import detach_from_files
 from tests.engine.support import assert_empty
 from tests.families.checkpoints import (
     ARCHITECTURES,
@@ -309,3 +311,11 @@ def test_weights_that_change_while_they_load_are_refused(general, tmp_path, monk
     )
     with pytest.raises(InvalidInput, match="changed while they were loading"):
         load_model(folder, device="cpu")
+
+
+def test_an_empty_weight_does_not_stand_for_the_one_that_follows_it_in_the_file(tmp_path):
+    save_file({"a": torch.zeros(0), "b": torch.arange(4096.0)}, tmp_path / "weights")
+    with safe_open(tmp_path / "weights", "pt") as file:
+        module = torch.nn.ParameterList(file.get_tensor(name) for name in "ab")
+    detach_from_files(module)
+    assert torch.equal(module[1], torch.arange(4096.0))

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 def detach_from_files(module: nn.Module) -> None:
     """Give the weights memory of their own, holding no more than one tensor twice."""
-    views: defaultdict[int, list[Tensor]] = defaultdict(list)
+    views: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
     for tensor in (*module.parameters(), *module.buffers()):
         # What PyTorch has allocated itself, such as a converted weight, can be resized.
         if tensor.device.type == "cpu" and not (storage := tensor.untyped_storage()).resizable():
-            views[storage.data_ptr()].append(tensor)
+            # An empty tensor has the address of the one after it.
+            views[storage.data_ptr(), storage.nbytes()].append(tensor)
     for tensors in views.values():
         mapped = tensors[0].untyped_storage()
         own = mapped.clone()
