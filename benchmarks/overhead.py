@@ -15,7 +15,7 @@ from serving import MODEL, serving
 
 import tenuto
 
-CHATS, IDLE_SESSIONS, STEPS, STARTS, IDLE_SECONDS = 16, 10_000, 32, 5, 5
+CHATS, IDLE_SESSIONS, STEPS, ROUNDS, STARTS, IDLE_SECONDS = 16, 10_000, 32, 5, 5, 5
 
 
 def decode_step(engine, context):
@@ -42,18 +42,21 @@ def decode_step(engine, context):
 
 
 def report_steps(model):
-    def report(label, context):
-        inside, outside = decode_step(engine, context)
+    with tenuto.Engine(model) as empty, tenuto.Engine(empty.model) as crowded:
+        for number in range(IDLE_SESSIONS):
+            crowded.session(f"idle {number}", system="Be brief.")
+        cases = {
+            "512 tokens": (empty, 512),
+            "8,000 tokens": (empty, 8000),
+            f"512 tokens, {IDLE_SESSIONS:,} idle sessions": (crowded, 512),
+        }
+        # In turn, since the machine's speed drifts.
+        rounds = [[decode_step(*case) for case in cases.values()] for _ in range(ROUNDS)]
+    print(f"a decode step of {CHATS} chats")
+    for label, times in zip(cases, zip(*rounds, strict=True), strict=True):
+        inside, outside = map(median, zip(*times, strict=True))
         share = outside / (inside + outside)
         print(f"{label:36}{inside:6.1f} ms in kernels, {outside:.2f} ms outside ({share:.1%})")
-
-    print(f"a decode step of {CHATS} chats")
-    with tenuto.Engine(model) as engine:
-        report("512 tokens", 512)
-        report("8,000 tokens", 8000)
-        for number in range(IDLE_SESSIONS):
-            engine.session(f"idle {number}", system="Be brief.")
-        report(f"512 tokens, {IDLE_SESSIONS:,} idle sessions", 512)
 
 
 def report_start(model):
