@@ -17,7 +17,7 @@ from tenuto.engine.stats import SessionInfo
 from tenuto.engine.stream import Stream
 from tenuto.engine.transaction import Body, Transaction
 from tenuto.errors import Conflict, InvalidInput, NotFound
-from tenuto.state.state import objects_of
+from tenuto.state.state import declared_in
 
 
 class Session:
@@ -61,8 +61,7 @@ class Session:
     def view(self, name: str) -> Any:
         """The committed contents of one of the model's state objects. Loads no other."""
         self._runtime.require_open()
-        objects = dict(objects_of(self._runtime.template))
-        del objects[LARGE]
+        objects = declared_in(self._runtime.template)
         if not isinstance(name, str) or name not in objects:
             raise InvalidInput(f"this model's state has {', '.join(objects)}, but no {name!r}")
         item = copy.copy(objects[name])
@@ -161,12 +160,12 @@ class Session:
         prepare = getattr(method, "prepare", None)
 
         def make_turn(*arguments: Any, **options: Any) -> Transaction:
-            if prepare:
-                owner = method.__self__  # A model may lend the verbs of one that it wraps.
-                arguments, options = (prepare(owner, *arguments, **options),), {}
-            transaction = self._transaction(lambda s: method(s, *arguments, **options), False)
-            if prepare:
-                transaction.expect(owner, *arguments)
+            if not prepare:
+                return self._transaction(lambda s: method(s, *arguments, **options), False)
+            owner = method.__self__  # A model may lend the verbs of one that it wraps.
+            request = prepare(owner, *arguments, **options)
+            transaction = self._transaction(lambda state: method(state, request), False)
+            transaction.expect(owner, request)
             return transaction
 
         return make_turn

@@ -46,7 +46,7 @@ def agrees(stored: object, given: object) -> bool:
 
 
 def pack_large(settings: Settings) -> bytes | None:
-    large = {name: value for name, value in settings.items() if _summary(value) is not value}
+    large = {name: value for name, value in settings.items() if len(_text(value)) > LARGE_BYTES}
     return json.dumps(large).encode() if large else None
 
 
@@ -74,6 +74,10 @@ def _as_json(name: str, value: Any) -> Any:
         ) from error
 
 
+def _text(value: object) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
 def _summary(value: object) -> object:
-    text = json.dumps(value, sort_keys=True)
+    text = _text(value)
     return {"$digest": digest(text).hex()} if len(text) > LARGE_BYTES else value

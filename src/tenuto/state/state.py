@@ -121,14 +121,14 @@ class State:
         self._require_between_turns("save")
         numbered = enumerate((*self._earlier, freeze(self)), self._turns - len(self._earlier))
         with writing_snapshot(path) as writer:
-            recorder = Recorder(self._declared(), writer)
+            recorder = Recorder(declared_in(self), writer)
             records = tuple(recorder.record(turn, values) for turn, values in numbered)
             writer.commit(Manifest({}, {}, records))
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Become what a state with the same objects saved, or on an error change nothing."""
         self._require_between_turns("load")
-        loader = Loader(self._declared())
+        loader = Loader(declared_in(self))
         kept = {name: value for name, value in freeze(self).items() if name not in loader.objects}
         with open_snapshot(path) as snapshot:
             records = snapshot.manifest.checkpoints
@@ -137,10 +137,6 @@ class State:
         self._keep(tuple(earlier))
         self._turns = records[-1].turn
         return self
-
-    def _declared(self) -> dict[str, StateObject]:
-        """Not the objects that an engine adds for itself."""
-        return {name: item for name, item in self._objects.items() if not name.startswith("_")}
 
     def _keep(self, earlier: tuple[Values, ...]) -> None:
         self._earlier = earlier[max(len(earlier) - self._keep_turns, 0) :]
@@ -151,6 +147,11 @@ class State:
 
 
 # The engine's handles on a State. As methods they would take names that models may want.
+
+
+def declared_in(state: State) -> dict[str, StateObject]:
+    """Its objects, but for those that an engine adds for itself."""
+    return {name: item for name, item in state._objects.items() if not name.startswith("_")}
 
 
 def objects_of(state: State) -> dict[str, StateObject]:
