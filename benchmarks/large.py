@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 from serving import MODEL
 
 import tenuto
-from tenuto.models.fused import Checkpoint
+from tenuto.models.fused import Weights
 from tenuto.models.fused.config import architecture, language_model
 from tenuto.models.hub import find_folder
 
@@ -89,7 +89,7 @@ def measure(folder, weights):
         context = reply().usage.prompt_tokens
         peak = peak_bytes()
         ratio = (peak - BUDGET) / size
-        step, read = decode_bytes(Checkpoint(folder), weights, context), read_probe()
+        step, read = decode_bytes(Weights(folder), weights, context), read_probe()
         rounds = [(rate(*read), rate(step * REPLY_TOKENS, reply, 1)) for _ in range(ROUNDS)]
     bandwidth, decode = map(median, zip(*rounds, strict=True))
     threads, tokens = torch.get_num_threads(), decode * 1e9 / step

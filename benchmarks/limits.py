@@ -16,7 +16,7 @@ from tenuto.kernels.architecture import PROJECTIONS
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.cpu.packing import narrowest, reserve
 from tenuto.memory.layout import PAGE_TOKENS, Arena
-from tenuto.models.fused import Checkpoint, load_decoder
+from tenuto.models.fused import Weights, load_decoder
 from tenuto.models.hub import find_folder
 
 CONTEXT, ROUNDS, MATRIX_SIZE = 512, 9, 2048
@@ -59,7 +59,7 @@ def decode_bytes(checkpoint, weights, context):
 
 
 def decoder_probes(folder, weights):
-    checkpoint = Checkpoint(folder)
+    checkpoint = Weights(folder)
     shape = checkpoint.architecture
     decoder, _ = load_decoder(folder, kv_dtype=torch.float16, weights=weights)
     tables = [list(range(CONTEXT // PAGE_TOKENS + 1))] * len(decoder.cache_groups)

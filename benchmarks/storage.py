@@ -18,7 +18,7 @@ from typing import Any
 
 import tenuto
 from tenuto.api import load_model
-from tenuto.engine.session import Session
+from tenuto.engine.sessions.session import Session
 from tenuto.ops.model import Model
 from tenuto.store import Store
 

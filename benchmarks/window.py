@@ -30,7 +30,7 @@ class Forced:
 
     def step(self, arenas, segments):
         results = self._decoder.step(arenas, segments)
-        return [x._replace(best=self.script.popleft()) if x and self.script else x for x in results]
+        return [x._replace(best=self.script.popleft()) if self.script else x for x in results]
 
 
 def python_reference():

@@ -17,7 +17,7 @@ from tenuto.errors import (
 if TYPE_CHECKING:
     from tenuto.api import AsyncEngine, Engine
     from tenuto.engine.aio import AsyncSession
-    from tenuto.engine.session import Session
+    from tenuto.engine.sessions.session import Session
     from tenuto.media.audio import Audio
     from tenuto.models.speech.reply import Transcript
     from tenuto.ops.reply import Reply
@@ -47,7 +47,7 @@ _LAZY = {
     "Audio": "tenuto.media.audio",
     "Engine": "tenuto.api",
     "Reply": "tenuto.ops.reply",
-    "Session": "tenuto.engine.session",
+    "Session": "tenuto.engine.sessions.session",
     "Transcript": "tenuto.models.speech.reply",
 }
 

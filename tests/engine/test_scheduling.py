@@ -5,7 +5,7 @@ import pytest
 
 from tenuto import Engine, OverBudget
 from tenuto.engine.limits import container_headroom
-from tenuto.engine.task import RUN_AHEAD
+from tenuto.engine.scheduling.task import RUN_AHEAD
 from tests.engine.support import GREEDY, PAGE, assert_empty, bits, cold, watched
 
 LONG = GREEDY | {"max_tokens": 400}

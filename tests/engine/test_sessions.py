@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from tenuto import Conflict, ContextOverflow, Engine, InvalidInput, NotFound
-from tenuto.engine import settings
+from tenuto.engine.sessions import settings
 from tenuto.store import Store
 from tests.engine.support import GREEDY, assert_empty, bits, cold, watched
 

@@ -11,7 +11,7 @@ from tenuto.kernels.architecture import PROJECTIONS
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.reference import ReferenceDecoder
 from tenuto.memory.layout import PAGE_TOKENS, Arena
-from tenuto.models.fused import Checkpoint
+from tenuto.models.fused import Weights
 
 # Nothing here is a multiple of a vector, a tile or a page.
 ODD = {
@@ -45,7 +45,9 @@ class Pages:
         return [self.table(tokens)] * len(self.arenas)
 
     def step(self, *segments):
-        return self.decoder.step(self.arenas, segments)
+        """Each segment's logits, or None."""
+        rows = iter(self.decoder.step(self.arenas, segments))
+        return [next(rows) if segment.wanted else None for segment in segments]
 
     def last(self, tokens, **options):
         """The logits after a whole prompt, read alone."""
@@ -58,7 +60,7 @@ class Pages:
 
 
 def reference(folder, kv_dtype=torch.float32):
-    checkpoint = Checkpoint(folder)
+    checkpoint = Weights(folder)
     return ReferenceDecoder(checkpoint.architecture, checkpoint.read, kv_dtype)
 
 
@@ -90,7 +92,7 @@ def error(logits, expected):
 
 
 def random_lora(folder, rank=3, roles=PROJECTIONS, seed=0):
-    shape, generator = Checkpoint(folder).architecture, torch.Generator().manual_seed(seed)
+    shape, generator = Weights(folder).architecture, torch.Generator().manual_seed(seed)
 
     def pair(outputs, inputs):
         a = torch.randn(rank, inputs, generator=generator) / inputs**0.5
@@ -111,11 +113,11 @@ class Stream:
     def left(self):
         return self.start + len(self.tokens) - self.seen
 
-    def next(self, count, wants_logits=True):
+    def next(self, count, wanted=1):
         tokens = self.tokens[self.seen - self.start :][:count]
-        segment = Segment(tokens, self.seen, [], wants_logits, **self.options)
+        segment = Segment(tokens, self.seen, [], wanted, **self.options)
         for arena, held in zip(self.pages.arenas, self.held, strict=True):
-            first, low = segment.sight(arena.group, self.seen)
+            first, low = segment.attention_span(arena.group, self.seen)
             for index in [i for i in held if first <= i * PAGE_TOKENS <= low - PAGE_TOKENS]:
                 arena.keys[held[index]] = arena.values[held[index]] = torch.nan
                 self.pages.release(held.pop(index))

@@ -84,7 +84,7 @@ def test_bits_do_not_depend_on_batch_slicing_or_threads(decoder, threads):
             ]
             for i, segment, logits in zip(chosen, segments, pages.step(*segments), strict=True):
                 seen[i] += len(segment.tokens)
-                assert (logits is not None) == segment.wants_logits
+                assert (logits is not None) == segment.wanted
                 assert logits is None or bits(logits) == expected[i][seen[i] - 1]
 
 

@@ -9,7 +9,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tenuto.errors import InvalidInput
-from tenuto.models.fused import Checkpoint, NotFusable, load_decoder
+from tenuto.models.fused import NotFusable, Weights, load_decoder
 from tenuto.models.fused.config import architecture, language_model
 from tests.kernels.harness import ODD, Pages, Stream, edit_config, edit_tensors, prompt, reference
 from tests.tiny_models import FAMILIES, tiny_checkpoint
@@ -124,7 +124,7 @@ def test_settings_that_are_left_out_have_transformers_defaults(model_type):
 
 def test_yarn_lengthens_the_context(tmp_path):
     folder = tiny_checkpoint(tmp_path, "qwen3", max_position_embeddings=1200, rope_scaling=YARN)
-    assert Checkpoint(folder).architecture.max_context == 4096
+    assert Weights(folder).architecture.max_context == 4096
 
 
 def test_identity_covers_what_the_families_add(tmp_path):
@@ -169,7 +169,7 @@ def test_identity_covers_what_the_families_add(tmp_path):
 )
 def test_what_the_kernels_do_not_compute_is_not_fusable(tmp_path, family, config, named):
     with pytest.raises(NotFusable, match=named):
-        Checkpoint(edit_config(tiny_checkpoint(tmp_path, family), **config))
+        Weights(edit_config(tiny_checkpoint(tmp_path, family), **config))
 
 
 def test_an_unknown_tensor_is_not_fusable_but_a_missing_one_is_damage(tmp_path):
@@ -178,9 +178,9 @@ def test_an_unknown_tensor_is_not_fusable_but_a_missing_one_is_damage(tmp_path):
         tiny_checkpoint(tmp_path, "qwen2"), lambda found: found.update({name: torch.ones(4)})
     )
     with pytest.raises(NotFusable, match=name):
-        Checkpoint(tmp_path)
+        Weights(tmp_path)
     name = "model.layers.0.self_attn.k_proj.bias"
     edit_tensors(tiny_checkpoint(tmp_path, "qwen2"), lambda found: found.pop(name))
     with pytest.raises(InvalidInput, match=f"lacks tensor {name}") as refusal:
-        Checkpoint(tmp_path)
+        Weights(tmp_path)
     assert not isinstance(refusal.value, NotFusable)

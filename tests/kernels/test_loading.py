@@ -179,4 +179,4 @@ def test_the_loader_answers_to_its_released_name(tiny_folder):
     from tenuto.models import llama
 
     decoder, _ = llama.load_decoder(tiny_folder, kv_dtype=torch.float16)
-    assert decoder.vocab_size == llama.Checkpoint(tiny_folder).architecture.vocab_size
+    assert decoder.vocab_size == llama.Weights(tiny_folder).architecture.vocab_size

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from tenuto.errors import ContextOverflow, InvalidInput
 from tenuto.kernels.batch import Segment
 from tenuto.memory.window import Window
-from tenuto.models.fused import Checkpoint, load_decoder
+from tenuto.models.fused import Weights, load_decoder
 from tests.kernels.harness import ODD, Pages, Stream, bits, error, prompt, random_lora, reference
 from tests.tiny_models import tiny_checkpoint, tiny_llama
 
@@ -38,7 +38,7 @@ def decoder(folder):
 
 
 def test_embeddings_stand_in_for_negative_ids(folder, decoder):
-    checkpoint, prompts = Checkpoint(folder), [prompt(40, seed) for seed in range(3)]
+    checkpoint, prompts = Weights(folder), [prompt(40, seed) for seed in range(3)]
     table = checkpoint.read("embedding", 0).float() * checkpoint.architecture.embedding_scale
     for pages in Pages(decoder), Pages(reference(folder)):
         segments = []
@@ -104,7 +104,7 @@ def test_an_adapter_is_its_product_added_to_the_weights(tmp_path):
     folder = tiny_llama(tmp_path, dtype=torch.float32)
     lora, decoder = random_lora(folder), load(folder)
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
-    for module, place in Checkpoint(folder).projections().items():
+    for module, place in Weights(folder).projections().items():
         tensors[f"{module}.weight"] -= 0.5 * lora[place][1] @ lora[place][0]
     save_file(tensors, folder / "model.safetensors")
     found = Pages(decoder).last(prompt(50), adapter=decoder.adapter(lora, -0.5))

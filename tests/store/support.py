@@ -2,7 +2,7 @@
 
 import random
 
-from tenuto.store import CheckpointRecord, Manifest, ObjectRecord
+from tenuto.store import Manifest, ObjectRecord, SavepointRecord
 from tenuto.store.backend import CHUNKS
 
 MODEL = {"weights": "w"}
@@ -23,7 +23,7 @@ def write(store, id, head, *chunks, tenant="t", keep=1, **options):
 def following(head, refs, keep=1):
     history = head.manifest.checkpoints if head else ()
     turn = history[-1].turn + 1 if history else 1
-    checkpoint = CheckpointRecord(turn, {"kv": ObjectRecord("pages", {"n": turn}, tuple(refs))})
+    checkpoint = SavepointRecord(turn, {"kv": ObjectRecord("pages", {"n": turn}, tuple(refs))})
     return Manifest(MODEL, {"parent": None, "settings": {"a": 1}}, (*history, checkpoint)[-keep:])
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, NotFound, StoreError
-from tenuto.store import CheckpointRecord, ChunkRef, Manifest, ObjectRecord, Store, deltas
+from tenuto.store import ChunkRef, Manifest, ObjectRecord, SavepointRecord, Store, deltas
 from tenuto.store.backend import CHUNKS, HEADS
 from tenuto.store.head import head_key
 from tenuto.store.writer import BUFFER_BYTES, DELTA_BYTES
@@ -98,7 +98,7 @@ records = st.builds(
     ObjectRecord, st.just("k"), st.just({}), st.lists(small_refs, max_size=8).map(tuple)
 )
 checkpoints = st.builds(
-    CheckpointRecord, st.integers(0, 3), st.dictionaries(st.sampled_from("xy"), records)
+    SavepointRecord, st.integers(0, 3), st.dictionaries(st.sampled_from("xy"), records)
 )
 
 

@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from tenuto.engine.async_stream import AsyncStream, run_turn
 from tenuto.engine.engine import BaseEngine, raise_first, unpack_turns
-from tenuto.engine.session import Session
+from tenuto.engine.sessions.async_stream import AsyncStream, run_turn
+from tenuto.engine.sessions.session import Session
 from tenuto.engine.stats import SessionInfo, Stats
 
 CHORE_THREADS = 4

@@ -8,15 +8,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self
 
-from tenuto.engine import snapshots
-from tenuto.engine.driver import interrupts_deferred
 from tenuto.engine.limits import default_budget
+from tenuto.engine.persistence import snapshots
 from tenuto.engine.runtime import Runtime
-from tenuto.engine.session import Session
-from tenuto.engine.settings import agrees, as_json, summary
+from tenuto.engine.scheduling.driver import interrupts_deferred
+from tenuto.engine.scheduling.task import drop_locals
+from tenuto.engine.sessions.session import Session
+from tenuto.engine.sessions.settings import agrees, as_json, summary
+from tenuto.engine.sessions.transaction import Transaction
 from tenuto.engine.stats import SessionInfo, Stats
-from tenuto.engine.task import drop_locals
-from tenuto.engine.transaction import Transaction
 from tenuto.errors import Conflict, InvalidInput, NotFound
 from tenuto.memory.budget import parse_size
 from tenuto.ops.model import Model
@@ -82,7 +82,7 @@ class BaseEngine:
         if history is None:
             if not create:
                 raise NotFound(f"there is no session {id!r}")
-            first, info = runtime.first_checkpoint(settings), {"settings": summary(settings)}
+            first, info = runtime.first_savepoint(settings), {"settings": summary(settings)}
             # On a conflict another caller has just created it, and this one resumes that.
             with (
                 suppress(Conflict),

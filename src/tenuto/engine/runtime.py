@@ -7,17 +7,17 @@ from dataclasses import asdict
 from typing import Any
 from weakref import WeakValueDictionary
 
-from tenuto.engine.driver import Driver
-from tenuto.engine.history import Checkpoint, History
 from tenuto.engine.limits import default_host_memory
-from tenuto.engine.prefix_tier import StoredPrefixes
-from tenuto.engine.registry import Registry
-from tenuto.engine.residency import Residency
-from tenuto.engine.scheduler import Scheduler
-from tenuto.engine.settings import LARGE, pack_large
+from tenuto.engine.persistence.prefix_tier import StoredPrefixes
+from tenuto.engine.persistence.residency import Residency
+from tenuto.engine.persistence.storage import Storage
+from tenuto.engine.scheduling.driver import Driver
+from tenuto.engine.scheduling.scheduler import Scheduler
+from tenuto.engine.scheduling.task import Task
+from tenuto.engine.sessions.history import History, Savepoint
+from tenuto.engine.sessions.registry import Registry
+from tenuto.engine.sessions.settings import LARGE, pack_large
 from tenuto.engine.stats import Counters, Stats
-from tenuto.engine.storage import Storage
-from tenuto.engine.task import Task
 from tenuto.errors import Conflict, CorruptSnapshot, TenutoError
 from tenuto.identity import digest
 from tenuto.memory.devices import CPU
@@ -113,10 +113,10 @@ class Runtime:
         self.wait(lambda: any(task.closed or task.paused for task in moving))
         return True
 
-    def scope(self, tenant: str) -> Scope:
+    def scope(self, tenant: str, streaming: bool) -> Scope:
         recall = self._stored_prefixes.recall if self._stored_prefixes else lambda *_: None
         namespace = digest((self._namespace, tenant))
-        return Scope(namespace, self.pool, self._prefixes, self._results, recall)
+        return Scope(namespace, self.pool, self._prefixes, self._results, recall, streaming)
 
     def working_copy(self, values: Values) -> State:
         state = self.template.fork()
@@ -131,12 +131,12 @@ class Runtime:
                 f"the stored state is not one that this model makes ({error}); save it again"
             ) from error
 
-    def first_checkpoint(self, settings: Mapping[str, Any]) -> Checkpoint:
+    def first_savepoint(self, settings: Mapping[str, Any]) -> Savepoint:
         state = self.template.fork()
         self.model.start(state, **settings)
         objects_of(state)[LARGE].commit(pack_large(settings))
         commit_all(state)
-        return Checkpoint(0, freeze(state))
+        return Savepoint(0, freeze(state))
 
     def needs_writing_ahead(self, nbytes: int) -> bool:
         unstored = self.pool.cached_bytes if self._stored_prefixes else 0

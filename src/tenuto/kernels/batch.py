@@ -1,7 +1,7 @@
 """What goes into a decoder's step and what comes out, whichever kernels run it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,8 +28,8 @@ class Segment(NamedTuple):
     tables: Sequence[Sequence[int]]
     """For each cache group, the pages of a window's first tokens, then those up to the last
     token's. Pages between that no token here sees may be absent. If none is, more may follow."""
-    wants_logits: bool
-    """Whether to score what follows the last token."""
+    wanted: int
+    """After how many of the last tokens to score what follows."""
     embeddings: NDArray[np.float32] | None = None
     """[n, hidden]: the first layer's input for each negative id in `tokens`, in order."""
     window: Window | None = None
@@ -37,12 +37,22 @@ class Segment(NamedTuple):
     positions pass the context. Keys keep their positions; a query scores the first tokens as if
     the gap after them were closed."""
     adapter: Adapter | None = None
+    sampler: Any = None
+    """From `Runner.sampler`. It chooses the token at position `end`, and `wanted` is then 1."""
+    masked: bool = False
+    """Whether `Step.sample` will have a mask for it."""
+    uncollected: bool = False
+    """Whether its one token is the sampler's latest choice, in place of the one in `tokens`."""
+    targets: Sequence[int] = ()
+    """With no sampler, the token whose logprob is asked for in each wanted row, or none."""
+    keeps_rows: bool = False
+    """Whether the last token's logits and hidden state go to the host whole."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
-    def sight(self, group: CacheGroup, position: int) -> tuple[int, int]:
+    def attention_span(self, group: CacheGroup, position: int) -> tuple[int, int]:
         """(first, low): a token sees those up to itself that are before `first` or from `low`."""
         if group.window:
             return 0, max(0, position + 1 - group.window)
@@ -61,35 +71,21 @@ class Logits(NamedTuple):
     """The highest-scoring token, and the lowest of those that tie."""
     log_total: float
     """logsumexp(values), so that a token's logprob is its value less this."""
+    hidden: NDArray[np.float32] | None = None
+    """The head's input, if a segment of the step `keeps_rows`."""
 
+    @classmethod
+    def of(cls, scores: Tensor, hidden: Tensor | None = None) -> "Logits":
+        row = None if hidden is None else hidden.numpy()
+        return cls(scores.numpy(), int(scores.argmax()), float(scores.logsumexp(0)), row)
 
-class Decoder(Protocol):
-    """A model's weights and arithmetic. It holds no state, so engines and threads may share it."""
-
-    cache_groups: tuple[CacheGroup, ...]
-    max_context: int
-    vocab_size: int
-    device: str
-    arithmetic: str
-    """Differs between two decoders of one checkpoint whenever their bits could."""
-
-    def step(self, arenas: Sequence[Any], segments: Sequence[Segment]) -> list[Logits | None]:
-        """Write the segments' keys and values into their pages, and attend to them in place.
-
-        The arenas are those of the decoder's own device.
-        Repeating a step changes nothing. Segments may read the same pages, a partly filled one
-        too, and rows that no token sees may hold anything.
-        """
-        ...
-
-    def adapter(self, lora: Lora, scale: float) -> Adapter:
-        """Prepare `scale` times a LoRA for segments to name. It is freed once it is dropped."""
-        ...
+    def logprob(self, token: int) -> float:
+        return float(self.values[token]) - self.log_total
 
 
 def check_segment(segment: Segment, shape: Architecture, groups: Sequence[CacheGroup]) -> None:
     """Refuse a segment that does not fit the model, or whose tables lack a page that it sees."""
-    tokens, start, tables, _, embeddings, window, _ = segment
+    tokens, start, tables, wanted, embeddings, window = segment[:6]
     end = start + len(tokens)
     length = min(end, window.total) if window else end
     if length > shape.max_context:
@@ -97,9 +93,11 @@ def check_segment(segment: Segment, shape: Architecture, groups: Sequence[CacheG
     if len(tables) != len(groups):
         raise InvalidInput(f"a segment needs {len(groups)} tables, not {len(tables)}")
     for number, table in enumerate(tables):
-        first, low = segment.sight(groups[number], start)
+        first, low = segment.attention_span(groups[number], start)
         if not 0 <= start < end <= (len(table) + (low - first) // PAGE_TOKENS) * PAGE_TOKENS:
             raise InvalidInput(f"{len(table)} pages cannot hold what tokens {start} to {end} see")
+    if not 0 <= wanted <= len(tokens):
+        raise InvalidInput(f"a segment of {len(tokens)} tokens cannot score {wanted}")
     if max(tokens) >= shape.vocab_size:
         raise InvalidInput(f"token ids must be from 0 to {shape.vocab_size - 1}")
     if embeddings is not None or min(tokens) < 0:

@@ -10,12 +10,13 @@ from torch.nn.functional import gelu, linear, rms_norm, silu
 
 from tenuto.kernels.architecture import Architecture, ReadWeight, Role, Rope
 from tenuto.kernels.batch import Logits, Lora, Segment, check_lora, check_segment
+from tenuto.kernels.runner import HostDecoder
 from tenuto.memory.layout import PAGE_TOKENS, Arena
 
 _ACTIVATIONS = {"silu": partial(silu), "gelu_tanh": partial(gelu, approximate="tanh")}
 
 
-class ReferenceDecoder:
+class ReferenceDecoder(HostDecoder):
     """Slow, and its last bits depend on how a prompt is sliced."""
 
     device = "cpu"
@@ -32,12 +33,12 @@ class ReferenceDecoder:
         check_lora(lora, self._shape)
         return {place: (a.float(), b.float() * scale) for place, (a, b) in lora.items()}
 
-    def step(self, arenas: Sequence[Arena], segments: Sequence[Segment]) -> list[Logits | None]:
+    def step(self, arenas: Sequence[Arena], segments: Sequence[Segment]) -> list[Logits]:
         for segment in segments:
             check_segment(segment, self._shape, self.cache_groups)
-        return [self._forward(arenas, segment) for segment in segments]
+        return [row for segment in segments for row in self._forward(arenas, segment)]
 
-    def _forward(self, arenas: Sequence[Arena], segment: Segment) -> Logits | None:
+    def _forward(self, arenas: Sequence[Arena], segment: Segment) -> list[Logits]:
         shape, tokens = self._shape, torch.tensor(segment.tokens)
         x = self._weight("embedding", 0)[tokens.clamp(min=0)] * shape.embedding_scale
         if segment.embeddings is not None:
@@ -51,11 +52,9 @@ class ReferenceDecoder:
             gate = _ACTIVATIONS[shape.activation](project("gate", normed))
             branch = project("down", gate * project("up", normed))
             x = x + (self._norm(branch, "down_norm", layer) if shape.branch_norms else branch)
-        if not segment.wants_logits:
-            return None
         head = self._weight("embedding" if shape.tied else "head", 0)
-        scores = linear(self._norm(x[-1], "final_norm", 0), head)
-        return Logits(scores.numpy(), int(scores.argmax()), float(scores.logsumexp(0)))
+        hidden = self._norm(x[len(x) - segment.wanted :], "final_norm", 0)
+        return list(map(Logits.of, linear(hidden, head), hidden))
 
     def _norm(self, x: Tensor, role: Role, layer: int) -> Tensor:
         return rms_norm(x, x.shape[-1:], self._weight(role, layer), self._shape.norm_eps)
@@ -78,8 +77,10 @@ class ReferenceDecoder:
             query, key = self._norm(query, "query_norm", layer), self._norm(key, "key_norm", layer)
 
         new = torch.arange(segment.start, segment.end)
-        first, low = segment.sight(arena.group, segment.start)
-        lows = torch.tensor([segment.sight(arena.group, position)[1] for position in new.tolist()])
+        first, low = segment.attention_span(arena.group, segment.start)
+        lows = torch.tensor(
+            [segment.attention_span(arena.group, position)[1] for position in new.tolist()]
+        )
         firsts = torch.arange(min(first, segment.end))
         held = torch.cat([firsts, torch.arange(min(low, segment.end), segment.end)])
         slots = held // PAGE_TOKENS - (held >= first) * segment.absent(table)

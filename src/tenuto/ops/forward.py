@@ -1,12 +1,13 @@
 """A decoder's work: prefill, decode and recomputation are all KV catching up with tokens."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.identity import digest
-from tenuto.kernels.batch import Adapter, Decoder, Logits, Segment
+from tenuto.kernels.batch import Adapter, Logits, Segment
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.prefix import Lineage
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
@@ -37,7 +38,7 @@ class Forward(Work):
 
     def __init__(
         self,
-        decoder: Decoder,
+        decoder: Any,
         kv: PagedKV,
         tokens: list[int],
         reusable: int,
@@ -98,16 +99,12 @@ class Forward(Work):
         self._recalled = True
         return scope.recall(self._lineage, sequence.seen // PAGE_TOKENS)
 
-    def follows(self, other: Work) -> bool:
-        if self.pending == 1 or not (isinstance(other, Forward) and self._lineage):
-            return False
-        at, theirs = self._kv.sequence.seen, other._kv.sequence
-        return (
-            other._lineage is not None
-            and theirs.seen <= at < theirs.end
-            and self._kv.origin == other._kv.origin
-            and self.tokens[: at + 1] == other.tokens[: at + 1]
-        )
+    def shared_key(self) -> object:
+        if self.pending == 1 or not self._lineage:
+            return None
+        at = self._kv.sequence.seen
+        page = at // PAGE_TOKENS
+        return self._lineage.key_before(page), self._lineage.page_tokens(page, at + 1)
 
     def bytes_needed(self) -> int:
         return self._kv.sequence.bytes_needed(self.pending, SLICE_TOKENS)
@@ -131,7 +128,8 @@ class Forward(Work):
         )
 
     def run(self, items: list[Segment]) -> Sequence[Logits | None]:
-        return self._decoder.step(self._kv.pool.arenas, items)
+        rows = iter(self._decoder.step(self._kv.pool.arenas, items))
+        return [next(rows) if item.wanted else None for item in items]
 
     def finish(self, result: Logits | None) -> None:
         self.computed += self._kv.sequence.in_flight

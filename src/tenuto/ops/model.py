@@ -20,12 +20,12 @@ that without saying anything.
 
 
 @dataclass(frozen=True)
-class Heard:
+class WaitForReader:
     """Yielded to wait for the reader. Gives how many outputs were read before the end or a stop."""
 
 
 @dataclass(frozen=True)
-class Aside:
+class SideEvent:
     """An output that `stream.events()` gives as `event`, and plain iteration passes over."""
 
     event: Any
@@ -70,6 +70,10 @@ class Model(ABC):
 
     def headroom_bytes(self, request: Any, settings: Mapping[str, Any], /) -> int:
         """How much more than `turn_bytes` to wait for, in a session with these settings."""
+        return 0
+
+    def priority(self, request: Any, /) -> int:
+        """Turns with a lower number are admitted and run first. Equal ones get equal shares."""
         return 0
 
     @abstractmethod

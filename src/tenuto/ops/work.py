@@ -27,6 +27,14 @@ class Scope(NamedTuple):
     results: WeakValueDictionary[Hashable, Blob]
     recall: Callable[[Lineage, int], Chore | None]
     """A chore that loads a lineage's stored pages, from the given one on, if there are any."""
+    streaming: bool
+    """Whether someone reads the turn's output as it comes."""
+
+
+class BackgroundJob(NamedTuple):
+    """Yield this to get `function()`, or to have its error raised, with no step waiting for it."""
+
+    function: Callable[[], Any]
 
 
 class Work(ABC):
@@ -40,15 +48,15 @@ class Work(ABC):
     @property
     @abstractmethod
     def pending(self) -> int:
-        """The cost of what is left; at 0, `result` is ready."""
+        """The cost of the most that one step could do; at 0, the turn takes the result."""
 
     @abstractmethod
     def look_up(self, scope: Scope) -> Chore | None:
         """Take whatever others have computed; a returned chore may find more."""
 
-    @abstractmethod
-    def follows(self, other: Work) -> bool:
-        """Whether `other`, which is reserved, is about to compute what this needs next."""
+    def shared_key(self) -> Hashable | None:
+        """Names what it would compute next, if `look_up` could find that once another has."""
+        return None
 
     @abstractmethod
     def bytes_needed(self) -> int:
@@ -68,6 +76,10 @@ class Work(ABC):
     @abstractmethod
     def abort(self) -> None:
         """Undo `reserve`."""
+
+    def take_result(self) -> Any:
+        """What the turn's `yield` gives. Work that is yielded again is pending from here on."""
+        return self.result
 
     def peak_bytes(self) -> int:
         """The least memory in which this could run with the budget to itself."""
@@ -131,8 +143,8 @@ class Call(Work):
             elif self._cached and (kept := ResultCache.of(scope.pool).get(self._key)) is not None:
                 self.finish(kept)
 
-    def follows(self, other: Work) -> bool:
-        return self._key is not None and isinstance(other, Call) and other._key == self._key
+    def shared_key(self) -> Hashable | None:
+        return self._key
 
     def bytes_needed(self) -> int:
         return sum(sequence.bytes_needed(tokens) for sequence, tokens in self._rows)

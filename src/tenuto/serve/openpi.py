@@ -13,7 +13,7 @@ from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
-from tenuto.engine.registry import MAX_NAME
+from tenuto.engine.sessions.registry import MAX_NAME
 from tenuto.errors import Conflict, InvalidInput, NotFound, TenutoError
 from tenuto.serve.openpi_codec import pack, unpack
 

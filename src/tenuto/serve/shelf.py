@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
-from tenuto.engine.registry import MAX_NAME
+from tenuto.engine.sessions.registry import MAX_NAME
 from tenuto.errors import CorruptSnapshot, NotFound
 
 

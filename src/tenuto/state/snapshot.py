@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from tenuto.errors import CorruptSnapshot
 from tenuto.state.base import Chunk, StateObject, Value, Values
-from tenuto.store import CheckpointRecord, ChunkRef, ObjectRecord, Target, Writer
+from tenuto.store import ChunkRef, ObjectRecord, SavepointRecord, Target, Writer
 
 Objects = Mapping[str, StateObject]
 Read = Callable[[Sequence[ChunkRef]], Iterable[bytes]]
@@ -23,7 +23,7 @@ class Recorder:
         self._objects, self._writer = objects, writer
         self._added: dict[Chunk, ChunkRef] = {}
 
-    def record(self, turn: int, values: Values) -> CheckpointRecord:
+    def record(self, turn: int, values: Values) -> SavepointRecord:
         records = {}
         for name, item in self._objects.items():
             meta, chunks = values.get(name) or Value(_RESET, ())
@@ -31,7 +31,7 @@ class Recorder:
                 if chunk not in self._added:
                     self._added[chunk] = self._writer.add(partial(item.encode, chunk), chunk.ref)
             records[name] = ObjectRecord(item.kind, meta, tuple(self._added[c] for c in chunks))
-        return CheckpointRecord(turn, records)
+        return SavepointRecord(turn, records)
 
 
 class Loader:
@@ -52,7 +52,7 @@ class Loader:
         self._initial = initial or {}
         self._live: WeakValueDictionary[tuple[str, bytes], Chunk] = WeakValueDictionary()
 
-    def remember(self, values: Values, committed: CheckpointRecord) -> None:
+    def register_chunks(self, values: Values, committed: SavepointRecord) -> None:
         """Tell chunks where they were stored, and offer them to later loads.
 
         Not before the commit: another session would build on a file that is not yet synced.
@@ -64,7 +64,7 @@ class Loader:
                     chunk.ref = ref
                     self._live[stored.kind, ref.digest] = chunk
 
-    def missing_bytes(self, checkpoint: CheckpointRecord) -> int:
+    def missing_bytes(self, checkpoint: SavepointRecord) -> int:
         self.check_names(checkpoint)
         missing = {
             (stored.kind, ref.digest): nbytes
@@ -76,7 +76,7 @@ class Loader:
         return sum(nbytes for key, nbytes in missing.items() if key not in self._live)
 
     def recall(
-        self, checkpoint: CheckpointRecord, kind: str, find: Callable[[bytes], Chunk | None]
+        self, checkpoint: SavepointRecord, kind: str, find: Callable[[bytes], Chunk | None]
     ) -> list[Chunk]:
         """The missing chunks that `find` has by digest. While they are held, loads use them."""
         found = []
@@ -87,7 +87,7 @@ class Loader:
                     found.append(self._live.setdefault((kind, ref.digest), chunk))
         return found
 
-    def check_names(self, checkpoint: CheckpointRecord) -> None:
+    def check_names(self, checkpoint: SavepointRecord) -> None:
         declared = {name: item.kind for name, item in self.objects.items()}
         stored = {name: item.kind for name, item in checkpoint.objects.items()}
         if declared != {name: declared[name] for name in self._initial} | stored:
@@ -96,7 +96,7 @@ class Loader:
                 "load it into a state with the same objects"
             )
 
-    def load(self, checkpoint: CheckpointRecord, read: Read, fill: Fill | None = None) -> Values:
+    def load(self, checkpoint: SavepointRecord, read: Read, fill: Fill | None = None) -> Values:
         """`fill` saves a copy where it can. `read` gets the rest, and tells what is wrong."""
         self.check_names(checkpoint)
         loaded = {name: self._load_object(checkpoint, name, read, fill) for name in self.objects}
@@ -104,14 +104,14 @@ class Loader:
         self._check(values)
         return values
 
-    def peek(self, checkpoint: CheckpointRecord, name: str, read: Read) -> Value | None:
+    def peek(self, checkpoint: SavepointRecord, name: str, read: Read) -> Value | None:
         """One object, whose buffers are charged to no budget and shared with no session."""
         item = copy.copy(self.objects[name])
         item.budget = None
         return Loader({name: item}, self._initial)._load_object(checkpoint, name, read)
 
     def _load_object(
-        self, checkpoint: CheckpointRecord, name: str, read: Read, fill: Fill | None = None
+        self, checkpoint: SavepointRecord, name: str, read: Read, fill: Fill | None = None
     ) -> Value | None:
         if (stored := checkpoint.objects.get(name)) is None:
             return self._initial[name]

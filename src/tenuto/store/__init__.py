@@ -8,11 +8,11 @@ from tenuto.store.head import Head, Listing
 from tenuto.store.prefixes import PrefixTier
 from tenuto.store.records import (
     Bytes,
-    CheckpointRecord,
     ChunkRef,
     Encode,
     Manifest,
     ObjectRecord,
+    SavepointRecord,
     Target,
     Writer,
 )
@@ -22,7 +22,6 @@ from tenuto.store.writer import Unsettled
 
 __all__ = [
     "Bytes",
-    "CheckpointRecord",
     "ChunkRef",
     "Collected",
     "Encode",
@@ -31,6 +30,7 @@ __all__ = [
     "Manifest",
     "ObjectRecord",
     "PrefixTier",
+    "SavepointRecord",
     "Snapshot",
     "Store",
     "Target",

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tenuto.errors import CorruptSnapshot, InvalidInput
 from tenuto.store.backend import CHUNK_NAME
-from tenuto.store.records import CheckpointRecord, ChunkRef, Manifest, ObjectRecord
+from tenuto.store.records import ChunkRef, Manifest, ObjectRecord, SavepointRecord
 
 EMPTY = Manifest({}, {}, ())
 
@@ -102,7 +102,7 @@ def patch(old: Manifest, delta: Any) -> Manifest:
             objects[name] = ObjectRecord(
                 typed(record["kind"], str), typed(record["meta"], dict), chunks
             )
-        previous = CheckpointRecord(count(added["turn"]), objects)
+        previous = SavepointRecord(count(added["turn"]), objects)
         checkpoints.append(previous)
     return Manifest(
         typed(delta["model"], dict) if "model" in delta else old.model,
@@ -137,11 +137,11 @@ def ref_from_json(fields: Any) -> ChunkRef:
     return ChunkRef(bytes.fromhex(fields["digest"]), count(fields["size"]), name, data)
 
 
-def _last(checkpoints: Sequence[CheckpointRecord]) -> CheckpointRecord:
-    return checkpoints[-1] if checkpoints else CheckpointRecord(0, {})
+def _last(checkpoints: Sequence[SavepointRecord]) -> SavepointRecord:
+    return checkpoints[-1] if checkpoints else SavepointRecord(0, {})
 
 
-def _chunks(checkpoint: CheckpointRecord, name: str) -> tuple[ChunkRef, ...]:
+def _chunks(checkpoint: SavepointRecord, name: str) -> tuple[ChunkRef, ...]:
     return checkpoint.objects[name].chunks if name in checkpoint.objects else ()
 
 

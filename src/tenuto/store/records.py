@@ -51,7 +51,7 @@ class ObjectRecord(NamedTuple):
     chunks: tuple[ChunkRef, ...]
 
 
-class CheckpointRecord(NamedTuple):
+class SavepointRecord(NamedTuple):
     """A session's state objects after a turn."""
 
     turn: int
@@ -61,7 +61,7 @@ class CheckpointRecord(NamedTuple):
         for record in self.objects.values():
             yield from record.chunks
 
-    def with_refs(self, replace: Callable[[ChunkRef], ChunkRef]) -> "CheckpointRecord":
+    def with_refs(self, replace: Callable[[ChunkRef], ChunkRef]) -> "SavepointRecord":
         """The same state, with its chunks in other places."""
         objects = {
             name: record._replace(chunks=tuple(map(replace, record.chunks)))
@@ -75,7 +75,7 @@ class Manifest(NamedTuple):
 
     model: Mapping[str, str]
     info: Mapping[str, Any]
-    checkpoints: tuple[CheckpointRecord, ...]
+    checkpoints: tuple[SavepointRecord, ...]
 
     def refs(self) -> dict[bytes, ChunkRef]:
         """Every chunk once, by digest."""

@@ -11,7 +11,7 @@ from tenuto.store import deltas
 from tenuto.store.backend import CHUNKS, CLAIMS, Backend
 from tenuto.store.collector import WRITER_DIGITS, Claim, condemned, freed_bytes
 from tenuto.store.head import Head, HeadFile, Listing, head_key, read_chunk, rewrite, version_in
-from tenuto.store.records import Bytes, CheckpointRecord, ChunkRef, Encode, Manifest
+from tenuto.store.records import Bytes, ChunkRef, Encode, Manifest, SavepointRecord
 
 # A chunk this small rides in the manifest, which saves a file and its sync.
 INLINE_BYTES = 2048
@@ -103,7 +103,7 @@ class SessionWriter:
             return ref
         return self._safe.get(ref.digest) or self._in_history.get(ref.digest)
 
-    def _secure(self, checkpoints: tuple[CheckpointRecord, ...]) -> Iterable[CheckpointRecord]:
+    def _secure(self, checkpoints: tuple[SavepointRecord, ...]) -> Iterable[SavepointRecord]:
         """The same checkpoints, naming only chunks that no collector can take."""
         refs = {ref for checkpoint in checkpoints for ref in checkpoint.refs()}
         if foreign := {ref.digest: ref for ref in refs if not self._find(ref)}:

@@ -61,7 +61,7 @@ class Heads(NamedTuple):
 
     qkv: Floats
     queries: int
-    turns: Floats
+    cos_sin: Floats
     """[OWN or GAPLESS, token]: cosines, then sines."""
     query_scale: float
 
@@ -76,7 +76,7 @@ class Queries(NamedTuple):
 
 
 @kernel
-def find_turns(
+def find_cos_sin(
     team: Member, cache: Cache, positions: Integers, rope: tuple[Floats, float, int], out: Floats
 ) -> None:
     frequencies, amplitude, context = rope
@@ -109,22 +109,22 @@ def _locate(cache: Cache, plane: int) -> tuple[int, int, int]:
 
 @kernel
 def _rotate(
-    qkv: Floats, row: int, head: int, dim: int, turns: Floats, scale: float, out: Floats
+    qkv: Floats, row: int, head: int, dim: int, cos_sin: Floats, scale: float, out: Floats
 ) -> None:
     """Up to a vector past the head's end is overwritten."""
     half, start = dim // 2, head * dim
     for i in range(0, half, LANES):
         first, second = load(qkv, row, start + i), load(qkv, row, start + half + i)
-        turned = first * load(turns, row, i) - second * load(turns, row, half + i)
+        turned = first * load(cos_sin, row, i) - second * load(cos_sin, row, half + i)
         store(out, i, turned * scale)
     for i in range(0, half, LANES):
         first, second = load(qkv, row, start + i), load(qkv, row, start + half + i)
-        turned = second * load(turns, row, i) + first * load(turns, row, half + i)
+        turned = second * load(cos_sin, row, i) + first * load(cos_sin, row, half + i)
         store(out, half + i, turned * scale)
 
 
 @kernel
-def remember(team: Member, cache: Cache, layer: int, heads: Heads, scratch: Floats) -> None:
+def write_kv(team: Member, cache: Cache, layer: int, heads: Heads, scratch: Floats) -> None:
     """Write each token's rotated keys and its values into its page."""
     dim, tokens, qkv = cache.head_dim, len(cache.views), heads.qkv
     whole = dim - dim % LANES
@@ -133,7 +133,7 @@ def remember(team: Member, cache: Cache, layer: int, heads: Heads, scratch: Floa
         last = cache.views[row, LAST]
         page, slot = _page(cache, row, last // WIDTH), last % WIDTH
         keys, values, size = _locate(cache, layer * cache.heads + head)
-        _rotate(qkv, row, heads.queries + head, dim, heads.turns[OWN], 1.0, scratch[0])
+        _rotate(qkv, row, heads.queries + head, dim, heads.cos_sin[OWN], 1.0, scratch[0])
         for i in range(dim):
             write_number(keys + page + (i * WIDTH + slot) * size, cache.format, scratch[0, i])
         source = (heads.queries + cache.heads + head) * dim
@@ -243,11 +243,11 @@ def attend(
         head, first = task // blocks, queries.cuts[task % blocks]
         block = queries.rows[first : queries.cuts[task % blocks + 1]]
         plane, rows = layer * cache.heads + head, len(block) * group
-        for part, turns in ((_FIRST_KEYS, heads.turns[GAPLESS]), (_KEYS, heads.turns[OWN])):
+        for part, cos_sin in ((_FIRST_KEYS, heads.cos_sin[GAPLESS]), (_KEYS, heads.cos_sin[OWN])):
             for i, token in enumerate(block):
                 for j in range(group if part == _KEYS or views[token, FIRSTS] else 0):
                     query, target = head * group + j, vectors[i * group + j]
-                    _rotate(heads.qkv, token, query, dim, turns, heads.query_scale, target)
+                    _rotate(heads.qkv, token, query, dim, cos_sin, heads.query_scale, target)
             _sweep(cache, plane, block, group, part, vectors, scores)
         for i, token in enumerate(block):
             blind, end = views[token, BLIND], views[token, LAST] + 1

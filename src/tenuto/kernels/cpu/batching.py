@@ -44,7 +44,7 @@ class Layout:
         adapted: list[int] = []
         runs: list[int] = []
         previous: Sequence[int] = ()
-        for ids, start, (table, *_), wants_logits, embeddings, _, adapter in segments:
+        for ids, start, (table, *_), scored, embeddings, _, adapter, *_ in segments:
             middle = min(start // PAGE_TOKENS, len(table)) // 2
             if middle >= len(previous) or previous[middle] != table[middle]:
                 runs.append(len(tokens))
@@ -53,8 +53,7 @@ class Layout:
                 adapted.append(len(tokens))
             tokens += ids
             positions += range(start, start + len(ids))
-            if wants_logits:
-                wanted.append(len(tokens) - 1)
+            wanted += range(len(tokens) - scored, len(tokens))
             if embeddings is not None:
                 given.append(embeddings)
             previous = table
@@ -79,7 +78,7 @@ class Layout:
             if group.window or segment.window:
                 absent = segment.absent(table)
                 for position in positions:
-                    first, low = segment.sight(group, position)
+                    first, low = segment.attention_span(group, position)
                     gap, blind = divmod(low - first, PAGE_TOKENS)
                     last, firsts = position - gap * PAGE_TOKENS, first // PAGE_TOKENS if gap else 0
                     views += last, blind, firsts, start, start + gap - absent

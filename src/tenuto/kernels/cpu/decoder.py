@@ -18,10 +18,11 @@ from tenuto.kernels.cpu.layers import Floats
 from tenuto.kernels.cpu.packing import Packer, padded, reserve
 from tenuto.kernels.cpu.vectors import LANES
 from tenuto.kernels.cpu.weights import PackedLora, pack_lora, pack_model
+from tenuto.kernels.runner import HostDecoder
 from tenuto.memory.layout import Arena
 
 
-class FusedDecoder:
+class FusedDecoder(HostDecoder):
     """A token's logits have the same bits whatever the batch, the slicing or the thread count."""
 
     device = "cpu"
@@ -43,18 +44,17 @@ class FusedDecoder:
         self._work = self._new_workspace(*self._room)
         # Compile now, so that no request has to wait for it.
         arenas = [Arena(group, 1) for group in self.cache_groups]
-        self.step(arenas, [Segment([0], 0, [[0]] * len(arenas), wants_logits=False)])
+        self.step(arenas, [Segment([0], 0, [[0]] * len(arenas), wanted=0)])
 
     def adapter(self, lora: Lora, scale: float) -> PackedLora:
         check_lora(lora, self._shape)
         return pack_lora(self._shape, lora, scale)
 
-    def step(self, arenas: Sequence[Arena], segments: Sequence[Segment]) -> list[Logits | None]:
+    def step(self, arenas: Sequence[Arena], segments: Sequence[Segment]) -> list[Logits]:
         if (groups := tuple(arena.group for arena in arenas)) != self.cache_groups:
             raise InvalidInput(f"this decoder needs {self.cache_groups}, not {groups}")
-        answers: list[Logits | None] = [None] * len(segments)
         if not segments:
-            return answers
+            return []
         for segment in segments:
             check_segment(segment, self._shape, groups)
         order = sorted(range(len(segments)), key=lambda i: neighbourhood(segments[i]))
@@ -64,12 +64,13 @@ class FusedDecoder:
         with self._lock:
             work = self._workspace(len(batch.tokens), threads, layout.span, layout.rank)
             forward.run(threads, self._model, batch, work, results)
-        wanting = (i for i in order if segments[i].wants_logits)
+            hidden: list[Floats | None] = [None] * len(results.best)
+            if any(segment.keeps_rows for segment in segments):
+                hidden = list(work.normed[: len(hidden), : self._shape.hidden].copy())
         logits = results.logits[:, : self.vocab_size]
-        rows = map(Logits, logits, results.best.tolist(), results.log_totals.tolist())
-        for i, row in zip(wanting, rows, strict=True):
-            answers[i] = row
-        return answers
+        rows = list(map(Logits, logits, results.best.tolist(), results.log_totals.tolist(), hidden))
+        owners = [i for i in order for _ in range(segments[i].wanted)]
+        return [rows[row] for row in sorted(range(len(rows)), key=owners.__getitem__)]
 
     def _new_results(self, batch: Batch) -> Results:
         count, width = len(batch.wanted.rows), _row_width(self.vocab_size)
@@ -96,7 +97,7 @@ class FusedDecoder:
             gated=_zeros(rows, 2 * padded(shape.ffn)),
             quantised=_zeros(rows, max(shape.hidden, shape.ffn, attended)),
             reduced=_zeros(rows, rank),
-            turns=_zeros(len(self.cache_groups), 2, rows, shape.head_dim),
+            cos_sin=_zeros(len(self.cache_groups), 2, rows, shape.head_dim),
             vectors=_zeros(threads, block, shape.head_dim),
             scores=_zeros(threads, block, span),
         )

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from tenuto.kernels.cpu.attention import Cache, Heads, Queries, attend, find_turns, remember
+from tenuto.kernels.cpu.attention import Cache, Heads, Queries, attend, find_cos_sin, write_kv
 from tenuto.kernels.cpu.layers import (
     ADD,
     SET,
@@ -75,7 +75,7 @@ class Workspace(NamedTuple):
     gated: Floats
     quantised: Floats
     reduced: Floats
-    turns: Floats
+    cos_sin: Floats
     vectors: Floats
     scores: Floats
 
@@ -88,7 +88,7 @@ class Results(NamedTuple):
 
 @TeamFunction
 def forward(team: Member, model: Model, batch: Batch, work: Workspace, results: Results) -> None:
-    x, wanted_x, normed, qkv, mixed, gated, quantised, reduced, turns, _, _ = work
+    x, wanted_x, normed, qkv, mixed, gated, quantised, reduced, cos_sin, _, _ = work
     vectors, scores = work.vectors[team.number], work.scores[team.number]
     layers, hidden, eps = len(model.matrices), model.hidden, model.norm_eps
     queries, head = batch.everyone, model.ends[HEAD]
@@ -104,19 +104,22 @@ def forward(team: Member, model: Model, batch: Batch, work: Workspace, results: 
     )
     for group in range(len(model.frequencies)):
         rope = model.frequencies[group], model.amplitudes[group], model.max_context
-        find_turns(team, batch.caches[group], batch.positions, rope, turns[group])
+        find_cos_sin(team, batch.caches[group], batch.positions, rope, cos_sin[group])
 
     for layer in range(layers):
         weights, loras, gains = model.matrices[layer], batch.loras[layer], model.gains[layer]
         group, plane = model.places[layer, 0], model.places[layer, 1]
-        cache, heads = batch.caches[group], Heads(qkv, model.heads, turns[group], model.query_scale)
+        cache, heads = (
+            batch.caches[group],
+            Heads(qkv, model.heads, cos_sin[group], model.query_scale),
+        )
 
         rms_norm(team, x, rows.total, gains[ATTENTION_NORM], hidden, eps, SET, normed)
         linear(team, normed, rows, weights[QKV], loras[QKV], SET, qkv, weights[OUTPUT])
         if model.has_head_norms:
             counts = model.heads, cache.heads
             head_norms(team, qkv, rows.total, gains[QUERY_NORM:], counts, cache.head_dim, eps)
-        remember(team, cache, plane, heads, vectors)
+        write_kv(team, cache, plane, heads, vectors)
         if layer == layers - 1:
             # The pages have all that they need, so only the wanted tokens go on.
             queries = batch.wanted

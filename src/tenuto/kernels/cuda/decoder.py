@@ -17,6 +17,7 @@ from tenuto.kernels.batch import Logits, Lora, Segment, check_lora, check_segmen
 from tenuto.kernels.cuda.graphs import BATCH_SIZES, MAX_PLAN, DecodeGraphs
 from tenuto.kernels.cuda.network import Adapted, Network, Scores, StackedLora
 from tenuto.kernels.cuda.plan import Plan, lay_out
+from tenuto.kernels.runner import HostDecoder
 from tenuto.memory.devices import upload
 from tenuto.memory.layout import BaseArena
 from tenuto.memory.slab import DeviceArena, device_arenas
@@ -25,7 +26,7 @@ VERSION = 1
 """Of the arithmetic here. Stored prefixes are reused only where it agrees."""
 
 
-class CudaDecoder:
+class CudaDecoder(HostDecoder):
     """A token's last bits depend on the batch, since cuBLAS picks its kernels by size."""
 
     def __init__(
@@ -60,19 +61,18 @@ class CudaDecoder:
         check_lora(lora, self._shape)
         return self._network.stack_lora(lora, scale)
 
-    def step(self, arenas: Sequence[BaseArena], segments: Sequence[Segment]) -> list[Logits | None]:
+    def step(self, arenas: Sequence[BaseArena], segments: Sequence[Segment]) -> list[Logits]:
         mine = [a for a in arenas if isinstance(a, DeviceArena) and a.slab.device == self._device]
         if tuple(arena.group for arena in mine) != self.cache_groups:
             raise InvalidInput(f"this decoder needs {self.cache_groups} on {self.device}")
         for segment in segments:
             check_segment(segment, self._shape, self.cache_groups)
-        answers: list[Logits | None] = [None] * len(segments)
         if not segments:
-            return answers
+            return []
         # Sorting by adapter makes each one's rows a single slice.
         order = sorted(range(len(segments)), key=lambda i: id(segments[i].adapter))
         batch = [segments[i] for i in order]
-        wanting = [i for i in order if segments[i].wants_logits]
+        wanting = [i for i in order for _ in range(segments[i].wanted)]
         # A graph's tensors outlive the step, so they must not take on the caller's inference mode.
         with self._lock, torch.cuda.device(self._device), torch.inference_mode(False):
             scores = self._replay(mine, batch) or self._launch(mine, batch)
@@ -80,10 +80,8 @@ class CudaDecoder:
             # Even with no logits to wait for, or rows would count as seen before they are written.
             torch.cuda.current_stream().synchronize()
         values, best, log_totals = on_host
-        rows = map(Logits, values.numpy(), best.tolist(), log_totals.tolist())
-        for i, row in zip(wanting, rows, strict=True):
-            answers[i] = row
-        return answers
+        rows = list(map(Logits, values.numpy(), best.tolist(), log_totals.tolist()))
+        return [rows[row] for row in sorted(range(len(rows)), key=wanting.__getitem__)]
 
     def _launch(self, arenas: list[DeviceArena], batch: list[Segment]) -> Scores:
         network = self._network
@@ -118,8 +116,8 @@ class CudaDecoder:
         tables = [[arena.take()] for arena in arenas]
         for tokens in ([0], [0, 0]):
             for count in (1, self._network.attention.filling_blocks):
-                unscored = [Segment(tokens, 0, tables, wants_logits=False)] * (count - 1)
-                self.step(arenas, [Segment(tokens, 0, tables, wants_logits=True), *unscored])
+                unscored = [Segment(tokens, 0, tables, wanted=0)] * (count - 1)
+                self.step(arenas, [Segment(tokens, 0, tables, wanted=1), *unscored])
 
 
 def _slabs(arenas: list[DeviceArena]) -> list[Tensor]:
@@ -128,7 +126,7 @@ def _slabs(arenas: list[DeviceArena]) -> list[Tensor]:
 
 def _is_plain_decode(segment: Segment) -> bool:
     plain = segment.adapter is None and segment.embeddings is None
-    return plain and segment.wants_logits and len(segment.tokens) == 1
+    return plain and segment.wanted == len(segment.tokens) == 1
 
 
 def _adapted(batch: list[Segment]) -> Adapted:

@@ -79,14 +79,14 @@ class Network:
         """From the first layer's input, which this overwrites, to the wanted rows' scores."""
         shape, gains, dtype = self._shape, self._gains, self._dtype
         norm = partial(add_and_norm, x, eps=float(shape.norm_eps), dtype=dtype)
-        turns = list(map(Rotary.turns, self._rotaries, step.sights))
+        cos_sin = list(map(Rotary.cos_sin, self._rotaries, step.sights))
         branch = branch_gain = None
         for layer, (group, plane) in enumerate(shape.places):
             project = partial(self._project, layer, adapted)
             planes = len(shape.groups[group].layers)
             pages = Pages(slabs[group], step.tables, step.sights[group], plane, planes)
             qkv = project(QKV, norm(branch, branch_gain, gains["attention_norm", layer]))
-            queries = rotate_and_store(qkv, self._head_gains[layer], turns[group], pages, shape)
+            queries = rotate_and_store(qkv, self._head_gains[layer], cos_sin[group], pages, shape)
             branch = project(OUTPUT, self.attention(queries, pages, step, dtype))
             normed = norm(branch, gains.get(("output_norm", layer)), gains["mlp_norm", layer])
             branch = project(DOWN, gate(project(GATE_UP, normed), shape.activation))

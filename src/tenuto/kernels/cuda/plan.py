@@ -13,7 +13,7 @@ from tenuto.kernels.batch import Segment
 from tenuto.memory.slab import DeviceArena
 
 POSITION, LOW, FIRST, FIRST_PAGES, LATEST_PAGES = range(SIGHT_FIELDS := 5)
-"""A token's sight in one cache group: its position, `Segment.sight`, and two offsets into the
+"""A token's sight in one cache group: its position, its attention span, and two offsets into the
 tables, at which page 0 is (or would be) for the first tokens and for the latest."""
 
 
@@ -61,7 +61,7 @@ def lay_out(
     for segment in segments:
         start, stop = len(tokens), len(tokens) + len(segment.tokens)
         tokens += (max(token, 0) for token in segment.tokens)
-        wanted += [stop - 1] if segment.wants_logits else []
+        wanted += range(stop - segment.wanted, stop)
         for row in range(start, stop, block_tokens):
             blocks += row, min(block_tokens, stop - row)
 
@@ -87,7 +87,7 @@ def _describe(
         first_pages = offset + len(pages) * arena.group.layers
         latest_pages = first_pages - segment.absent(table) * arena.group.layers
         for position in range(segment.start, segment.end):
-            first, low = segment.sight(arena.group, position)
+            first, low = segment.attention_span(arena.group, position)
             sights += position, low, first, first_pages, latest_pages
         pages += table
     ids = np.array(pages)

@@ -24,7 +24,7 @@ class Rotary:
         self._frequencies = rope.frequencies(shape.head_dim).double().to(device)
         self._context, self._amplitude = shape.max_context, rope.amplitude
 
-    def turns(self, sights: Tensor) -> Tensor:
+    def cos_sin(self, sights: Tensor) -> Tensor:
         """[token, 2, cosines then sines]: at its position, then as the first tokens see it."""
         own = sights[:, plan.POSITION]
         closed = own - sights[:, plan.LOW] + sights[:, plan.FIRST]
@@ -35,7 +35,7 @@ class Rotary:
 
 
 def rotate_and_store(
-    qkv: Tensor, gains: Tensor | None, turns: Tensor, pages: Pages, shape: Architecture
+    qkv: Tensor, gains: Tensor | None, cos_sin: Tensor, pages: Pages, shape: Architecture
 ) -> Tensor:
     """Write keys and values. Return queries, [token, 2, head, head_dim], turned both ways.
 
@@ -45,7 +45,7 @@ def rotate_and_store(
     queries = pages.slab.new_empty(count, 2, shape.heads, shape.head_dim)
     units = max(1, TILE // 2 // pairs)
     _rotate_and_store[(programs(count * (shape.heads + shape.kv_heads), units),)](
-        qkv, gains, turns, pages.sights, pages.tables, pages.slab, queries,
+        qkv, gains, cos_sin, pages.sights, pages.tables, pages.slab, queries,
         count, pages.plane, pages.planes, float(shape.norm_eps),
         HEADS=shape.heads, KV_HEADS=shape.kv_heads, DIM=shape.head_dim, UNITS=units, PAIRS=pairs,
         **OPTIONS,
@@ -55,7 +55,7 @@ def rotate_and_store(
 
 @triton.jit(do_not_specialize=["count", "plane", "planes"])
 def _rotate_and_store(
-    qkv, gains, turns, sights, tables, slab, queries, count, plane, planes, eps,
+    qkv, gains, cos_sin, sights, tables, slab, queries, count, plane, planes, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
     UNITS: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
@@ -79,10 +79,10 @@ def _rotate_and_store(
     key = slab + ((slot * 2 * KV_HEADS + head - HEADS) * _PAGE + position % _PAGE) * DIM + pair
     query = queries + (row * 2 * HEADS + head) * DIM + pair
 
-    cos, sin = _halves(turns + row * 2 * DIM + pair, inside, DIM)
+    cos, sin = _halves(cos_sin + row * 2 * DIM + pair, inside, DIM)
     _store_halves(key, x * cos - y * sin, y * cos + x * sin, is_key, DIM)
     _store_halves(query, x * cos - y * sin, y * cos + x * sin, is_query, DIM)
-    cos, sin = _halves(turns + (row * 2 + 1) * DIM + pair, is_query, DIM)
+    cos, sin = _halves(cos_sin + (row * 2 + 1) * DIM + pair, is_query, DIM)
     _store_halves(query + HEADS * DIM, x * cos - y * sin, y * cos + x * sin, is_query, DIM)
     x, y = _halves(source + KV_HEADS * DIM, is_key, DIM)
     _store_halves(key + KV_HEADS * _PAGE * DIM, x, y, is_key, DIM)

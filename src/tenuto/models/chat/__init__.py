@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from tenuto.errors import InvalidInput
-from tenuto.kernels.batch import Decoder
+from tenuto.kernels.runner import Decoder
 from tenuto.models.adapters import Adapters, Source
 from tenuto.models.chat.conversation import Conversation
 from tenuto.models.chat.model import ChatModel
 from tenuto.models.chat.tokenizer import ChatTokenizer
-from tenuto.models.fused import Checkpoint, NotFusable, load_decoder
+from tenuto.models.fused import NotFusable, Weights, load_decoder
 from tenuto.models.peft import Adapter
 
 _KV_DTYPES = {"auto": None, "float16": torch.float16, "float32": torch.float32}
@@ -35,7 +35,7 @@ def load(
         raise InvalidInput(f"kv_dtype must be one of {', '.join(_KV_DTYPES)}, not {kv_dtype!r}")
     dtype = _KV_DTYPES[name]
     try:
-        checkpoint = Checkpoint(folder)
+        checkpoint = Weights(folder)
         decoder, identity = load_decoder(
             checkpoint,
             kv_dtype=dtype or torch.float16,
@@ -62,7 +62,7 @@ def load(
     return model
 
 
-def _bind(decoder: Decoder, checkpoint: Checkpoint, adapter: Adapter, scale: float) -> Any:
+def _bind(decoder: Decoder, checkpoint: Weights, adapter: Adapter, scale: float) -> Any:
     places, shape = checkpoint.projections(), checkpoint.architecture.shape
     # Targets such as "q_proj" match a vision tower's layers too.
     modules = [module for module in adapter.updates if not checkpoint.never_runs(module)]

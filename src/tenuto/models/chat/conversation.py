@@ -30,7 +30,7 @@ from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.chat.tools import CallReader, ToolTemplate, parse_tools
 from tenuto.models.chat.transcript import Transcript
 from tenuto.ops.forward import WINDOW_MARGIN
-from tenuto.ops.model import Heard, Model, Turn, refuse_unknown, verb
+from tenuto.ops.model import Model, Turn, WaitForReader, refuse_unknown, verb
 from tenuto.ops.reply import Reply
 from tenuto.state import FixedState, LatentBuffer, PagePool, State
 from tenuto.state.base import StateObject
@@ -214,7 +214,7 @@ class Conversation(Model):
         cached_tokens = max(prompt_tokens - scoring.computed, 0)
         while (yield draft.extend(logits)) and not draft.finished:
             logits = yield scoring
-        reply = draft.reply((yield Heard()), prompt_tokens, cached_tokens)
+        reply = draft.reply((yield WaitForReader()), prompt_tokens, cached_tokens)
 
         calls = {"tool_calls": reply.tool_calls} if reply.tool_calls else {}
         transcript.messages.append({"role": "assistant", "content": reply.text, **calls})

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tenuto.errors import InvalidInput
-from tenuto.kernels.batch import Decoder
+from tenuto.kernels.runner import Decoder
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.prefix import common_prefix
 from tenuto.memory.sequence import pages_for

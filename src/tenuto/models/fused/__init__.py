@@ -5,16 +5,16 @@ from pathlib import Path
 import torch
 
 from tenuto.errors import InvalidInput, import_extra
-from tenuto.kernels.batch import Decoder
+from tenuto.kernels.runner import Decoder
 from tenuto.memory.devices import CPU, choose_device
-from tenuto.models.fused.checkpoint import Checkpoint
+from tenuto.models.fused.checkpoint import Weights
 from tenuto.models.fused.settings import NotFusable
 
-__all__ = ["Checkpoint", "NotFusable", "load_decoder"]
+__all__ = ["NotFusable", "Weights", "load_decoder"]
 
 
 def load_decoder(
-    source: Path | Checkpoint,
+    source: Path | Weights,
     *,
     kv_dtype: torch.dtype,
     weights: str = "auto",
@@ -26,7 +26,7 @@ def load_decoder(
         raise InvalidInput(f'weights must be "auto" or "int8", not {weights!r}')
     if not isinstance(cuda_graphs, bool):
         raise InvalidInput(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
-    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint(source)
+    checkpoint = source if isinstance(source, Weights) else Weights(source)
     chosen = choose_device(device)
     shape, read = checkpoint.architecture, checkpoint.read
     decoder: Decoder

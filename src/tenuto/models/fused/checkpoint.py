@@ -16,7 +16,7 @@ from tenuto.models.fused.settings import NotFusable
 from tenuto.models.hub import read_json, weight_files
 
 
-class Checkpoint:
+class Weights:
     """A folder's config.json and safetensors files, checked against each other."""
 
     def __init__(self, folder: Path) -> None:

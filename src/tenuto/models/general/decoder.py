@@ -53,9 +53,9 @@ class GeneralDecoder:
         slowly = ", one token at a time" if self.carrying.token_by_token else ""
         return f"It continues from checkpoints{slowly}."
 
-    def step(self, arenas: Sequence[BaseArena], segments: Sequence[Segment]) -> list[Logits | None]:
+    def step(self, arenas: Sequence[BaseArena], segments: Sequence[Segment]) -> list[Logits]:
         """For a model that carries nothing."""
-        return [self.advance(arenas, segment, None)[0] for segment in segments]
+        return list(filter(None, (self.advance(arenas, each, None)[0] for each in segments)))
 
     def adapter(self, lora: Any, scale: float) -> Any:
         return self.network.adapter(lora, scale)
@@ -65,7 +65,7 @@ class GeneralDecoder:
     ) -> tuple[Logits | None, Any]:
         """Also gives the carry after the segment. The one given is used up."""
         scores, cache = self.run(arenas, segment, carry)
-        logits = as_logits(scores) if segment.wants_logits else None
+        logits = as_logits(scores) if segment.wanted else None
         return logits, capture(cache) if self.carrying else None
 
     def run(self, arenas: Sequence[BaseArena], segment: Segment, carry: Any) -> tuple[Tensor, Any]:

@@ -71,7 +71,7 @@ def _check(decoder: GeneralDecoder, tokens: list[int], kv_dtype: torch.dtype | N
     sequence.reserve(len(tokens))
 
     def run(start: int, end: int, carry: Any) -> tuple[Tensor, Any]:
-        segment = Segment(tokens[start:end], start, sequence.block_ids(), wants_logits=True)
+        segment = Segment(tokens[start:end], start, sequence.block_ids(), wanted=1)
         return decoder.run(pool.arenas, segment, map_tensors(carry, lambda _, each: each.clone()))
 
     carry, (_, cache) = None, run(0, first, None)

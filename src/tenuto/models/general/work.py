@@ -85,9 +85,6 @@ class Recurrence(Work):
             positions = {self._anchor, self._sequence.seen}
             self._shared.offer(self._sequence, self._checkpoints.carries(positions))
 
-    def follows(self, other: Work) -> bool:
-        return False
-
     def bytes_needed(self) -> int:
         left = len(self._prompt.tokens) - self._sequence.seen
         return self._sequence.bytes_needed(left) + self._carry_bytes()

@@ -20,7 +20,7 @@ from tenuto.models.speech.reply import SpokenReply, Transcript
 from tenuto.models.speech.sentences import END_THINK, THINK, Sentences
 from tenuto.models.speech.speaker import Speaker
 from tenuto.models.speech.voice import Voice
-from tenuto.ops.model import Aside, Model, Turn
+from tenuto.ops.model import Model, SideEvent, Turn
 from tenuto.ops.stages import GetScope, Relay
 from tenuto.state import IntermediateBuffer, PagePool
 
@@ -102,7 +102,7 @@ class SpeechModel(Model):
             transcript, asked = None, request.chat
             if request.spoken:
                 transcript, asked = yield from self._listen(relay, request, scope.namespace)
-                yield from speaker.show(Aside(Transcript(transcript)))
+                yield from speaker.show(SideEvent(Transcript(transcript)))
             with closing(self.chat.turn(state, asked)) as answer:
                 reply, audio = yield from speaker.follow(answer)
         return SpokenReply(**vars(reply), transcript=transcript, audio=audio)

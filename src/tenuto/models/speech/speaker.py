@@ -5,7 +5,7 @@ from collections import Counter
 from tenuto.media.audio import Audio
 from tenuto.models.speech.sentences import Sentences
 from tenuto.models.speech.voice import Voice
-from tenuto.ops.model import Aside, Heard, Turn
+from tenuto.ops.model import SideEvent, Turn, WaitForReader
 from tenuto.ops.reply import Reply
 from tenuto.ops.stages import Relay
 from tenuto.ops.work import Work
@@ -18,8 +18,8 @@ class Speaker:
         """The kind of each output, to tell how much text and sound a reader who stops has had."""
         self._heard: Counter[type] | None = None
 
-    def show(self, output: str | Aside) -> Turn[bool]:
-        self._shown.append(type(output.event) if isinstance(output, Aside) else str)
+    def show(self, output: str | SideEvent) -> Turn[bool]:
+        self._shown.append(type(output.event) if isinstance(output, SideEvent) else str)
         return bool((yield output))
 
     def follow(self, answer: Turn[Reply]) -> Turn[tuple[Reply, Audio | None]]:
@@ -33,7 +33,7 @@ class Speaker:
             if isinstance(yielded, Work):
                 self._relay.interrupted = yielded
                 sent = yield yielded
-            elif isinstance(yielded, Heard):
+            elif isinstance(yielded, WaitForReader):
                 sent = (yield from self._finish())[str]
             else:
                 if yielded is not None:
@@ -47,7 +47,7 @@ class Speaker:
         """Speak the rest, wait for the reader, and count what it took."""
         if self._heard is None:
             yield from self._say(self._sentences.flush())
-            self._heard = Counter(self._shown[: (yield Heard())])
+            self._heard = Counter(self._shown[: (yield WaitForReader())])
         return self._heard
 
     def _say(self, sentences: list[str]) -> Turn[None]:
@@ -56,4 +56,4 @@ class Speaker:
                 for phrase in (yield from self._voice.phrases(self._relay, sentence)):
                     if (yield None):
                         audio = yield from self._voice.speak(self._relay, phrase)
-                        yield from self.show(Aside(audio))
+                        yield from self.show(SideEvent(audio))

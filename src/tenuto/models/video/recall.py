@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tenuto.kernels.batch import Decoder
+from tenuto.kernels.runner import Decoder
 from tenuto.memory.prefix import common_prefix
 from tenuto.models.video.tokenizer import VideoTokenizer
 from tenuto.ops.forward import Embed, Forward

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+from tenuto.engine.scheduling.task import Task, Wake, drop_locals
 from tenuto.engine.stats import Counters
-from tenuto.engine.task import Task, Wake, drop_locals
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import Budget, format_size
-from tenuto.ops.model import Heard
+from tenuto.ops.model import WaitForReader
 from tenuto.ops.work import Chore, Work
 
 
@@ -110,7 +110,7 @@ class Scheduler:
             elif isinstance(task.awaiting, Wake):
                 self._resume(task, result)
         for task in self.active:
-            if isinstance(task.awaiting, Heard) and not task.paused:
+            if isinstance(task.awaiting, WaitForReader) and not task.paused:
                 self._resume(task, task.said - len(task.outputs))
                 progressed = True
         return progressed
@@ -162,7 +162,7 @@ class Scheduler:
                     if chore:
                         self._start_chore(task, chore)
                     elif not work.pending:
-                        self._resume(task, work.result)
+                        self._resume(task, work.take_result())
                 progressed |= task.awaiting is not work
         return progressed
 
@@ -250,7 +250,7 @@ class Scheduler:
                 task.end(error)
         # Resuming may preempt, which is safe only once nothing is in flight.
         for task, work in [(t, w) for t, w, _ in plan if not t.done and not w.pending]:
-            self._resume(task, work.result)
+            self._resume(task, work.take_result())
         self.counters.steps += bool(plan)
 
     def _compute(self, batch: list[Slice]) -> list[tuple[Slice, Any]]:
@@ -301,4 +301,5 @@ class Scheduler:
 
 
 def _would_repeat(work: Work, plan: list[Slice]) -> bool:
-    return any(work.follows(piece.work) for piece in plan)
+    key = work.shared_key()
+    return key is not None and any(key == piece.work.shared_key() for piece in plan)

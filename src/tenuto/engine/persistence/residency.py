@@ -1,4 +1,4 @@
-"""Where checkpoints are: publishes them to the store, spills them and wakes them."""
+"""Where savepoints are: publishes them to the store, spills them and wakes them."""
 
 import threading
 import time
@@ -8,24 +8,24 @@ from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
 from typing import Any
 
-from tenuto.engine.history import Checkpoint, Checkpoints, History
-from tenuto.engine.settings import trimmed
+from tenuto.engine.persistence.storage import Storage
+from tenuto.engine.sessions.history import History, Savepoint, Savepoints
+from tenuto.engine.sessions.settings import trimmed
 from tenuto.engine.stats import Counters
-from tenuto.engine.storage import Storage
 from tenuto.errors import Conflict, CorruptSnapshot, StoreError
 from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import Span
 from tenuto.state.base import Value, Values
 from tenuto.state.kv import PagedKV
 from tenuto.state.snapshot import Loader, Recorder
-from tenuto.store import CheckpointRecord, Head, Manifest, Store, Unsettled
+from tenuto.store import Head, Manifest, SavepointRecord, Store, Unsettled
 
 
 class Residency:
     """Writes first and swaps memory after, so a failure leaves a session as it was.
 
-    Whenever one of a session's checkpoints is not in memory, the session has a head in the
-    store, which keeps that checkpoint's chunks from being collected.
+    Whenever one of a session's savepoints is not in memory, the session has a head in the
+    store, which keeps that savepoint's chunks from being collected.
     """
 
     def __init__(
@@ -62,28 +62,28 @@ class Residency:
     def is_durable(self, history: History) -> bool:
         return self._every_turn and not history.temporary
 
-    def replace(self, history: History, checkpoints: Checkpoints) -> None:
-        """Make these the session's checkpoints. The caller holds its lock."""
-        unprotected = history.head is None and not all(each.resident for each in checkpoints)
+    def replace(self, history: History, savepoints: Savepoints) -> None:
+        """Make these the session's savepoints. The caller holds its lock."""
+        unprotected = history.head is None and not all(each.resident for each in savepoints)
         if self.is_durable(history) or unprotected:
-            self._write(history, checkpoints)
+            self._write(history, savepoints)
         else:
-            history.checkpoints, history.dirty = checkpoints, True
+            history.savepoints, history.dirty = savepoints, True
         history.updated = time.time()
         self.touch(history)
 
     def touch(self, history: History) -> None:
         with self._order:
             self._resident.pop(history, None)
-            if any(each.resident for each in history.checkpoints):
+            if any(each.resident for each in history.savepoints):
                 self._resident[history] = None
 
     def publish(self, history: History) -> None:
         with history.lock:
-            if not (history.dirty and history.checkpoints):
+            if not (history.dirty and history.savepoints):
                 return
             try:
-                self._write(history, history.checkpoints)
+                self._write(history, history.savepoints)
             except Conflict as error:
                 raise Conflict(
                     f"another writer changed session {history.id!r} while this copy had turns "
@@ -97,7 +97,7 @@ class Residency:
             self.publish(history)
             self._counters.spills += history.resident
             self._copy_to_host(history.live[-1])
-            history.checkpoints = tuple(each.spilled() for each in history.checkpoints)
+            history.savepoints = tuple(each.spilled() for each in history.savepoints)
             self.touch(history)
 
     def spill_one(self) -> bool:
@@ -105,10 +105,10 @@ class Residency:
         for history in self._oldest_first():
             # A session that lost to another writer has nowhere to go, and stays.
             with history.lock, suppress(Conflict):
-                if any(each.resident for each in history.checkpoints[:-1]):
+                if any(each.resident for each in history.savepoints[:-1]):
                     self.publish(history)
-                    *earlier, present = history.checkpoints
-                    history.checkpoints = (*(each.spilled() for each in earlier), present)
+                    *earlier, present = history.savepoints
+                    history.savepoints = (*(each.spilled() for each in earlier), present)
                     if not history.resident:
                         self.touch(history)
                     return True
@@ -128,10 +128,10 @@ class Residency:
                 with suppress(Conflict, StoreError):
                     self.publish(history)
 
-    def missing_bytes(self, checkpoint: Checkpoint) -> int:
-        if checkpoint.resident or checkpoint.record is None:
+    def missing_bytes(self, savepoint: Savepoint) -> int:
+        if savepoint.resident or savepoint.record is None:
             return 0
-        return self.loader.missing_bytes(checkpoint.record)
+        return self.loader.missing_bytes(savepoint.record)
 
     @contextmanager
     def reading(self, history: History) -> Iterator[None]:
@@ -146,7 +146,7 @@ class Residency:
                 if history.dirty:
                     # Its own turns are in memory, and can be rescued without the older ones.
                     held = takewhile(lambda each: each.resident, history.live[::-1])
-                    history.checkpoints = tuple(held)[::-1]
+                    history.savepoints = tuple(held)[::-1]
                     outcome = "go on without this copy's older history"
                 else:
                     self._follow_store(history)
@@ -156,16 +156,16 @@ class Residency:
                 f"{outcome}"
             ) from error
 
-    def load(self, history: History, checkpoint: Checkpoint) -> Values:
-        if checkpoint.values is not None:
-            return checkpoint.values
-        assert checkpoint.record
+    def load(self, history: History, savepoint: Savepoint) -> Values:
+        if savepoint.values is not None:
+            return savepoint.values
+        assert savepoint.record
         # Held until the load is over, which then reads only the rest from the store.
         _recalled = self._host_copies and self.loader.recall(
-            checkpoint.record, PagedKV.kind, self._host_copies.recall
+            savepoint.record, PagedKV.kind, self._host_copies.recall
         )
         with self.reading(history):
-            return self.loader.load(checkpoint.record, self.store.get_all, self.store.fill)
+            return self.loader.load(savepoint.record, self.store.get_all, self.store.fill)
 
     def load_object(self, history: History, name: str) -> Value | None:
         """For a view, which is the caller's memory: reading a session should not spill another."""
@@ -181,8 +181,8 @@ class Residency:
         present = history.live[-1]
         values = self.load(history, present)
         with history.lock:
-            if history.checkpoints and history.checkpoints[-1] is present and not history.resident:
-                history.checkpoints = (*history.checkpoints[:-1], present._replace(values=values))
+            if history.savepoints and history.savepoints[-1] is present and not history.resident:
+                history.savepoints = (*history.savepoints[:-1], present._replace(values=values))
                 self._counters.wakes += 1
             self.touch(history)
         return values
@@ -202,8 +202,8 @@ class Residency:
             )
         if not isinstance(manifest.info.get("settings", {}), Mapping):
             raise CorruptSnapshot(f"the settings in {what} are malformed; save it again")
-        for checkpoint in manifest.checkpoints:
-            self.loader.check_names(checkpoint)
+        for savepoint in manifest.checkpoints:
+            self.loader.check_names(savepoint)
 
     def catch_up(self, history: History) -> None:
         """Follow what another writer has published, unless that would lose turns of our own."""
@@ -229,7 +229,7 @@ class Residency:
         history.follow(None)
         self.touch(history)
 
-    def manifest(self, info: Mapping[str, Any], records: Iterable[CheckpointRecord]) -> Manifest:
+    def manifest(self, info: Mapping[str, Any], records: Iterable[SavepointRecord]) -> Manifest:
         return Manifest(self.identity, info, tuple(records))
 
     def _oldest_first(self) -> Iterator[History]:
@@ -239,10 +239,10 @@ class Residency:
         yield from first
         yield from (history for history in self.sessions() if history not in first)
 
-    def _copy_to_host(self, checkpoint: Checkpoint) -> None:
+    def _copy_to_host(self, savepoint: Savepoint) -> None:
         """Pages that leave a GPU can then come back without a read of the store."""
-        if self._host_copies and checkpoint.values:
-            for value in checkpoint.values.values():
+        if self._host_copies and savepoint.values:
+            for value in savepoint.values.values():
                 for chunk in value.chunks:
                     if isinstance(chunk, Span) and chunk.ref:
                         self._host_copies.keep(chunk.ref.digest, chunk)
@@ -258,7 +258,7 @@ class Residency:
             if head and head.version in history.unsettled:
                 history.head = head
 
-    def _write(self, history: History, checkpoints: Checkpoints) -> None:
+    def _write(self, history: History, savepoints: Savepoints) -> None:
         # Records from a parent, or from before a write in doubt, may name chunks that are gone.
         trusted = history.head is not None and not history.unsettled
         self._settle(history)
@@ -268,7 +268,7 @@ class Residency:
                 record
                 if record and (trusted or values is None)
                 else trimmed(recorder.record(turn, values or {}))
-                for turn, values, record in checkpoints
+                for turn, values, record in savepoints
             ]
             try:
                 head = writer.commit(self.manifest(history.info, records))
@@ -276,9 +276,9 @@ class Residency:
                 history.unsettled.add(error.version)
                 raise
         # The head's records are the true ones: the writer may have moved a chunk.
-        pairs = list(zip(checkpoints, head.manifest.checkpoints, strict=True))
+        pairs = list(zip(savepoints, head.manifest.checkpoints, strict=True))
         for each, record in pairs:
             if each.values and record is not each.record:
-                self.loader.remember(each.values, record)
+                self.loader.register_chunks(each.values, record)
         history.head, history.dirty, history.unsettled = head, False, set()
-        history.checkpoints = tuple(each._replace(record=record) for each, record in pairs)
+        history.savepoints = tuple(each._replace(record=record) for each, record in pairs)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
-from tenuto.engine.driver import interrupts_deferred
-from tenuto.engine.history import Checkpoint, History
 from tenuto.engine.runtime import Runtime
-from tenuto.engine.task import RUN_AHEAD, Task, Wake, drop_locals
+from tenuto.engine.scheduling.driver import interrupts_deferred
+from tenuto.engine.scheduling.task import RUN_AHEAD, Task, Wake, drop_locals
+from tenuto.engine.sessions.history import History, Savepoint
 from tenuto.errors import Conflict
 from tenuto.ops.model import Model, Turn
 from tenuto.ops.work import Work
@@ -21,7 +21,9 @@ Body = Callable[[State], Any]
 class Transaction:
     def __init__(self, runtime: Runtime, history: History, body: Body, *, streaming: bool) -> None:
         self._runtime, self._history = runtime, history
-        self.task = Task(_run(runtime, history, body), runtime.scope(history.tenant), streaming)
+        self.task = Task(
+            _run(runtime, history, body), runtime.scope(history.tenant, streaming), streaming
+        )
         self._begun = False
         self._follows = history.follows
 
@@ -110,7 +112,7 @@ class Transaction:
                         f"session {history.id!r} was changed or deleted by another writer during "
                         "the turn; try again to continue from what is stored"
                     )
-                present = Checkpoint(history.live[-1].turn + 1, values)
+                present = Savepoint(history.live[-1].turn + 1, values)
                 try:
                     kept = (*history.live, present)[-runtime.keep_turns - 1 :]
                     runtime.residency.replace(history, kept)

@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any
 from weakref import WeakValueDictionary
 
-from tenuto.engine.history import History, describe
-from tenuto.engine.residency import Residency
+from tenuto.engine.persistence.residency import Residency
+from tenuto.engine.sessions.history import History, describe
 from tenuto.engine.stats import SessionInfo
 from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, StoreError, TenutoError
 
@@ -37,13 +37,13 @@ class Registry:
         _check_names(tenant, id)
         history = self._entry(tenant, id)
         with history.lock:
-            if history.checkpoints:
+            if history.savepoints:
                 self._residency.catch_up(history)
             else:
                 history.follow(self._residency.read(tenant, id))
-            if history.checkpoints and self._has_expired(history.updated) and not history.busy:
+            if history.savepoints and self._has_expired(history.updated) and not history.busy:
                 self._residency.delete(history)
-        return history if history.checkpoints else None
+        return history if history.savepoints else None
 
     @contextmanager
     def creating(self, tenant: str, id: str | None, info: Mapping[str, Any]) -> Iterator[History]:
@@ -79,7 +79,7 @@ class Registry:
                 with history.lock:
                     # A spill may have written it since the store was listed.
                     is_ahead = history.dirty or (history.head and history.head.updated >= began)
-                    if history.checkpoints and is_ahead and not self._has_expired(history.updated):
+                    if history.savepoints and is_ahead and not self._has_expired(history.updated):
                         found[history.id] = history.describe()
         return [found[id] for id in sorted(found)[:limit]]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tenuto.ops.model import Heard, Turn
+from tenuto.ops.model import Turn, WaitForReader
 from tenuto.ops.work import Chore, Scope, Work
 
 RUN_AHEAD = 64
@@ -39,7 +39,7 @@ class Task:
         """What its worst case adds to that. It is waited for, but nothing is written out for it."""
         self.notify: Callable[[], object] = lambda: None
 
-        self.awaiting: Work | Wake | Heard | None = None
+        self.awaiting: Work | Wake | WaitForReader | None = None
         self.last_work: Work | None = None
         self.admitted = False
         self.gave_way = False
@@ -64,7 +64,7 @@ class Task:
         """Only its reader can move it on."""
         if self.stopped or not self.streaming:
             return False
-        if self.done or isinstance(self.awaiting, Heard):
+        if self.done or isinstance(self.awaiting, WaitForReader):
             return bool(self.outputs) or not self.pulling
         return len(self.outputs) >= RUN_AHEAD
 
@@ -78,7 +78,7 @@ class Task:
         """Run the generator until it has something to wait for."""
         try:
             yielded = self.generator.send(value)
-            while not isinstance(yielded, Work | Wake | Heard):
+            while not isinstance(yielded, Work | Wake | WaitForReader):
                 if yielded is not None:
                     self.said += 1
                     if self.streaming:

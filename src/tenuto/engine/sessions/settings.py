@@ -13,7 +13,7 @@ from typing import Any
 from tenuto.errors import InvalidInput
 from tenuto.identity import digest
 from tenuto.state.base import Value
-from tenuto.store import CheckpointRecord
+from tenuto.store import SavepointRecord
 from tenuto.store.deltas import parsing
 
 LARGE = "_settings"
@@ -56,7 +56,7 @@ def restored(stored: Settings, large: Value | None) -> dict[str, Any]:
         return {**stored, **(json.loads(large.chunks[0].view()) if large and large.chunks else {})}
 
 
-def trimmed(record: CheckpointRecord) -> CheckpointRecord:
+def trimmed(record: SavepointRecord) -> SavepointRecord:
     """Most sessions have no large setting, and their manifests name only the model's objects."""
     kept = {name: each for name, each in record.objects.items() if name != LARGE or each.chunks}
     return record._replace(objects=kept)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 
-from tenuto.engine.transaction import Transaction
+from tenuto.engine.sessions.transaction import Transaction
 from tenuto.errors import Conflict
-from tenuto.ops.model import Aside
+from tenuto.ops.model import SideEvent
 
 
 class StreamBase:
@@ -48,7 +48,7 @@ class Stream(StreamBase):
         return self
 
     def __next__(self) -> Any:
-        while isinstance(output := self._next_output(), Aside):
+        while isinstance(output := self._next_output(), SideEvent):
             pass
         return output
 
@@ -102,4 +102,4 @@ class Stream(StreamBase):
 
 
 def as_event(output: Any) -> Any:
-    return output.event if isinstance(output, Aside) else output
+    return output.event if isinstance(output, SideEvent) else output

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-from tenuto.engine.history import Checkpoint, History
-from tenuto.engine.residency import Residency
-from tenuto.engine.settings import trimmed
+from tenuto.engine.persistence.residency import Residency
+from tenuto.engine.sessions.history import History, Savepoint
+from tenuto.engine.sessions.settings import trimmed
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import format_size
 from tenuto.state.snapshot import Recorder
@@ -55,15 +55,15 @@ def load(
             copy = _copier(snapshot.get, writer)
             records = [each.with_refs(copy) for each in manifest.checkpoints[-keep_turns - 1 :]]
             history.follow(writer.commit(residency.manifest(history.info, records)))
-    *earlier, (turn, _, record) = history.checkpoints
+    *earlier, (turn, _, record) = history.savepoints
     assert record
-    residency.loader.remember(values, record)
-    history.checkpoints = (*earlier, Checkpoint(turn, values, record))
+    residency.loader.register_chunks(values, record)
+    history.savepoints = (*earlier, Savepoint(turn, values, record))
     residency.touch(history)
 
 
 def _copier(read: Callable[[ChunkRef], bytes], writer: Writer) -> Callable[[ChunkRef], ChunkRef]:
-    """Gives each chunk to the writer once, however many checkpoints name it."""
+    """Gives each chunk to the writer once, however many savepoints name it."""
     copied: dict[bytes, ChunkRef] = {}
 
     def copy(ref: ChunkRef) -> ChunkRef:

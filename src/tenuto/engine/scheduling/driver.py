@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tenuto.engine.scheduler import Scheduler
+from tenuto.engine.scheduling.scheduler import Scheduler
 from tenuto.ops.work import Chore
 
 

@@ -8,14 +8,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from tenuto.engine import snapshots
-from tenuto.engine.driver import interrupts_deferred
-from tenuto.engine.history import Checkpoints, History
+from tenuto.engine.persistence import snapshots
 from tenuto.engine.runtime import Runtime
-from tenuto.engine.settings import LARGE, restored
+from tenuto.engine.scheduling.driver import interrupts_deferred
+from tenuto.engine.sessions.history import History, Savepoints
+from tenuto.engine.sessions.settings import LARGE, restored
+from tenuto.engine.sessions.stream import Stream
+from tenuto.engine.sessions.transaction import Body, Transaction
 from tenuto.engine.stats import SessionInfo
-from tenuto.engine.stream import Stream
-from tenuto.engine.transaction import Body, Transaction
 from tenuto.errors import Conflict, InvalidInput, NotFound
 from tenuto.state.state import declared_in
 
@@ -80,15 +80,15 @@ class Session:
         """A new session that shares this one's state now, or after turn `at`."""
         runtime, history = self._runtime, self._history
         runtime.require_open()
-        checkpoints = history.live if at is None else history.up_to(None, at)
+        savepoints = history.live if at is None else history.up_to(None, at)
         parent = None if history.temporary else history.id
-        info = {**history.info, "parent": parent, "forked_at": checkpoints[-1].turn}
+        info = {**history.info, "parent": parent, "forked_at": savepoints[-1].turn}
         with (
             interrupts_deferred(),
             runtime.residency.reading(history),
             runtime.registry.creating(history.tenant, id, info) as twin,
         ):
-            runtime.residency.replace(twin, checkpoints)
+            runtime.residency.replace(twin, savepoints)
             return Session(runtime, twin)
 
     def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
@@ -97,7 +97,7 @@ class Session:
         self._history.require_idle()
         updated = self._history.updated
         target = self._history.up_to(turns, to)[-1]
-        # Loading first proves that the checkpoint is whole before later ones are given up.
+        # Loading first proves that the savepoint is whole before later ones are given up.
         target = target._replace(values=self._runtime.residency.load(self._history, target))
         with self._history.lock:
             if self._history.updated != updated:
@@ -109,7 +109,7 @@ class Session:
         runtime, history = self._runtime, self._history
         runtime.require_open()
         settings = restored(history.info["settings"], runtime.residency.load_object(history, LARGE))
-        self._replace((runtime.first_checkpoint(settings),))
+        self._replace((runtime.first_savepoint(settings),))
 
     def suspend(self) -> None:
         """Move to the store and free the memory. The next turn wakes the session."""
@@ -181,16 +181,16 @@ class Session:
         self._runtime.require_open()
         return Transaction(self._runtime, self._history, body, streaming=streaming)
 
-    def _replace(self, checkpoints: Checkpoints) -> None:
+    def _replace(self, savepoints: Savepoints) -> None:
         history, residency = self._history, self._runtime.residency
         with interrupts_deferred(), history.lock:
             history.require_idle()
             history.require_live()
-            info, turn = history.info, checkpoints[-1].turn
+            info, turn = history.info, savepoints[-1].turn
             if turn < (info.get("forked_at") or 0):
                 history.info = {**info, "forked_at": turn}
             try:
-                residency.replace(history, checkpoints)
+                residency.replace(history, savepoints)
             except BaseException:
                 history.info = info
                 raise

@@ -1,4 +1,4 @@
-"""A session's checkpoints, each in memory, in the store or both."""
+"""A session's savepoints, each in memory, in the store or both."""
 
 from __future__ import annotations
 
@@ -8,28 +8,28 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from tenuto.engine.scheduling.task import Task
 from tenuto.engine.stats import SessionInfo
-from tenuto.engine.task import Task
 from tenuto.errors import Conflict, NotFound
 from tenuto.state.base import Values, count_bytes
 from tenuto.state.state import rewind_target
-from tenuto.store import CheckpointRecord, Head
+from tenuto.store import Head, SavepointRecord
 
 
-class Checkpoint(NamedTuple):
+class Savepoint(NamedTuple):
     turn: int
     values: Values | None
-    record: CheckpointRecord | None = None
+    record: SavepointRecord | None = None
 
     @property
     def resident(self) -> bool:
         return self.values is not None
 
-    def spilled(self) -> Checkpoint:
+    def spilled(self) -> Savepoint:
         return self._replace(values=None)
 
 
-Checkpoints = tuple[Checkpoint, ...]
+Savepoints = tuple[Savepoint, ...]
 
 
 class History:
@@ -44,7 +44,7 @@ class History:
         self.tenant, self.id, self.info, self.temporary = tenant, id, info, temporary
         self.key = tenant, secrets.token_hex(16) if temporary else id
         """Its tenant and id in the store. A temporary session cannot be opened by its own id."""
-        self.checkpoints: Checkpoints = ()
+        self.savepoints: Savepoints = ()
         """Oldest first; the last is the present. Empty once the session is gone."""
         self.head: Head | None = None
         """What the store held when it was last read or written."""
@@ -59,7 +59,7 @@ class History:
         self.lock = threading.RLock()
 
     @property
-    def live(self) -> Checkpoints:
+    def live(self) -> Savepoints:
         return self.require_live()
 
     @property
@@ -73,12 +73,12 @@ class History:
 
     @property
     def resident(self) -> bool:
-        return any(present.resident for present in self.checkpoints[-1:])
+        return any(present.resident for present in self.savepoints[-1:])
 
     @property
     def nbytes(self) -> int:
-        """Memory that its checkpoints hold, whether or not others share it."""
-        return _nbytes(self.checkpoints)
+        """Memory that its savepoints hold, whether or not others share it."""
+        return _nbytes(self.savepoints)
 
     @property
     def state_bytes(self) -> int:
@@ -88,10 +88,10 @@ class History:
             return sum(ref.size for each in present.record.objects.values() for ref in each.chunks)
         return _nbytes((present,))
 
-    def require_live(self) -> Checkpoints:
-        if not (checkpoints := self.checkpoints):
+    def require_live(self) -> Savepoints:
+        if not (savepoints := self.savepoints):
             raise NotFound(f"session {self.id!r} was deleted, expired or closed with its engine")
-        return checkpoints
+        return savepoints
 
     def require_idle(self) -> None:
         if self.busy:
@@ -100,8 +100,8 @@ class History:
                 "first, or fork the session"
             )
 
-    def up_to(self, turns: int | None, to: int | None) -> Checkpoints:
-        """The checkpoints that a rewind would keep."""
+    def up_to(self, turns: int | None, to: int | None) -> Savepoints:
+        """The savepoints that a rewind would keep."""
         live = self.live
         target = rewind_target(live[-1].turn, live[0].turn, turns, to)
         return live[: target - live[0].turn + 1]
@@ -111,7 +111,7 @@ class History:
         self.head, self.dirty, self.unsettled = head, False, set()
         self.follows += 1
         records = head.manifest.checkpoints if head else ()
-        self.checkpoints = tuple(Checkpoint(record.turn, None, record) for record in records)
+        self.savepoints = tuple(Savepoint(record.turn, None, record) for record in records)
         if head:
             self.info, self.updated = head.manifest.info, head.updated
 
@@ -125,6 +125,6 @@ def describe(
     return SessionInfo(id, turns, resident, info.get("parent"), info.get("forked_at"), updated)
 
 
-def _nbytes(checkpoints: Checkpoints) -> int:
-    values = [value for each in checkpoints for value in (each.values or {}).values()]
+def _nbytes(savepoints: Savepoints) -> int:
+    values = [value for each in savepoints for value in (each.values or {}).values()]
     return sum(count_bytes(values).values())

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
-from tenuto.engine.session import Session
-from tenuto.engine.stream import StreamBase, as_event
-from tenuto.engine.transaction import Transaction
-from tenuto.ops.model import Aside
+from tenuto.engine.sessions.session import Session
+from tenuto.engine.sessions.stream import StreamBase, as_event
+from tenuto.engine.sessions.transaction import Transaction
+from tenuto.ops.model import SideEvent
 
 
 class AsyncStream(StreamBase):
@@ -27,7 +27,7 @@ class AsyncStream(StreamBase):
         return self
 
     async def __anext__(self) -> Any:
-        while isinstance(output := await self._next_output(), Aside):
+        while isinstance(output := await self._next_output(), SideEvent):
             pass
         return output
 

@@ -1,0 +1,1 @@
+"""Where sessions and prefixes are when they are not in memory."""

@@ -1,0 +1,1 @@
+"""Which work runs in each step, and who runs the steps."""

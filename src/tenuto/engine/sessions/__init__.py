@@ -1,0 +1,1 @@
+"""Sessions, their history, and their turns as transactions."""
