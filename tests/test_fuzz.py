@@ -14,7 +14,7 @@ import tenuto
 from tenuto.api import load_model
 from tenuto.models.dreamzero.checkpoint import read_config
 from tenuto.models.dreamzero.observation import parse
-from tenuto.serve.openpi_codec import pack, unpack
+from tenuto.serve.robot.codec import pack, unpack
 from tenuto.state import IntermediateBuffer, Payload
 from tenuto.store import ChunkRef, open_snapshot
 from tenuto.store.snapshot import HEADER_BYTES, _header

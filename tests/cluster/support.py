@@ -55,7 +55,7 @@ class Client(httpx.Client):
         return self.unread(f"/v1/sessions/{id}/turns", SAMPLED | {"content": content}, 1)
 
 
-def at_door(address, key=None):
+def at_listener(address, key=None):
     """A client that goes straight to one replica, as a router's mistake would."""
     return Client(address.url, key, headers=[address.header("", "127.0.0.1")])
 

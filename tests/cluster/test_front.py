@@ -16,13 +16,13 @@ from websockets.sync.client import connect
 import tenuto
 from tenuto.ops import Model
 from tenuto.serve import create_app, process
-from tenuto.serve.access import Access
-from tenuto.serve.cluster.door import Door
 from tenuto.serve.cluster.front import Front
-from tenuto.serve.openpi_codec import pack, unpack
-from tenuto.serve.wire import MAX_BODY_BYTES
+from tenuto.serve.cluster.listener import ReplicaListener
+from tenuto.serve.http.access import Access
+from tenuto.serve.http.wire import MAX_BODY_BYTES
+from tenuto.serve.robot.codec import pack, unpack
 from tenuto.state import LatentBuffer, State
-from tests.cluster.support import Client, at_door, eventually
+from tests.cluster.support import Client, at_listener, eventually
 from tests.serve.support import error_of, events, user
 
 KEYS = ["ada-key", "bob-key"]
@@ -34,13 +34,13 @@ def replicated(model, store, keys=None):
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     engines = [tenuto.AsyncEngine(model, store=store, memory="256MiB") for _ in range(2)]
-    doors, reserved = [], []
+    listeners, reserved = [], []
 
     @asynccontextmanager
     async def reserve(key):
         reserved.append(key)
         try:
-            yield doors[int(key, 16) % 2].address
+            yield listeners[int(key, 16) % 2].address
         finally:
             reserved.remove(key)
 
@@ -48,13 +48,15 @@ def replicated(model, store, keys=None):
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
     async def start():
-        doors.extend(Door(create_app(each, api_keys=keys), "127.0.0.1") for each in engines)
+        listeners.extend(
+            ReplicaListener(create_app(each, api_keys=keys), "127.0.0.1") for each in engines
+        )
         return asyncio.create_task(server.serve([listener]))
 
     async def stop():
         server.stop()
         await serving
-        for each in (front, *doors, *engines):
+        for each in (front, *listeners, *engines):
             await each.close()
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
@@ -66,10 +68,10 @@ def replicated(model, store, keys=None):
     try:
         yield SimpleNamespace(
             http=Client(process.listen(listener), key),
-            doors=[at_door(each.address, key) for each in doors],
+            listeners=[at_listener(each.address, key) for each in listeners],
             total=lambda name: sum(getattr(run(each.stats()), name) for each in engines),
             turns=lambda: [run(each.stats()).turns for each in engines],
-            close_doors=lambda: [run(each.close()) for each in doors],
+            close_listeners=lambda: [run(each.close()) for each in listeners],
         )
         eventually(lambda: not reserved, 30)
     finally:
@@ -124,14 +126,16 @@ def test_a_chain_of_responses_stays_on_one_replica(pair, client):
         assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
         assert client.responses.retrieve(second.id).previous_response_id == first.id
     assert pair.total("wakes") == wakes
-    for door in pair.doors:  # Yet any replica can go on from it, until one deletes it.
-        door.call("/v1/responses", input="More.", previous_response_id=second.id, **options)
+    for listener in pair.listeners:  # Yet any replica can go on from it, until one deletes it.
+        listener.call("/v1/responses", input="More.", previous_response_id=second.id, **options)
     client.responses.delete(second.id)
-    assert [door.get(f"/v1/responses/{second.id}").status_code for door in pair.doors] == [404] * 2
+    assert [
+        listener.get(f"/v1/responses/{second.id}").status_code for listener in pair.listeners
+    ] == [404] * 2
 
 
 def test_a_stale_replica_catches_up_before_it_reads_even_in_mid_turn(pair):
-    stale, fresh = pair.doors
+    stale, fresh = pair.listeners
     stale.turn(stale.create("stale"), "One.").raise_for_status()
     with stale.stream("POST", "/v1/sessions/stale/turns", json=ENDLESS) as doomed:
         lines = doomed.iter_lines()
@@ -174,7 +178,7 @@ def test_keys_keep_tenants_apart_and_a_replica_admits_only_the_front(pair):
     assert Client(url, KEYS[1]).get("/v1/sessions/private").status_code == 404
     assert error_of(Client(url, "wrong").post("/v1/sessions", json={}), 401)
     assert Client(url).get("/healthz").is_success
-    direct = Client(pair.doors[0].base_url, KEYS[0])
+    direct = Client(pair.listeners[0].base_url, KEYS[0])
     assert error_of(direct.get("/v1/sessions"), 403)["code"] == "not_relayed"
     assert pair.http.get("/v1/sessions", headers={"X-Tenuto-Relay": "a,b,c"}).is_success
     with pytest.raises(InvalidStatus) as refused:
@@ -191,7 +195,7 @@ def test_a_bad_body_gets_the_answer_of_one_server(pair, path):
     ]
     for body in bodies:
         relayed, direct = (
-            at.post(f"/v1/{path}", content=body) for at in (pair.http, pair.doors[0])
+            at.post(f"/v1/{path}", content=body) for at in (pair.http, pair.listeners[0])
         )
         assert relayed.is_client_error and relayed.json() == direct.json()
 
@@ -200,7 +204,7 @@ def test_replicas_that_have_gone_are_a_503_and_host_names_are_still_checked(long
     with replicated(long_model, tmp_path) as pair:
         assert pair.http.get("/v1/models").is_success
         assert error_of(pair.http.get("/v1/models", headers={"Host": "other.example"}), 403)
-        pair.close_doors()
+        pair.close_listeners()
         assert error_of(pair.http.get("/v1/models"), 503)["code"] == "replica_lost"
 
 
@@ -246,6 +250,6 @@ def test_a_robot_comes_back_to_its_replica_where_a_rival_is_refused(tmp_path):
             for id in "bcdef":  # On one socket, a new id is served where the socket is.
                 assert list(call(session_id=id, reading=3.0)) == [1, 2, 3]
             assert call(endpoint="reset") == "reset successful"
-            pair.close_doors()
+            pair.close_listeners()
             with pytest.raises(ConnectionClosed, match="1012"):
                 call(reading=4.0)

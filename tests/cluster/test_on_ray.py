@@ -16,8 +16,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import tenuto
-from tenuto.serve.cluster.door import Address
-from tests.cluster.support import SAMPLED, Client, at_door, bits, eventually
+from tenuto.serve.cluster.listener import Address
+from tests.cluster.support import SAMPLED, Client, at_listener, bits, eventually
 from tests.cluster.two_nodes import two_nodes
 from tests.serve.process import Server
 from tests.store.conftest import s3_environment  # noqa: F401
@@ -71,8 +71,10 @@ class Deployed:
         eventually(lambda: self.http.get("/healthz").is_success)
         eventually(lambda: self.http.get("/v1/stats").json().get("replicas") == number)
         return [
-            Replica(id, states[id]["pid"], states[id]["node_id"], at_door(Address(**door), KEY))
-            for id, door in self.ray.doors("chat", number).items()
+            Replica(
+                id, states[id]["pid"], states[id]["node_id"], at_listener(Address(**listener), KEY)
+            )
+            for id, listener in self.ray.listeners("chat", number).items()
         ]
 
     def session_on(self, replica):
@@ -138,17 +140,19 @@ def test_streams_hang_ups_and_websockets_pass_through_rays_proxy(cluster):
 
 
 def test_two_replicas_forced_to_write_one_session_never_fork_it(cluster, alone):
-    doors, id = [each.http for each in cluster.replicas(2)], cluster.http.create("contested")
+    listeners, id = [each.http for each in cluster.replicas(2)], cluster.http.create("contested")
     acknowledged, refused = {}, 0
     with ThreadPoolExecutor(2) as pool:
         for round in count():
             texts = [f"Round {round}, side {side}." for side in "AB"]
-            answers = pool.map(lambda door, text: door.turn(id, text, max_tokens=64), doors, texts)
+            answers = pool.map(
+                lambda listener, text: listener.turn(id, text, max_tokens=64), listeners, texts
+            )
             for text, answer in zip(texts, answers, strict=True):
                 assert answer.status_code in (200, 409), answer.text
                 refused += answer.status_code == 409
                 acknowledged |= {text: bits(answer.json())} if answer.is_success else {}
-            assert doors[0].said(id) == doors[1].said(id)
+            assert listeners[0].said(id) == listeners[1].said(id)
             if refused >= 3:
                 break
             assert round < 100, "the replicas never met"

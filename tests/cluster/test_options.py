@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from tenuto import InvalidInput
 from tenuto.cli import app as command
-from tenuto.serve.cluster import app, homes
+from tenuto.serve.cluster import affinity, app
 from tenuto.serve.recipe import Recipe
 from tests.tiny_models import tiny_llama
 
@@ -63,11 +63,11 @@ def test_a_replica_reports_a_bad_option_from_within_its_loop(tmp_path, request):
 
 
 def test_a_crowd_on_one_prefix_spreads_but_a_session_never_does():
-    crowds = homes.Crowds()
-    prefix = homes.of_body("", "/v1/chat/completions", b'{"messages": [{"content": "Hi"}]}')
-    for home, spread in ((prefix, 3), (homes.of_id("", "ada"), 1)):
+    crowds = affinity.Crowds()
+    prefix = affinity.of_body("", "/v1/chat/completions", b'{"messages": [{"content": "Hi"}]}')
+    for wanted, spread in ((prefix, 3), (affinity.of_id("", "ada"), 1)):
         with ExitStack() as stack:
-            keys = {stack.enter_context(crowds.joining(home)) for _ in range(3 * homes.CROWD)}
+            keys = {stack.enter_context(crowds.joining(wanted)) for _ in range(3 * affinity.CROWD)}
         assert len(keys) == spread
-        with crowds.joining(home) as key:
-            assert key == home.key
+        with crowds.joining(wanted) as key:
+            assert key == wanted.key

@@ -44,7 +44,7 @@ class Operator:
             for name, each in details["applications"].items()
         }
 
-    def doors(self, application, count):
+    def listeners(self, application, count):
         from ray import serve
 
         async def find():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tenuto.errors import InvalidInput
-from tenuto.serve.openpi_codec import pack, unpack
+from tenuto.serve.robot.codec import pack, unpack
 
 theirs = pytest.importorskip("openpi_client.msgpack_numpy")
 

@@ -18,7 +18,8 @@ from websockets.sync.client import connect
 
 import tenuto
 from tenuto.models.dreamzero import sampling
-from tenuto.serve import create_app, openpi
+from tenuto.serve import create_app
+from tenuto.serve.robot import openpi
 from tests.dreamzero.test_state import at_dit_pass, fail, play
 from tests.dreamzero.vectors import JOINTS, LEFT, RIGHT, WRIST, assert_within
 from tests.serve.process import Server

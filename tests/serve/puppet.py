@@ -7,7 +7,7 @@ from collections import deque
 from fastapi import Request
 
 import tenuto.serve.app
-import tenuto.serve.gate
+import tenuto.serve.http.middleware
 from tenuto.cli import main as run_command
 from tenuto.kernels.batch import Logits
 from tenuto.store.folder import Folder
@@ -29,7 +29,7 @@ class Puppet:
         end = min(self._tokenizer.end_tokens)
         self._script = deque([] if say is None else [*self._tokenizer.encode(say), end])
         self._delay, self._fail_after = delay, fail_after
-        tenuto.serve.gate.PATIENCE_SECONDS = patience
+        tenuto.serve.http.middleware.PATIENCE_SECONDS = patience
         (self._running.clear if hold else self._running.set)()
         (self.storing.clear if hold_store else self.storing.set)()
 

@@ -4,7 +4,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tenuto import InvalidInput
-from tenuto.serve.access import read_keys
+from tenuto.serve.http.access import read_keys
 from tests.serve.support import error_of, user
 
 BOB = {"Authorization": "Bearer bob-key"}

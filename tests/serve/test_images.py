@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import tenuto
-from tenuto.serve import remote_images
-from tenuto.serve.remote_images import RemoteImages, is_public
+from tenuto.serve.http import remote_images
+from tenuto.serve.http.remote_images import RemoteImages, is_public
 from tests.media.clips import clip
 from tests.serve.support import GREEDY, data_url, error_of, events, image_part, picture, user
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import tenuto
-from tenuto.serve.responses import Shelf
+from tenuto.serve.openai.responses import ResponseStore
 from tests.serve.support import CALL, WEATHER, error_of, user
 
 TOOL = {"type": "function", "strict": False, **WEATHER["function"]}
@@ -168,16 +168,16 @@ def test_memory_and_disk_level_off_as_responses_are_stored(tiny_model, tmp_path,
 
     async def main():
         async with tenuto.AsyncEngine(tiny_model, memory=4 * size) as engine:
-            shelf = Shelf(engine, 10)
+            store = ResponseStore(engine, 10)
             for number in range(count):
-                async with await shelf.working_copy("", None) as session:
-                    await shelf.keep("", session, {"id": str(number), "text": "x" * size})
+                async with await store.working_copy("", None) as session:
+                    await store.keep("", session, {"id": str(number), "text": "x" * size})
                 if number % 50 == 49:
                     assert (await engine.stats()).resident_sessions <= 4
                     assert size < disk_bytes() < 50 * size
-            assert (await shelf.read("", str(count - 10)))["id"] == str(count - 10)
+            assert (await store.read("", str(count - 10)))["id"] == str(count - 10)
             with pytest.raises(tenuto.NotFound, match="older than the latest 10"):
-                await shelf.working_copy("", str(count - 11))
+                await store.working_copy("", str(count - 11))
 
     asyncio.run(main())
 

@@ -71,7 +71,7 @@ def test_a_crowd_that_hangs_up_at_random_meets_no_5xx_and_leaks_no_page(tiny_fol
         assert crowd.outcomes["ok"] and crowd.outcomes["hung up"]
         assert stats["turns"] and stats["rollbacks"] and stats["spills"]
 
-        # Clients that hung up never learnt their responses' ids, so those are pushed off the shelf.
+        # Clients that hung up never learnt their responses' ids, so newer ones push those out.
         for id in [
             server.post("/v1/responses", input="", max_output_tokens=1)["id"] for _ in range(20)
         ]:

@@ -90,9 +90,9 @@ def serve(
 ) -> None:
     """Serve a model over HTTP: OpenAI's API, sessions, metrics and a dashboard."""
     process = import_extra("tenuto.serve.process", "serve")
-    access = import_extra("tenuto.serve.access", "serve")
+    access = import_extra("tenuto.serve.http.access", "serve")
+    from tenuto.serve.http.remote_images import RemoteImages
     from tenuto.serve.recipe import Recipe
-    from tenuto.serve.remote_images import RemoteImages
 
     engine_options = {
         "store": store,

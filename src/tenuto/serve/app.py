@@ -13,15 +13,18 @@ from starlette.responses import Response
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
 from tenuto.errors import InvalidInput, TenutoError
-from tenuto.serve import completions, models, pages, responses, sessions, status, turns, wire
-from tenuto.serve.access import Access
-from tenuto.serve.failures import as_refusal
-from tenuto.serve.gate import Gate
-from tenuto.serve.health import Health
-from tenuto.serve.openpi import OpenPIEndpoint
-from tenuto.serve.remote_images import RemoteImages
+from tenuto.serve.http import wire
+from tenuto.serve.http.access import Access
+from tenuto.serve.http.context import context_of
+from tenuto.serve.http.errors import as_refusal
+from tenuto.serve.http.middleware import AccessMiddleware
+from tenuto.serve.http.remote_images import RemoteImages
+from tenuto.serve.monitoring import pages, status
+from tenuto.serve.monitoring.health import Health
+from tenuto.serve.openai import completions, models, responses
+from tenuto.serve.robot.openpi import OpenPIEndpoint
 from tenuto.serve.service import Service
-from tenuto.serve.visit import visit_of
+from tenuto.serve.sessions import lifecycle, turns
 
 
 def create_app(
@@ -49,7 +52,7 @@ def create_app(
     app.state.status = status.Status(service, health)
     app.include_router(completions.routes(service))
     app.include_router(responses.routes(service, max_responses))
-    app.include_router(sessions.routes(service, app.state.status))
+    app.include_router(lifecycle.routes(service, app.state.status))
     app.include_router(turns.routes(service))
     app.include_router(models.routes(service))
     app.include_router(status.routes(service, app.state.status))
@@ -58,11 +61,13 @@ def create_app(
 
     @app.websocket("/{path:path}")
     async def openpi(websocket: WebSocket) -> None:
-        await robots.serve(websocket, tenant=visit_of(websocket).tenant)
+        await robots.serve(websocket, tenant=context_of(websocket).tenant)
 
     for kind in (TenutoError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _answer_failure)
-    app.add_middleware(Gate, access=access, metrics=service.metrics, visits=health.visits)
+    app.add_middleware(
+        AccessMiddleware, access=access, metrics=service.metrics, in_progress=health.in_progress
+    )
     if access.origins:
         everything: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"]}
         app.add_middleware(CORSMiddleware, allow_origins=access.origins, **everything)

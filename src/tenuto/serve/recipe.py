@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tenuto.serve.access import Access
+from tenuto.serve.http.access import Access
 from tenuto.startup import uncollected
 
 if TYPE_CHECKING:

@@ -14,12 +14,12 @@ from tenuto.errors import InvalidInput
 from tenuto.models.chat.conversation import Conversation
 from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.reply import Reply
-from tenuto.serve.bodies import OpenAIBody
-from tenuto.serve.failures import Refusal, invalid
-from tenuto.serve.logprobs import LogprobWriter
-from tenuto.serve.metrics import Metrics
-from tenuto.serve.remote_images import RemoteImages
-from tenuto.serve.visit import Visit, visit_of
+from tenuto.serve.http.bodies import OpenAIBody
+from tenuto.serve.http.context import RequestContext, context_of
+from tenuto.serve.http.errors import Refusal, invalid
+from tenuto.serve.http.remote_images import RemoteImages
+from tenuto.serve.monitoring.metrics import Metrics
+from tenuto.serve.openai.logprobs import LogprobWriter
 
 OnOutput = Callable[[Any], Awaitable[None]]
 
@@ -44,10 +44,10 @@ class Service:
             raise InvalidInput(f"{name!r} names both the model and an adapter; rename one")
         self.metrics = Metrics()
         self._max_queue = max_queue
-        self._seated = 0
+        self._slots_taken = 0
 
     async def find(self, request: HTTPConnection, id: str) -> AsyncSession:
-        tenant = visit_of(request).tenant
+        tenant = context_of(request).tenant
         return await self.engine.session(unquote(id), create=False, tenant=tenant)
 
     def choose_model(self, body: OpenAIBody) -> str:
@@ -71,24 +71,24 @@ class Service:
         return arguments | {"speak": speak} if self._speech else arguments
 
     @contextmanager
-    def seats(self, turns: int = 1) -> Iterator[None]:
+    def queue_slots(self, turns: int = 1) -> Iterator[None]:
         """Hold places in the queue for a request's turns, all or none."""
         if not self.is_chat:
             raise invalid(f"{self.name} is not a chat model; a robot policy takes a WebSocket")
         if turns > self._max_queue:
             raise invalid(f"n is over this server's queue of {self._max_queue} turns", "n")
-        if self._seated + turns > self._max_queue:
+        if self._slots_taken + turns > self._max_queue:
             message = f"the queue of {self._max_queue} turns is full; try again shortly"
             raise Refusal(429, "queue_full", message, headers={"Retry-After": "1"})
-        self._seated += turns
+        self._slots_taken += turns
         try:
             yield
         finally:
-            self._seated -= turns
+            self._slots_taken -= turns
 
     async def turn(
         self,
-        visit: Visit,
+        context: RequestContext,
         session: AsyncSession,
         arguments: Mapping[str, Any],
         on_output: OnOutput,
@@ -99,7 +99,7 @@ class Service:
             turns = session.turns
             async for output in stream.events() if self._speech else stream:
                 if isinstance(output, str) and first_text_at is None:
-                    first_text_at = self._note_first_text(visit)
+                    first_text_at = self._note_first_text(context)
                 elif isinstance(output, str):
                     # Each later piece is one token or more; the end of the turn makes up the rest.
                     counted += 1
@@ -113,11 +113,11 @@ class Service:
         metrics.prompt_tokens += usage.prompt_tokens
         metrics.cached_tokens += usage.cached_tokens
         if first_text_at is None:
-            self._note_first_text(visit)
+            self._note_first_text(context)
         elif counted:
             seconds = time.perf_counter() - first_text_at
             metrics.token_rate.observe((usage.completion_tokens - 1) / seconds)
-        visit.notes |= vars(usage)
+        context.notes |= vars(usage)
         return reply
 
     async def logprob_writer(self) -> LogprobWriter:
@@ -125,8 +125,8 @@ class Service:
         grammars = self._chat.grammars
         return LogprobWriter(await asyncio.to_thread(lambda: grammars.vocabulary.decode_bytes))
 
-    def _note_first_text(self, visit: Visit) -> float:
+    def _note_first_text(self, context: RequestContext) -> float:
         now = time.perf_counter()
-        self.metrics.first_token.observe(now - visit.began)
-        visit.notes.setdefault("first_token", f"{(now - visit.began) * 1000:.0f}ms")
+        self.metrics.first_token.observe(now - context.began)
+        context.notes.setdefault("first_token", f"{(now - context.began) * 1000:.0f}ms")
         return now

@@ -18,8 +18,8 @@ def app(args: dict[str, Any]) -> Any:
     `api_keys` may name a file. `drain` and `verbose` are those of `tenuto serve`.
     """
     deployments = import_extra("tenuto.serve.cluster.deployments", "cluster")
-    from tenuto.serve.access import read_keys
     from tenuto.serve.cluster.safety import require_safe
+    from tenuto.serve.http.access import read_keys
     from tenuto.serve.recipe import Recipe
 
     options = dict(args)

@@ -19,10 +19,10 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from tenuto.errors import TenutoError
-from tenuto.serve.cluster.door import Address, Door
 from tenuto.serve.cluster.front import Front
+from tenuto.serve.cluster.listener import Address, ReplicaListener
 from tenuto.serve.cluster.local import keep_replica_on_loopback
-from tenuto.serve.failures import Refusal
+from tenuto.serve.http.errors import Refusal
 from tenuto.serve.recipe import Recipe
 
 RESERVE_SECONDS = 60
@@ -46,12 +46,12 @@ class Replica:
         self._replicas = serve.get_deployment_handle(context.deployment, context.app_name)
         self._status = app.state.status
         self._status.ask_replicas = partial(self._ask_all, "answer")
-        self._door = Door(app, host := ray.util.get_node_ip_address())
+        self._listener = ReplicaListener(app, host := ray.util.get_node_ip_address())
         if host == "127.0.0.1":
             keep_replica_on_loopback()
 
     async def record_replica_metadata(self) -> dict[str, str]:
-        return self._door.address._asdict()
+        return self._listener.address._asdict()
 
     async def check_health(self) -> None:
         if not await self._status.health.is_good():
@@ -65,8 +65,8 @@ class Replica:
 
     async def __del__(self) -> None:
         """Ray has drained it. Its sessions are in the store already, and its prefixes follow."""
-        if hasattr(self, "_door"):
-            await self._door.close()
+        if hasattr(self, "_listener"):
+            await self._listener.close()
             await self._engine.close()
             await self._ask_all("take_over")
 

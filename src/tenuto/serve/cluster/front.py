@@ -16,14 +16,14 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 from yarl import URL
 
-from tenuto.serve import wire
-from tenuto.serve.access import Access
-from tenuto.serve.cluster import homes, robots
-from tenuto.serve.cluster.door import HEADER, Address
-from tenuto.serve.failures import Refusal, shutting_down
-from tenuto.serve.gate import arrived_at, until_client_leaves
+from tenuto.serve.cluster import affinity, robots
+from tenuto.serve.cluster.listener import HEADER, Address
+from tenuto.serve.http import wire
+from tenuto.serve.http.access import Access
+from tenuto.serve.http.context import CONTEXT_KEY, RequestContext
+from tenuto.serve.http.errors import Refusal, shutting_down
+from tenuto.serve.http.middleware import arrived_at, until_client_leaves
 from tenuto.serve.process import MAX_WEBSOCKET_MESSAGE
-from tenuto.serve.visit import VISIT_KEY, Visit
 
 Reserve = Callable[[str], AbstractAsyncContextManager[Address]]
 """Gives the replica for a key, which does not finish draining before the block ends."""
@@ -34,13 +34,13 @@ _NOT_RELAYED = (HEADER, "connection", "keep-alive", "transfer-encoding", "upgrad
 class Front:
     def __init__(self, access: Access, reserve: Reserve) -> None:
         self._access, self._reserve = access, reserve
-        self._crowds = homes.Crowds()
+        self._crowds = affinity.Crowds()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return
-        visit = Visit()
-        scope = {**scope, VISIT_KEY: visit}
+        context = RequestContext()
+        scope = {**scope, CONTEXT_KEY: context}
         try:
             if scope["type"] == "http":
                 await until_client_leaves(self._relay, scope, receive, send)
@@ -49,10 +49,10 @@ class Front:
         except ClientDisconnect:
             pass
         except Refusal as refusal:
-            if not visit.status:
+            if not context.status:
                 await refusal.response()(scope, receive, send)
         except asyncio.CancelledError:
-            if scope["type"] == "http" and not visit.status:
+            if scope["type"] == "http" and not context.status:
                 await shutting_down().response()(scope, receive, send)
             raise
 
@@ -71,11 +71,11 @@ class Front:
 
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, tenant, path = _Body(Request(scope, receive)), self._tenant(scope), _path(scope)
-        if tenant is not None and homes.needs_body(scope["method"], path):
-            home = homes.of_body(tenant, path, await body.peek())
+        if tenant is not None and affinity.needs_body(scope["method"], path):
+            wanted = affinity.of_body(tenant, path, await body.peek())
         else:
-            home = homes.of_path(tenant or "", path)
-        with self._crowds.joining(home) as key:
+            wanted = affinity.of_path(tenant or "", path)
+        with self._crowds.joining(wanted) as key:
             async with self._reserve(key) as address:
                 try:
                     answer = await self._client.request(
@@ -94,10 +94,10 @@ class Front:
 
     async def _relay_robot(self, scope: Scope, receive: Receive, send: Send) -> None:
         @asynccontextmanager
-        async def dial(home: homes.Home) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        async def dial(wanted: affinity.Affinity) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
             async with AsyncExitStack() as stack:
-                address = await stack.enter_async_context(self._reserve(home.key))
-                headers = _headers(address, scope, home.key)
+                address = await stack.enter_async_context(self._reserve(wanted.key))
+                headers = _headers(address, scope, wanted.key)
                 connecting = self._client.ws_connect(
                     _url(address, scope),
                     headers=[each for each in headers if not each[0].startswith("sec-websocket-")],
@@ -177,10 +177,10 @@ def _url(address: Address, scope: Scope) -> URL:
     )
 
 
-def _headers(address: Address, scope: Scope, home: str) -> list[tuple[str, str]]:
+def _headers(address: Address, scope: Scope, key: str) -> list[tuple[str, str]]:
     given = [(name.decode(), value.decode(errors="replace")) for name, value in scope["headers"]]
     relayed = [each for each in given if each[0] not in _NOT_RELAYED]
-    return [*relayed, address.header(home, arrived_at(scope))]
+    return [*relayed, address.header(key, arrived_at(scope))]
 
 
 def _lost() -> Refusal:

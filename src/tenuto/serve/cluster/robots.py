@@ -9,23 +9,23 @@ from starlette.status import WS_1012_SERVICE_RESTART
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tenuto.errors import InvalidInput
-from tenuto.serve.cluster import homes
-from tenuto.serve.failures import Refusal
-from tenuto.serve.openpi_codec import unpack
+from tenuto.serve.cluster import affinity
+from tenuto.serve.http.errors import Refusal
+from tenuto.serve.robot.codec import unpack
 
-Dial = Callable[[homes.Home], AbstractAsyncContextManager[ClientWebSocketResponse]]
+Dial = Callable[[affinity.Affinity], AbstractAsyncContextManager[ClientWebSocketResponse]]
 
 
 async def relay(robot: WebSocket, tenant: str, dial: Dial) -> None:
-    # The server speaks first, so any replica greets; only the robot's answer tells its home.
-    async with dial(homes.anywhere()) as replica:
+    # The server speaks first, so any replica greets; only the robot's answer names a session.
+    async with dial(affinity.anywhere()) as replica:
         await robot.accept()
         if not await _pass_down(replica, robot):
             return
     with suppress(WebSocketDisconnect):
         first = await _receive(robot)
         try:
-            async with dial(homes.of_id(tenant, _session_id(first))) as replica:
+            async with dial(affinity.of_id(tenant, _session_id(first))) as replica:
                 await replica.receive()  # The same greeting.
                 await _first_to_end(_all_up(first, robot, replica), _all_down(replica, robot))
         except Refusal as refusal:

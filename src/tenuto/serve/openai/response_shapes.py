@@ -7,8 +7,8 @@ from pydantic import Field
 
 from tenuto.models.chat.messages import Message, tool_call
 from tenuto.ops.reply import Reply
-from tenuto.serve.bodies import Body, OpenAIBody, Sampling, example
-from tenuto.serve.failures import Refusal, invalid, to_json
+from tenuto.serve.http.bodies import Body, OpenAIBody, Sampling, example
+from tenuto.serve.http.errors import Refusal, invalid, to_json
 
 Item = dict[str, Any]
 # A reply has no reasoning items, so including their content adds nothing.

@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tenuto.memory.budget import format_size
-from tenuto.serve.failures import Refusal, as_refusal, invalid, to_json
-from tenuto.serve.visit import visit_in
+from tenuto.serve.http.context import context_in
+from tenuto.serve.http.errors import Refusal, as_refusal, invalid, to_json
 
 MAX_BODY_BYTES = 8 * 2**20
 MEDIA_BODY_BYTES = 64 * 2**20
@@ -131,6 +131,6 @@ class EventStream(Response):
             if not started:
                 raise
             refusal = as_refusal(error)
-            visit_in(scope).status = refusal.status_code
+            context_in(scope).status = refusal.status_code
             await emit(self._on_failure(refusal))
         await send({"type": "http.response.body", "body": b""})

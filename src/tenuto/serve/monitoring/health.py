@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from tenuto.engine.aio import BaseAsyncEngine
-from tenuto.serve.visit import Visit
+from tenuto.serve.http.context import RequestContext
 
 
 class Health:
@@ -13,14 +13,16 @@ class Health:
     def __init__(self, engine: BaseAsyncEngine, stall_after: float) -> None:
         self._engine, self._stall_after = engine, stall_after
         self._steps, self._stepped = -1, 0.0
-        self.visits: set[Visit] = set()
+        self.in_progress: set[RequestContext] = set()
         """The HTTP requests in progress."""
 
     async def is_good(self) -> bool:
         if not self._engine.is_healthy(self._stall_after):
             return False
         long_ago = time.perf_counter() - self._stall_after
-        if not any(visit.moved < long_ago and not visit.transfers for visit in self.visits):
+        if not any(
+            context.moved < long_ago and not context.transfers for context in self.in_progress
+        ):
             return True
         # A request may rightly wait that long, if it is for steps that are being taken.
         try:

@@ -15,7 +15,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.engine.sessions.registry import MAX_NAME
 from tenuto.errors import Conflict, InvalidInput, NotFound, TenutoError
-from tenuto.serve.openpi_codec import pack, unpack
+from tenuto.serve.robot.codec import pack, unpack
 
 GRACE_SECONDS = 300.0
 HANDOVER_SECONDS = 1.0

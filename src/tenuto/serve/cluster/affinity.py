@@ -1,4 +1,4 @@
-"""A request's home: a short key, equal for requests that want the same state."""
+"""A request's affinity key, which is equal for requests that want the same state."""
 
 import hashlib
 import json
@@ -14,47 +14,47 @@ CROWD = 32
 """More requests than this at once for one prefix spread to other replicas, which compute it too."""
 
 _ID_IN_PATH = re.compile(r"/v1/(?:sessions|responses)/([^/]+)")
-_MADE_ID = re.compile(r"(?:sess|resp)_([0-9a-f]{8})[0-9a-f]{16,}")  # See `Visit.new_id`.
+_MADE_ID = re.compile(r"(?:sess|resp)_([0-9a-f]{8})[0-9a-f]{16,}")  # See `RequestContext.new_id`.
 _ROUTED_BY_BODY = ("/v1/sessions", "/v1/responses", "/v1/chat/completions")
 
 
-class Home(NamedTuple):
+class Affinity(NamedTuple):
     key: str
     is_shared: bool = False
     """Whether it stands for a prefix, which any number of replicas may hold at once."""
 
 
-def anywhere() -> Home:
-    return Home(secrets.token_hex(4))
+def anywhere() -> Affinity:
+    return Affinity(secrets.token_hex(4))
 
 
-def of_id(tenant: str, id: object) -> Home:
+def of_id(tenant: str, id: object) -> Affinity:
     if not isinstance(id, str):
         return anywhere()
     made = _MADE_ID.fullmatch(id)
-    return Home(made[1] if made else _key(tenant, id))
+    return Affinity(made[1] if made else _key(tenant, id))
 
 
 def needs_body(method: str, path: str) -> bool:
     return method == "POST" and path in _ROUTED_BY_BODY
 
 
-def of_path(tenant: str, path: str) -> Home:
+def of_path(tenant: str, path: str) -> Affinity:
     """`path` still has its escapes."""
     found = _ID_IN_PATH.match(path)
     return of_id(tenant, found and unquote(found[1]))
 
 
-def of_body(tenant: str, path: str, data: bytes) -> Home:
+def of_body(tenant: str, path: str, data: bytes) -> Affinity:
     """A body that makes no sense goes anywhere, to be refused there."""
     try:
         body = json.loads(data)
         if path == "/v1/sessions":
             return of_id(tenant, body.get("id"))
         if previous := body.get("previous_response_id"):
-            return Home(of_id(tenant, previous).key, is_shared=True)
+            return Affinity(of_id(tenant, previous).key, is_shared=True)
         opening = _opening(body.get("messages") or body["input"])
-        return Home(_key(tenant, body.get("instructions"), opening), is_shared=True)
+        return Affinity(_key(tenant, body.get("instructions"), opening), is_shared=True)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return anywhere()
 
@@ -66,10 +66,10 @@ class Crowds:
         self._requests: Counter[str] = Counter()
 
     @contextmanager
-    def joining(self, home: Home) -> Iterator[str]:
+    def joining(self, wanted: Affinity) -> Iterator[str]:
         """The key to route by."""
-        key = home.key
-        while home.is_shared and self._requests[key] >= CROWD:
+        key = wanted.key
+        while wanted.is_shared and self._requests[key] >= CROWD:
             key = _key(key)
         self._requests[key] += 1
         try:

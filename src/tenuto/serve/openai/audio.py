@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tenuto.media.audio import Audio
-from tenuto.serve.bodies import Body
-from tenuto.serve.failures import invalid
+from tenuto.serve.http.bodies import Body
+from tenuto.serve.http.errors import invalid
 
 # An answer's id spells out its text, so it never expires, and any server can read it back.
 _PREFIX = "audio_text_"

@@ -11,9 +11,9 @@ from prometheus_client.core import Metric
 from starlette.responses import Response
 
 from tenuto.engine.stats import SessionInfo
-from tenuto.serve.failures import Json, Refusal
-from tenuto.serve.health import Health
-from tenuto.serve.metrics import by_replica, render
+from tenuto.serve.http.errors import Json, Refusal
+from tenuto.serve.monitoring.health import Health
+from tenuto.serve.monitoring.metrics import by_replica, render
 from tenuto.serve.service import Service
 
 AskReplicas = Callable[..., Awaitable[list[tuple[str, Any]]]]

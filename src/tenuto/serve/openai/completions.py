@@ -12,13 +12,13 @@ from starlette.responses import Response
 from tenuto.media.audio import Audio
 from tenuto.models.speech.reply import SpokenReply
 from tenuto.ops.reply import Piece, Reply
-from tenuto.serve.audio import AudioOptions, as_text, reference_to
-from tenuto.serve.bodies import Message, OpenAIBody, Sampling, Tool, example
-from tenuto.serve.failures import Json, invalid, to_json
-from tenuto.serve.logprobs import LogprobWriter
+from tenuto.serve.http.bodies import Message, OpenAIBody, Sampling, Tool, example
+from tenuto.serve.http.context import RequestContext, context_of
+from tenuto.serve.http.errors import Json, invalid, to_json
+from tenuto.serve.http.wire import DONE, Emit, EventStream, JsonRoute, event
+from tenuto.serve.openai.audio import AudioOptions, as_text, reference_to
+from tenuto.serve.openai.logprobs import LogprobWriter
 from tenuto.serve.service import Service
-from tenuto.serve.visit import Visit, visit_of
-from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event
 
 MAX_CHOICES = 128
 
@@ -66,15 +66,15 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def create_chat_completion(request: Request, body: NewCompletion) -> Response:
-        completion = _Completion(service, visit_of(request), body)
+        completion = _Completion(service, context_of(request), body)
         return EventStream(completion.stream) if body.stream else Json(await completion.whole())
 
     return router
 
 
 class _Completion:
-    def __init__(self, service: Service, visit: Visit, body: NewCompletion) -> None:
-        self._service, self._visit, self._body = service, visit, body
+    def __init__(self, service: Service, context: RequestContext, body: NewCompletion) -> None:
+        self._service, self._context, self._body = service, context, body
         self._logprobs: LogprobWriter | None = None
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
@@ -103,7 +103,7 @@ class _Completion:
 
     async def _all_choices(self, emit: Emit | None) -> list[Reply]:
         service, body = self._service, self._body
-        with service.seats(body.n):
+        with service.queue_slots(body.n):
             arguments = await service.prepare(body.arguments(), speak=bool(body.speech))
             if body.logprobs:
                 self._logprobs = await service.logprob_writer()
@@ -116,7 +116,7 @@ class _Completion:
         return [task.result() for task in tasks]
 
     async def _choice(self, index: int, arguments: dict[str, Any], emit: Emit | None) -> Reply:
-        service, visit, speech = self._service, self._visit, self._body.speech
+        service, context, speech = self._service, self._context, self._body.speech
         chunks = _Chunks(self._head, index, self._logprobs, spoken=bool(speech))
         if self._body.seed is not None:
             arguments = arguments | {"seed": self._body.seed + index}
@@ -127,8 +127,8 @@ class _Completion:
             elif emit and speech and isinstance(output, Audio):
                 await emit(chunks.audio(data=await speech.encode(output)))
 
-        async with await service.engine.session(tenant=visit.tenant) as session:
-            reply = await service.turn(visit, session, arguments, on_output)
+        async with await service.engine.session(tenant=context.tenant) as session:
+            reply = await service.turn(context, session, arguments, on_output)
             if emit:
                 await emit(chunks.ending(reply))
         return reply

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from tenuto.errors import InvalidInput
-from tenuto.serve.failures import Refusal
+from tenuto.serve.http.errors import Refusal
 
 # RFC 6750's token. Anything else in a file is more likely a separator or a quote than a key.
 _KEY = re.compile(r"[A-Za-z0-9._~+/-]+=*")

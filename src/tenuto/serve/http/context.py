@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from starlette.requests import HTTPConnection
 from starlette.types import Scope
 
-VISIT_KEY = "tenuto.visit"
-HOME_KEY = "tenuto.home"
+CONTEXT_KEY = "tenuto.context"
+AFFINITY_KEY = "tenuto.affinity_key"
 
 
 @dataclass(eq=False)
-class Visit:
+class RequestContext:
     tenant: str = ""
     status: int = 0
     notes: dict[str, object] = field(default_factory=dict)
@@ -21,17 +21,17 @@ class Visit:
     """Reads and writes that are waiting for the client."""
     moved: float = field(default_factory=time.perf_counter)
     """When the last of them ended."""
-    home: str = ""
+    affinity_key: str = ""
     """Among replicas, the key that led it here. The ids that it makes lead here too."""
 
     def new_id(self, kind: str, nbytes: int) -> str:
-        return f"{kind}_{self.home}{secrets.token_hex(nbytes)}"
+        return f"{kind}_{self.affinity_key}{secrets.token_hex(nbytes)}"
 
 
-def visit_in(scope: Scope) -> Visit:
-    visit: Visit = scope[VISIT_KEY]
-    return visit
+def context_in(scope: Scope) -> RequestContext:
+    context: RequestContext = scope[CONTEXT_KEY]
+    return context
 
 
-def visit_of(connection: HTTPConnection) -> Visit:
-    return visit_in(connection.scope)
+def context_of(connection: HTTPConnection) -> RequestContext:
+    return context_in(connection.scope)

@@ -10,7 +10,7 @@ from tenuto.engine.sessions.registry import MAX_NAME
 from tenuto.errors import CorruptSnapshot, NotFound
 
 
-class Shelf:
+class ResponseStore:
     """Each tenant's latest `limit` responses, where the sessions routes cannot reach them."""
 
     def __init__(self, engine: BaseAsyncEngine, limit: int) -> None:

@@ -12,13 +12,13 @@ from starlette.responses import Response
 from tenuto.media.audio import Audio
 from tenuto.models.speech.reply import SpokenReply, Transcript
 from tenuto.ops.reply import Reply
-from tenuto.serve.audio import AudioOptions, as_text
-from tenuto.serve.bodies import FILE, Body, Message, Part, Sampling, Tool, example
-from tenuto.serve.failures import Json, invalid
+from tenuto.serve.http.bodies import FILE, Body, Message, Part, Sampling, Tool, example
+from tenuto.serve.http.context import context_of
+from tenuto.serve.http.errors import Json, invalid
+from tenuto.serve.http.wire import DONE, Emit, EventStream, JsonRoute, event
+from tenuto.serve.openai.audio import AudioOptions, as_text
 from tenuto.serve.service import Service
-from tenuto.serve.sessions import describe
-from tenuto.serve.visit import visit_of
-from tenuto.serve.wire import DONE, Emit, EventStream, JsonRoute, event
+from tenuto.serve.sessions.lifecycle import describe
 
 Key = Annotated[str | None, Header(alias="idempotency-key")]
 
@@ -79,7 +79,7 @@ def routes(service: Service) -> APIRouter:
     @router.post("/turns")
     async def take_turn(request: Request, id: str, body: NewTurn, key: Key = None) -> Response:
         """With `stream`, events of `{"delta"}`, then `{"reply"}`, then `[DONE]`."""
-        visit, session = visit_of(request), await service.find(request, id)
+        context, session = context_of(request), await service.find(request, id)
         given = body.arguments() | {"idempotency_key": key}
 
         async def answer(emit: Emit | None) -> dict[str, Any]:
@@ -87,9 +87,9 @@ def routes(service: Service) -> APIRouter:
                 if emit:
                     await emit(await body.event_of(output))
 
-            with service.seats():
+            with service.queue_slots():
                 arguments = await service.prepare(given, speak=bool(body.audio))
-                reply = await service.turn(visit, session, arguments, on_output)
+                reply = await service.turn(context, session, arguments, on_output)
                 return await body.fields_of(reply)
 
         async def produce(emit: Emit) -> None:
@@ -105,10 +105,10 @@ def routes(service: Service) -> APIRouter:
     ) -> Response:
         """Add images as one turn with no reply. The body is image parts, or an image or video."""
         session, media = await service.find(request, id), await _frames_or_file(request)
-        with service.seats():
+        with service.queue_slots():
             await service.fetch_images([media])
             usage = await session.observe(media, idempotency_key=key, cache_salt=cache_salt)
-        visit_of(request).notes |= vars(usage)
+        context_of(request).notes |= vars(usage)
         return Json(describe(session.info) | {"usage": vars(usage)})
 
     return router

@@ -12,10 +12,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tenuto.serve.access import Access
-from tenuto.serve.failures import Refusal, as_refusal, shutting_down
-from tenuto.serve.metrics import Metrics
-from tenuto.serve.visit import HOME_KEY, VISIT_KEY, Visit, visit_in
+from tenuto.serve.http.access import Access
+from tenuto.serve.http.context import AFFINITY_KEY, CONTEXT_KEY, RequestContext, context_in
+from tenuto.serve.http.errors import Refusal, as_refusal, shutting_down
+from tenuto.serve.monitoring.metrics import Metrics
 
 CLIENT_LEFT = 499
 PATIENCE_SECONDS = 60
@@ -27,47 +27,54 @@ _log = logging.getLogger("tenuto.serve")
 Result = TypeVar("Result")
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, visits: set[Visit]) -> None:
-        self._app, self._access, self._metrics, self._visits = app, access, metrics, visits
+class AccessMiddleware:
+    def __init__(
+        self, app: ASGIApp, access: Access, metrics: Metrics, in_progress: set[RequestContext]
+    ) -> None:
+        self._app, self._access, self._metrics, self._in_progress = (
+            app,
+            access,
+            metrics,
+            in_progress,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._app(scope, receive, send)
             return
-        visit = Visit(home=scope.get(HOME_KEY, ""))
-        scope = {**scope, "path": _with_escapes(scope), "route": None, VISIT_KEY: visit}
+        context = RequestContext(affinity_key=scope.get(AFFINITY_KEY, ""))
+        scope = {**scope, "path": _with_escapes(scope), "route": None, CONTEXT_KEY: context}
         try:
-            self._admit(scope, visit)
+            self._admit(scope, context)
             if scope["type"] == "http":
-                self._visits.add(visit)
+                self._in_progress.add(context)
                 await until_client_leaves(self._app, scope, receive, send)
             else:
-                visit.status = 101
+                context.status = 101
                 await self._app(scope, receive, send)
         except ClientDisconnect:
-            visit.status = CLIENT_LEFT
+            context.status = CLIENT_LEFT
         except asyncio.CancelledError:
             await _refuse(shutting_down(), scope, receive, send)
             raise
         except Exception as error:
             await _refuse(as_refusal(error), scope, receive, send)
         finally:
-            self._visits.discard(visit)
-            self._record(scope, visit)
+            self._in_progress.discard(context)
+            self._record(scope, context)
 
-    def _admit(self, scope: Scope, visit: Visit) -> None:
+    def _admit(self, scope: Scope, context: RequestContext) -> None:
         headers = Headers(scope=scope)
         self._access.check_site(headers, arrived_at(scope))
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         if scope["type"] == "websocket" or not _PUBLIC.fullmatch(path):
-            visit.tenant = self._access.identify(headers)
+            context.tenant = self._access.identify(headers)
 
-    def _record(self, scope: Scope, visit: Visit) -> None:
+    def _record(self, scope: Scope, context: RequestContext) -> None:
         route = getattr(scope["route"], "path", "other")
-        status = visit.status or CLIENT_LEFT
+        status = context.status or CLIENT_LEFT
         self._metrics.requests.labels(route, status).inc()
-        notes = {"tenant": visit.tenant[:12]} | visit.notes if visit.tenant else visit.notes
+        notes = {"tenant": context.tenant[:12]} | context.notes if context.tenant else context.notes
         # Probes and the dashboard ask every second or so, which would drown the rest.
         is_poll = status == 200 and route in ("/healthz", "/metrics", "/v1/stats", "/v1/sessions")
         _log.log(
@@ -76,7 +83,7 @@ class Gate:
             scope.get("method", "WebSocket"),
             quote(scope["path"][:200], safe="/%", errors="replace"),
             status,
-            (time.perf_counter() - visit.began) * 1000,
+            (time.perf_counter() - context.began) * 1000,
             "".join(f" {name}={value}" for name, value in notes.items()),
         )
 
@@ -97,8 +104,8 @@ def _with_escapes(scope: Scope) -> str:
 
 
 async def _refuse(refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
-    visit = visit_in(scope)
-    answered, visit.status = bool(visit.status), refusal.status_code
+    context = context_in(scope)
+    answered, context.status = bool(context.status), refusal.status_code
     if answered:
         return
     if scope["type"] == "http" or "websocket.http.response" in scope.get("extensions", {}):
@@ -109,7 +116,7 @@ async def _refuse(refusal: Refusal, scope: Scope, receive: Receive, send: Send) 
 
 async def until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
     """Run the app, and cancel it if the client stalls, or hangs up after sending its body."""
-    visit = visit_in(scope)
+    context = context_in(scope)
     watcher: asyncio.Task[None] | None = None
     reason: Exception | None = None
 
@@ -121,12 +128,12 @@ async def until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, send
 
     async def from_client(transfer: Awaitable[Result]) -> Result:
         timer = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, lambda: give_up(_stalled()))
-        visit.transfers += 1
+        context.transfers += 1
         try:
             return await transfer
         finally:
-            visit.transfers -= 1
-            visit.moved = time.perf_counter()
+            context.transfers -= 1
+            context.moved = time.perf_counter()
             timer.cancel()
 
     async def watch() -> None:
@@ -142,7 +149,7 @@ async def until_client_leaves(app: ASGIApp, scope: Scope, receive: Receive, send
 
     async def send_and_note(message: Message) -> None:
         if message["type"] == "http.response.start":
-            visit.status = message["status"]
+            context.status = message["status"]
         elif watcher and not message.get("more_body"):
             watcher.cancel()
         await from_client(send(message))

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from fastapi import APIRouter
 from starlette.responses import Response
 
-from tenuto.serve.failures import Json, Refusal
+from tenuto.serve.http.errors import Json, Refusal
 from tenuto.serve.service import Service
 
 

@@ -1,4 +1,4 @@
-"""The sessions routes: the library's verbs over HTTP."""
+"""The routes that make, read, fork, rewind, move and delete sessions."""
 
 import asyncio
 import tempfile
@@ -13,12 +13,12 @@ from starlette.types import Receive, Scope, Send
 from tenuto.engine.aio import AsyncSession
 from tenuto.engine.stats import SessionInfo
 from tenuto.errors import CorruptSnapshot, TenutoError
-from tenuto.serve.bodies import FILE, Adapted, Body, Message, Tool, example
-from tenuto.serve.failures import Json, invalid
+from tenuto.serve.http.bodies import FILE, Adapted, Body, Message, Tool, example
+from tenuto.serve.http.context import context_of
+from tenuto.serve.http.errors import Json, invalid
+from tenuto.serve.http.wire import JsonRoute, read_body
+from tenuto.serve.monitoring.status import Status
 from tenuto.serve.service import Service
-from tenuto.serve.status import Status
-from tenuto.serve.visit import visit_of
-from tenuto.serve.wire import JsonRoute, read_body
 
 SNAPSHOT_BUDGETS = 4
 """An upload may be this many times the memory budget, since it holds history as well."""
@@ -54,7 +54,7 @@ def routes(service: Service, status: Status) -> APIRouter:
     @router.post("")
     async def create_session(request: Request, body: NewSession | None = None) -> Response:
         """Create a session, or resume the one with this id if its settings are the same."""
-        body, tenant = body or NewSession.model_construct(), visit_of(request).tenant
+        body, tenant = body or NewSession.model_construct(), context_of(request).tenant
         await service.fetch_images(message.get("content") for message in body.messages or ())
         session = await engine.session(
             _new_id(request, body.id), tenant=tenant, **body.given(Settings)
@@ -66,7 +66,7 @@ def routes(service: Service, status: Status) -> APIRouter:
         request: Request, after: str = "", limit: Annotated[int, Query(ge=1, le=1000)] = 100
     ) -> Response:
         """In the order of their ids. For the next page, give `last_id` as `after`."""
-        rest = await status.sessions(visit_of(request).tenant, after, limit + 1)
+        rest = await status.sessions(context_of(request).tenant, after, limit + 1)
         data = list(map(describe, rest[:limit]))
         last = data[-1]["id"] if data else None
         return Json(
@@ -126,7 +126,7 @@ def routes(service: Service, status: Status) -> APIRouter:
                 await asyncio.to_thread(file.write, chunk)
             file.flush()
             try:
-                session = await engine.load(file.name, id, tenant=visit_of(request).tenant)
+                session = await engine.load(file.name, id, tenant=context_of(request).tenant)
             except TenutoError as error:
                 error.args = (str(error).replace(file.name, "upload"),)
                 raise
@@ -142,7 +142,7 @@ def describe(info: SessionInfo) -> dict[str, Any]:
 def _new_id(request: Request, given: str | None) -> str:
     if given in (".", ".."):
         raise invalid(f"no URL can name a session called {given!r}; choose another id", "id")
-    return visit_of(request).new_id("sess", 8) if given is None else given
+    return context_of(request).new_id("sess", 8) if given is None else given
 
 
 class _Download(Response):

@@ -8,8 +8,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tenuto.serve import process
-from tenuto.serve.failures import Refusal
-from tenuto.serve.visit import HOME_KEY
+from tenuto.serve.http.context import AFFINITY_KEY
+from tenuto.serve.http.errors import Refusal
 
 HEADER = "x-tenuto-relay"
 CLOSING_SECONDS = 2
@@ -19,11 +19,11 @@ class Address(NamedTuple):
     url: str
     secret: str
 
-    def header(self, home: str, arrived_at: str) -> tuple[str, str]:
-        return HEADER, f"{self.secret},{home},{arrived_at}"
+    def header(self, affinity_key: str, arrived_at: str) -> tuple[str, str]:
+        return HEADER, f"{self.secret},{affinity_key},{arrived_at}"
 
 
-class Door:
+class ReplicaListener:
     """Listens on the running loop until `close`."""
 
     def __init__(self, app: ASGIApp, host: str) -> None:
@@ -44,5 +44,7 @@ class Door:
             await refusal.response()(scope, receive, send)
             return
         # The app judges a request's host name by the address at which the client arrived.
-        home, _, arrived_at = rest.partition(",")
-        await self._app({**scope, "server": (arrived_at, None), HOME_KEY: home}, receive, send)
+        affinity_key, _, arrived_at = rest.partition(",")
+        await self._app(
+            {**scope, "server": (arrived_at, None), AFFINITY_KEY: affinity_key}, receive, send
+        )

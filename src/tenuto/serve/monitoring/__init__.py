@@ -1,0 +1,1 @@
+"""Health, totals, metrics and the dashboard."""

@@ -1,0 +1,1 @@
+"""Robots' WebSockets, which speak OpenPI."""

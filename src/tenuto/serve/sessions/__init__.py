@@ -1,0 +1,1 @@
+"""The sessions routes: the library's verbs over HTTP."""
