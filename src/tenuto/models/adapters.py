@@ -3,11 +3,12 @@
 import os
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.identity import digest
@@ -18,6 +19,7 @@ Source = str | os.PathLike[str]
 
 KEPT_ADAPTERS = 32
 KEPT_BYTES = 2**30
+KNOWN_FOLDERS = 1024
 # File times are coarse, so a file this new could change again and keep its stamp.
 SETTLING_NS = 2 * 10**9
 
@@ -34,8 +36,10 @@ class Applied(NamedTuple):
 class _Kept(NamedTuple):
     applied: Applied
     nbytes: int
-    stamps: dict[Path, object]
-    """The folders known to hold it, each for as long as its files keep this stamp."""
+
+    def share(self) -> int:
+        """Of `KEPT_BYTES`, such that no more than `KEPT_ADAPTERS` fit, and any one does."""
+        return min(max(self.nbytes, KEPT_BYTES // KEPT_ADAPTERS), KEPT_BYTES)
 
 
 class Adapters:
@@ -52,7 +56,9 @@ class Adapters:
             raise InvalidInput(f"adapters must be a dictionary of names to folders, not {named!r}")
         self._bind = bind
         self._folders = {name: _find(source) for name, source in named.items()}
-        self._kept: OrderedDict[tuple[str, float], _Kept] = OrderedDict()
+        self._kept: LRUCache[tuple[str, float], _Kept] = LRUCache(KEPT_BYTES, _Kept.share)
+        self._digests: LRUCache[tuple[Path, object], str] = LRUCache(KNOWN_FOLDERS)
+        """What a folder holds, for as long as its files keep this stamp."""
         self._lock = threading.Lock()
         for name in named:
             self.get(name)  # A bad one is better refused now than at its first use.
@@ -68,26 +74,17 @@ class Adapters:
         scale, folder = float(scale), self._folder(adapter)
         stamp = _stamp(folder)
         with self._lock:
-            for key, kept in self._kept.items():
-                if stamp and key[1] == scale and kept.stamps.get(folder) == stamp:
-                    self._kept.move_to_end(key)
-                    return kept.applied
+            known = self._digests.get((folder, stamp)) if stamp else None
+            if known and (kept := self._kept.get((known, scale))):
+                return kept.applied
         content = read_adapter(folder)
         key = content.digest, scale
-        kept = self._kept.get(key) or _Kept(
-            Applied(digest(key).hex(), self._bind(content, scale)), content.nbytes, {}
-        )
         with self._lock:
-            kept = self._kept.setdefault(key, kept)
-            kept.stamps[folder] = stamp
-            self._kept.move_to_end(key)
-            while len(self._kept) > 1 and self._is_overfull():
-                self._kept.popitem(last=False)
-        return kept.applied
-
-    def _is_overfull(self) -> bool:
-        nbytes = sum(kept.nbytes for kept in self._kept.values())
-        return len(self._kept) > KEPT_ADAPTERS or nbytes > KEPT_BYTES
+            self._digests[folder, stamp] = content.digest
+            kept = self._kept.get(key)
+        kept = kept or _Kept(Applied(digest(key).hex(), self._bind(content, scale)), content.nbytes)
+        with self._lock:
+            return self._kept.setdefault(key, kept).applied
 
     def _folder(self, adapter: Source) -> Path:
         if isinstance(adapter, str) and adapter in self._folders:
@@ -116,4 +113,4 @@ def _stamp(folder: Path) -> object:
         return None
     if any(time.time_ns() - stat.st_ctime_ns < SETTLING_NS for stat in stats):
         return None
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
+    return tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)

@@ -1,9 +1,11 @@
 """Results that no session holds, kept for as long as the budget has room to spare."""
 
-from collections import OrderedDict
+import math
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any, Self
+
+from cachetools import LRUCache
 
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import Budget
@@ -20,7 +22,7 @@ class ResultCache:
     def __init__(self, budget: Budget) -> None:
         self.nbytes = 0
         self._budget = budget
-        self._entries: OrderedDict[Hashable, Blob] = OrderedDict()
+        self._entries: LRUCache[Hashable, Blob] = LRUCache(math.inf)  # The budget bounds it.
 
     @classmethod
     def of(cls, pool: PagePool) -> Self:
@@ -32,11 +34,8 @@ class ResultCache:
     def get(self, key: Hashable) -> Any:
         """The value, or None."""
         with self._budget.lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            blob = self._entries[key]
-        return blob.view()
+            blob = self._entries.get(key)
+        return None if blob is None else blob.view()
 
     def put(self, key: Hashable, value: Any) -> None:
         """Only other cached things make way for it; without room, it is not kept."""
@@ -59,7 +58,7 @@ class ResultCache:
         with self._budget.lock:
             if not self._entries:
                 return False
-            _, blob = self._entries.popitem(last=False)
+            _, blob = self._entries.popitem()
             self._count(-blob.nbytes)
             return True
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import threading
 import uuid
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cachetools import LRUCache
 
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.identity import digest
@@ -49,7 +50,7 @@ class SpeechModel(Model):
         self.cache_device, self.step_tokens = chat.cache_device, chat.step_tokens
         self.buffer = IntermediateBuffer(whisper.DEVICE_RESIDENT if whisper else ())
         # A client with no session sends its earlier recordings again in every request.
-        self._transcripts: OrderedDict[bytes, str] = OrderedDict()
+        self._transcripts: LRUCache[bytes, str] = LRUCache(KEPT_TRANSCRIPTS)
         self._transcripts_lock = threading.Lock()
         self._begins_thinking = _opens_reasoning(chat.tokenizer)
 
@@ -126,7 +127,8 @@ class SpeechModel(Model):
 
     def _transcribe(self, relay: Relay, recording: Recording, key: bytes) -> Turn[str]:
         assert self.whisper
-        text = self._transcripts.get(key)
+        with self._transcripts_lock:
+            text = self._transcripts.get(key)
         if text is None:
             parts = []
             for window in recording.windows:
@@ -134,9 +136,6 @@ class SpeechModel(Model):
             text = " ".join(filter(None, parts))
         with self._transcripts_lock:
             self._transcripts[key] = text
-            self._transcripts.move_to_end(key)
-            if len(self._transcripts) > KEPT_TRANSCRIPTS:
-                self._transcripts.popitem(last=False)
         return text
 
 
