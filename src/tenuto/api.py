@@ -27,7 +27,7 @@ def _load(
     """Under "auto", a GPU that cannot hold the budget too is no use."""
     if device != "auto":
         choose_device(device)  # Before a download that could take minutes.
-    folder = find_folder(name)
+    folder = find_folder(name, revision=options.pop("revision", None))
     load: Callable[..., Model]
     config = read_json(folder / "config.json")
     if "action_head_cfg" in config:

@@ -2,14 +2,11 @@
 
 import json
 
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.utils import filter_repo_objects
 from tokenizers import Tokenizer
 
 from tenuto import Engine, InvalidInput
-from tenuto.models.hub import find_folder
 from tests.families.checkpoints import assert_follows, edit_json, save_adapter
 from tests.tiny_models import CHATML, tiny_checkpoint, tiny_llama, write_byte_tokenizer
 
@@ -58,26 +55,3 @@ def test_an_adapter_fits_a_gemma_whose_files_nest_it_otherwise(tmp_path):
     with Engine(folder, kv_dtype="float32") as engine:
         chat = engine.session(adapter=tmp_path / "adapter")
         assert_follows(reference, chat, chat.send("Hello", **GREEDY))
-
-
-def test_weights_in_a_second_layout_are_neither_fetched_nor_counted(tmp_path, monkeypatch):
-    shards = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
-    wanted = {"config.json", "tokenizer.json", "model.safetensors.index.json", *shards}
-    downloads = []
-
-    def download(name, local_files_only=False, **patterns):
-        if not local_files_only:
-            published = [*wanted, "consolidated.safetensors", "original/params.json"]
-            downloads.append(set(filter_repo_objects(published, **patterns)))
-            for file in downloads[-1]:
-                (tmp_path / file).write_text(json.dumps({"weight_map": dict(enumerate(shards))}))
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert find_folder("maker/model") == tmp_path and downloads == [wanted]
-    (tmp_path / "consolidated.safetensors").touch()
-    find_folder("maker/model")
-    assert len(downloads) == 1
-    (tmp_path / shards[0]).unlink()
-    find_folder("maker/model")
-    assert len(downloads) == 2

@@ -1,20 +1,18 @@
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tenuto.models.fused import load_decoder
+from tenuto.models.hub import find_folder
 from tests.kernels.harness import Pages
 
 
 @pytest.fixture(scope="module")
 def folder():
-    name, files = "HuggingFaceTB/SmolLM2-135M-Instruct", ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=files, ignore_patterns="*/*"))
+    return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="module")

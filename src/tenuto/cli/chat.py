@@ -11,7 +11,7 @@ import typer
 
 from tenuto.cli.conversation import Conversation
 from tenuto.cli.loading import open_chat_engine
-from tenuto.cli.options import Device, Memory, SessionId, Store, System, Weights
+from tenuto.cli.options import Device, Memory, Revision, SessionId, Store, System, Weights
 from tenuto.cli.terminal import note, out, printable, report
 from tenuto.errors import InvalidInput, TenutoError
 
@@ -26,6 +26,7 @@ def chat(
     memory: Memory = None,
     weights: Weights = None,
     device: Device = None,
+    revision: Revision = None,
     adapter: Annotated[
         str | None, typer.Option(help="A LoRA adapter for this run: a folder or a hub name.")
     ] = None,
@@ -59,7 +60,7 @@ def chat(
         "adapter": adapter,
     }
     settings = {"store": store, "memory": memory, "weights": weights, "device": device}
-    with open_chat_engine(model, **settings) as engine:
+    with open_chat_engine(model, revision=revision, **settings) as engine:
         engine.model.prepare("", **options)  # Refuses a bad option before anything is typed.
         conversation = Conversation(engine, engine.session(session, system=system), options)
         if sys.stdin.isatty():

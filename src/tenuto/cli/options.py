@@ -6,6 +6,9 @@ from typer import Option
 
 Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")]
 Memory = Annotated[str | None, Option(help="The budget for state, such as 2GiB.")]
+Revision = Annotated[
+    str | None, Option(help="A hub model's branch, tag or commit; otherwise the one first used.")
+]
 SessionId = Annotated[str, Option(help="The session to start or resume.")]
 Store = Annotated[str | None, Option(help="Keep sessions in this folder or s3:// URL.")]
 System = Annotated[str | None, Option(help="The system prompt of a new session.")]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import Device, Memory
+from tenuto.cli.options import Device, Memory, Revision
 from tenuto.errors import InvalidInput, import_extra
 
 
@@ -16,6 +16,7 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     store: Annotated[str | None, Option(help="A folder or s3:// URL that keeps sessions.")] = None,
     memory: Memory = None,
+    revision: Revision = None,
     api_keys: Annotated[
         Path | None, Option(metavar="FILE", help="One key a line; each is a tenant.")
     ] = None,
@@ -97,6 +98,7 @@ def serve(
     engine_options = {
         "store": store,
         "memory": memory,
+        "revision": revision,
         "adapters": _named_paths(adapter) if adapter else None,
         "listen": listen,
         "voice": voice,

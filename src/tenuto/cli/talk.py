@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import Device, Memory, SessionId, Store, System, Weights
+from tenuto.cli.options import Device, Memory, Revision, SessionId, Store, System, Weights
 from tenuto.cli.terminal import count, note, printable
 from tenuto.errors import InvalidInput, NotFound
 
@@ -37,6 +37,7 @@ def talk(
     memory: Memory = None,
     weights: Weights = None,
     device: Device = None,
+    revision: Revision = None,
     temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.3,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
     seed: Annotated[int | None, Option(help="Makes the answer repeatable.")] = None,
@@ -59,6 +60,7 @@ def talk(
         "memory": memory,
         "weights": weights,
         "device": device,
+        "revision": revision,
     }
     given = {name: value for name, value in settings.items() if value is not None}
     options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}

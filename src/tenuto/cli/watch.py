@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tenuto.cli.loading import open_chat_engine
-from tenuto.cli.options import Device
+from tenuto.cli.options import Device, Revision
 from tenuto.cli.terminal import count, err, note, printable
 from tenuto.errors import InvalidInput, NotFound
 
@@ -42,6 +42,7 @@ def watch(
         float | None, typer.Option(help="Also ask after each such stretch, in seconds.")
     ] = None,
     device: Device = None,
+    revision: Revision = None,
     fps: Annotated[
         float, typer.Option(help="Frames to take from each second.", rich_help_panel=FRAMES)
     ] = 1.0,
@@ -97,7 +98,8 @@ def watch(
         # Whatever is wrong with the video shows before the model takes its time to load.
         if (first := next(frames, None)) is None:
             raise InvalidInput(f"{source.name} has no frame between --start and --end")
-        with open_chat_engine(model, store=store, memory=memory, device=device) as engine:
+        where = {"store": store, "memory": memory, "device": device, "revision": revision}
+        with open_chat_engine(model, **where) as engine:
             viewer = _open(engine, session, ask or [], options, settings)
             watcher = _Watcher(viewer, source, ask or [], options)
             watcher.run(itertools.chain([first], frames), every, end)

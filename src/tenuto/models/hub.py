@@ -2,8 +2,8 @@
 
 import json
 import os
-from contextlib import suppress
-from functools import partial
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,15 +11,26 @@ from tenuto.errors import InvalidInput, NotFound
 
 Kind = Literal["model", "adapter"]
 
-_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "*.txt", "*.yaml"]
-# Mistral and others also publish their weights in a layout of their own.
-_OTHER_LAYOUTS = ["consolidated*", "original/*"]
 _CONFIGS = {"model": "config.json", "adapter": "adapter_config.json"}
 _ONE = {"model": "a model", "adapter": "an adapter"}
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+_INDEX = "model.safetensors.index.json"
+# transformers reads these where they are, and nearly always finds the same in those we need.
+_EXTRAS = (
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "processor_config.json",
+)
 
 
-def find_folder(name: str | os.PathLike[str], kind: Kind = "model") -> Path:
+def find_folder(
+    name: str | os.PathLike[str], kind: Kind = "model", revision: str | None = None
+) -> Path:
     """A folder as it is; for a hub name, the cached copy, downloaded if there is none."""
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise InvalidInput(f"revision is a branch, a tag or a commit, not {revision!r:.80}")
     try:
         folder = Path(name).expanduser()
         is_folder = folder.is_dir()
@@ -28,7 +39,9 @@ def find_folder(name: str | os.PathLike[str], kind: Kind = "model") -> Path:
     if not is_folder:
         if not isinstance(name, str) or name.startswith((".", "/", "~")) or folder.exists():
             raise NotFound(f"there is no {kind} folder {os.fspath(name)!r}")
-        folder = _from_hub(name, kind)
+        folder = _from_hub(name, kind, revision)
+    elif revision is not None:
+        raise InvalidInput(f"{os.fspath(name)!r} is a folder, and has no revisions; leave it out")
     if not (folder / _CONFIGS[kind]).is_file():
         raise NotFound(f"{os.fspath(name)!r} is not {_ONE[kind]}: it has no {_CONFIGS[kind]}")
     return folder
@@ -48,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The one safetensors file, or else the shards that the index names."""
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    whole, index = folder / "model.safetensors", folder / _INDEX
     if whole.exists() or not index.exists():
         return [whole]
     shards = read_json(index).get("weight_map")
@@ -57,29 +70,35 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(map(str, shards.values())))]
 
 
-def _from_hub(name: str, kind: Kind) -> Path:
-    from huggingface_hub import snapshot_download
+def _from_hub(name: str, kind: Kind, revision: str | None) -> Path:
+    from tenuto.models.hub_cache import find_snapshot  # The hub's client is slow to import.
 
-    # An adapter's repository often holds a merged model too.
-    files = _FILES if kind == "model" else ["adapter_config.json", "adapter_model.safetensors"]
-    fetch = partial(snapshot_download, name, allow_patterns=files, ignore_patterns=_OTHER_LAYOUTS)
-    # The cache comes first: new weights upstream would lock users out of their stored sessions.
-    with suppress(Exception):
-        folder = Path(fetch(local_files_only=True))
-        if _is_whole(folder, kind):
-            return folder
-    try:
-        return Path(fetch())
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise NotFound(
-            f"{name!r} is neither a folder nor {_ONE[kind]} that the Hugging Face hub would give "
-            f"({cause}); check the name, your connection and `hf auth login`"
-        ) from error
+    if kind == "adapter":
+        return find_snapshot(name, [_CONFIGS[kind], "adapter_model.safetensors"], revision=revision)
+    return find_snapshot(name, [_CONFIGS[kind]], _model_files, _EXTRAS, revision)
 
 
-def _is_whole(folder: Path, kind: Kind) -> bool:
-    """Another program, or an interrupted download, may have fetched only some of the files."""
-    weights = weight_files(folder) if kind == "model" else [folder / "adapter_model.safetensors"]
-    has_tokenizer = kind == "adapter" or any(folder.glob("tokenizer*"))
-    return has_tokenizer and all(path.exists() for path in (*weights, folder / _CONFIGS[kind]))
+def _model_files(folder: Path) -> Iterator[str]:
+    """What decides a model's output. Each file is in the folder, if it exists, once it is named."""
+
+    def has(name: str) -> bool:
+        return (folder / name).exists()
+
+    if not has(_INDEX):
+        yield "model.safetensors"
+    if not has("model.safetensors"):
+        yield _INDEX
+        yield from (path.relative_to(folder).as_posix() for path in weight_files(folder))
+    config = read_json(folder / "config.json")
+    if "action_head_cfg" in config:
+        yield from ("experiment_cfg/conf.yaml", "experiment_cfg/metadata.json")
+        yield from ("prompts.json", "tokenizer/tokenizer.json")
+        return
+    yield from ("generation_config.json", "tokenizer_config.json", "tokenizer.json")
+    if not has("tokenizer.json"):
+        yield from ("tokenizer.model", "vocab.json", "merges.txt")
+    if config.get("model_type") in ("smolvlm", "whisper"):
+        yield "preprocessor_config.json"
+    settings = read_json(folder / "tokenizer_config.json") if has("tokenizer_config.json") else {}
+    if config.get("model_type") != "whisper" and not settings.get("chat_template"):
+        yield "chat_template.jinja"

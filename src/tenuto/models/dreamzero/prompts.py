@@ -7,12 +7,12 @@ from os import PathLike
 from pathlib import Path
 
 import ftfy
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.identity import digest
 from tenuto.models.dreamzero.checkpoint import reading
+from tenuto.models.hub_cache import find_snapshot
 
 PromptSource = str | PathLike[str] | Mapping[str, str]
 
@@ -76,8 +76,8 @@ def _find_tokenizer(folder: Path) -> Path:
     if local.parent.exists():
         return local
     try:
-        return Path(hf_hub_download(_HUB_TOKENIZER, local.name))
-    except Exception as error:  # The hub's errors depend on its HTTP client.
+        return find_snapshot(_HUB_TOKENIZER, [local.name]) / local.name
+    except NotFound as error:
         raise NotFound(
             f"{folder} has no tokenizer, and {_HUB_TOKENIZER}'s could not be fetched ({error}); "
             f"save its {local.name} as {local}"

@@ -4,7 +4,6 @@ import math
 import os
 import re
 import textwrap
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 from tenuto.errors import InvalidInput, NotFound, TenutoError, import_extra
 from tenuto.media.audio import Audio
 from tenuto.models.hub import read_json
+from tenuto.models.hub_cache import find_snapshot
 from tenuto.models.speech.phonemes import Phonemizer
 from tenuto.ops.model import Turn
 from tenuto.ops.stages import Changes, Relay, Stage
@@ -126,22 +126,6 @@ def _find(name: str | os.PathLike[str]) -> Path:
             f"there is no voice {os.fspath(name)!r:.200}; name a Piper voice, such as "
             "en_US-ljspeech-medium, or its .onnx file"
         )
-    from huggingface_hub import hf_hub_download
-
     locale, language, speaker, quality = match.groups()
     file = f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"
-
-    def fetch(cached: bool) -> Path:
-        hf_hub_download(REPOSITORY, f"{file}.json", local_files_only=cached)
-        return Path(hf_hub_download(REPOSITORY, file, local_files_only=cached))
-
-    with suppress(Exception):
-        return fetch(cached=True)
-    try:
-        return fetch(cached=False)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise NotFound(
-            f"{REPOSITORY} on the Hugging Face hub would not give the voice {name!r} ({cause}); "
-            "check the name and your connection"
-        ) from error
+    return find_snapshot(REPOSITORY, [f"{file}.json", file]) / file
