@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from hashlib import sha256
 from importlib.resources import files
 from typing import Any, TypeVar, cast
@@ -12,6 +11,7 @@ from numba import njit, typeof
 from numba.core import event
 from numba.core.registry import cpu_target
 
+from tenuto.kernels.cpu.disk_cache import DiskCache
 from tenuto.memory.layout import PAGE_TOKENS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -62,8 +62,7 @@ def compile_entry(function: Function, *example: object) -> Function:
     # Numba watches only the file that defines the function, but names the cache after it.
     function.__qualname__ = f"{function.__name__}_{BUILD}"
     dispatcher = njit(nogil=True, **_OPTIONS)(function)
-    with suppress(RuntimeError):  # Raised where neither the package nor the home is writable.
-        dispatcher.enable_caching()
+    dispatcher._cache = DiskCache(function)
     with event.install_listener("numba:compile", _Progress(function.__name__)):
         return cast(Function, dispatcher.compile(tuple(map(typeof, example))))
 
