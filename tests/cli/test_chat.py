@@ -102,7 +102,7 @@ def test_no_text_is_taken_for_markup_or_an_escape(chat, stored):
         (b"/rewind 9", "cannot rewind by 9"),
         (b"/switch nobody", "no session 'nobody'"),
         (b"/fork main", "already exists"),
-        (b"caf\xe9", "not valid Unicode"),
+        (b"caf\xe9", "not valid utf-8"),
         (b"x" * 5000, "context of 4096"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,13 +1,13 @@
 """`tenuto chat`: its options, and the loop that reads lines."""
 
-import io
-import json
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Annotated
 
 import typer
+import webencodings
 
 from tenuto.cli.conversation import Conversation
 from tenuto.cli.loading import open_chat_engine
@@ -89,14 +89,22 @@ def _converse(conversation: Conversation) -> None:
 
 def _read_piped(conversation: Conversation) -> None:
     """Later lines build on earlier ones, so the first error ends the run."""
-    piped = io.BufferedReader(sys.stdin.buffer)  # type: ignore[type-var]
-    encoding = json.detect_encoding(piped.peek(4))  # Notepad and PowerShell may save UTF-16.
-    lines = io.TextIOWrapper(piped, encoding=encoding, errors="surrogateescape")
+    for line in _piped_lines():
+        conversation.handle(line)
+        if conversation.finished:
+            return
+
+
+def _piped_lines() -> Iterator[str]:
+    rest = ""
     try:
-        while not conversation.finished and (line := lines.readline()):
-            conversation.handle(line.removesuffix("\n"))
+        pieces, _ = webencodings.iter_decode(sys.stdin.buffer, "utf-8", errors="strict")
+        for piece in pieces:
+            *lines, rest = re.split(r"[\r\n]", rest + piece)
+            yield from lines
     except UnicodeDecodeError as error:
-        raise InvalidInput(f"the input is not valid {encoding}; save it as UTF-8") from error
+        raise InvalidInput(f"the input is not valid {error.encoding}; save it as UTF-8") from error
+    yield rest
 
 
 def _line_reader() -> Callable[[str], str]:

@@ -2,12 +2,12 @@
 
 import hashlib
 import ipaddress
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import webencodings
 from starlette.datastructures import Headers
 
 from tenuto.errors import InvalidInput
@@ -24,7 +24,7 @@ def read_keys(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise InvalidInput(f"cannot read the keys file {path}: {error.strerror}") from error
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text, _ = webencodings.decode(data, "utf-8")
     keys = []
     for number, line in enumerate(text.splitlines(), 1):
         if key := re.sub(r"(^|\s)#.*", "", line).strip():

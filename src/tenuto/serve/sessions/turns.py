@@ -1,9 +1,9 @@
 """The routes that add to a session: a turn with a reply, and frames with none."""
 
-import json
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
+import webencodings
 from fastapi import APIRouter, Header, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import Field, ValidationError
@@ -117,7 +117,7 @@ def routes(service: Service) -> APIRouter:
 async def _frames_or_file(request: Request) -> list[dict[str, Any]] | bytes:
     """Told apart by their first character, since `curl` gives both the same Content-Type."""
     body = await request.body()
-    start = body[:256].decode(json.detect_encoding(body), errors="replace").lstrip()
+    start = webencodings.decode(body[:256], "utf-8")[0].lstrip()
     if start and not start.startswith(("{", "[")):
         return body
     try:
