@@ -56,9 +56,7 @@ def write_checkpoint(folder):
         start = int(torch.randint(len(noise), ()))
         return noise.roll(start).repeat(prod(size) // len(noise) + 1)[: prod(size)].view(size)
 
-    for layer, roles in enumerate(
-        [shape.layer_roles] * shape.layers + [("embedding", "final_norm")]
-    ):
+    for layer, roles in enumerate([shape.roles(0)] * shape.layers + [("embedding", "final_norm")]):
         names = {role: f"model.{family.names[role].format(layer)}.weight" for role in roles}
         shard = f"model-{layer}.safetensors"
         save_file({name: weight(shape.shape(role)) for role, name in names.items()}, folder / shard)

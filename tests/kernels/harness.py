@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from tenuto.kernels.architecture import PROJECTIONS
-from tenuto.kernels.batch import Segment
+from tenuto.kernels.batch import Carry, Segment
 from tenuto.kernels.reference import ReferenceDecoder
+from tenuto.kernels.roles import LINEARS
 from tenuto.memory.layout import PAGE_TOKENS, Arena
 from tenuto.models.fused import Weights
 
@@ -51,7 +51,12 @@ class Pages:
 
     def last(self, tokens, **options):
         """The logits after a whole prompt, read alone."""
-        return self.step(Segment(tokens, 0, self.tables(len(tokens)), True, **options))[0]
+        tables = self.tables(len(tokens))
+        return self.step(Segment(tokens, 0, tables, True, carry=self.carry(None), **options))[0]
+
+    def carry(self, before):
+        net = self.decoder._shape.delta_net
+        return net and Carry(before, torch.full(net.slot_shape, torch.nan))
 
     def every(self, tokens, **options):
         """The logits after each token, from one batch of a segment a token."""
@@ -91,14 +96,15 @@ def error(logits, expected):
     return np.abs(logits.values - expected.values).max()
 
 
-def random_lora(folder, rank=3, roles=PROJECTIONS, seed=0):
+def random_lora(folder, rank=3, roles=LINEARS, seed=0):
     shape, generator = Weights(folder).architecture, torch.Generator().manual_seed(seed)
 
-    def pair(outputs, inputs):
-        a = torch.randn(rank, inputs, generator=generator) / inputs**0.5
-        return a, torch.randn(outputs, rank, generator=generator) / rank**0.5 / 2
+    def pair(*sizes):
+        *experts, outputs, inputs = sizes
+        a = torch.randn(*experts, rank, inputs, generator=generator) / inputs**0.5
+        return a, torch.randn(*experts, outputs, rank, generator=generator) / rank**0.5 / 2
 
-    return {(role, i): pair(*shape.shape(role)) for role in roles for i in range(shape.layers)}
+    return {place: pair(*shape.shape(*place)) for place in shape.linears if place[0] in roles}
 
 
 class Stream:
@@ -108,6 +114,7 @@ class Stream:
         self.pages, self.tokens, self.options = pages, tokens, options
         self.start = self.seen = start
         self.held = [{} for _ in pages.arenas]
+        self.slot = None
 
     @property
     def left(self):
@@ -115,7 +122,9 @@ class Stream:
 
     def next(self, count, wanted=1):
         tokens = self.tokens[self.seen - self.start :][:count]
-        segment = Segment(tokens, self.seen, [], wanted, **self.options)
+        carry = self.pages.carry(self.slot)
+        self.slot = carry and carry.after
+        segment = Segment(tokens, self.seen, [], wanted, carry=carry, **self.options)
         for arena, held in zip(self.pages.arenas, self.held, strict=True):
             first, low = segment.attention_span(arena.group, self.seen)
             for index in [i for i in held if first <= i * PAGE_TOKENS <= low - PAGE_TOKENS]:

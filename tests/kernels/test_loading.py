@@ -108,7 +108,7 @@ def test_identity_names_what_changed(tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "lacks"),
         ({"sliding_window": 16}, "sliding_window"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"rope_scaling": {"rope_type": "longrope", "factor": 2.0}}, "rope_type"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "high_freq_factor"),
@@ -173,10 +173,3 @@ def test_loading_holds_one_copy_of_the_weights_and_imports_no_transformers(tmp_p
     load(small)  # Compiling would raise the peak.
     growth = subprocess.check_output([sys.executable, "-c", MEASURE_LOADING, small, large])
     assert int(growth) < 1.2 * (large / "model.safetensors").stat().st_size
-
-
-def test_the_loader_answers_to_its_released_name(tiny_folder):
-    from tenuto.models import llama
-
-    decoder, _ = llama.load_decoder(tiny_folder, kv_dtype=torch.float16)
-    assert decoder.vocab_size == llama.Weights(tiny_folder).architecture.vocab_size

@@ -1,6 +1,7 @@
 """What goes into a decoder's step and what comes out, whichever kernels run it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,15 +9,27 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tenuto.errors import ContextOverflow, InvalidInput
-from tenuto.kernels.architecture import PROJECTIONS, Architecture, Role
+from tenuto.kernels.architecture import Architecture, Role
 from tenuto.memory.layout import PAGE_TOKENS, CacheGroup
 from tenuto.memory.window import Window
 
 Lora = Mapping[tuple[Role, int], tuple[Tensor, Tensor]]
-"""(projection, layer) -> (A [rank, inputs], B [outputs, rank]), which add B @ A to its weight."""
+"""(projection, layer) -> (A [rank, inputs], B [outputs, rank]), which add B @ A to its weight.
+
+For experts, both have a first dimension more, with a matrix for each expert.
+"""
 
 Adapter = object
 """A `Lora` and its scale, in the form that one decoder runs."""
+
+
+@dataclass(slots=True)
+class Carry:
+    """A sequence's recurrent state on either side of a segment. The step only reads `before`."""
+
+    before: Any
+    """None at the start of the sequence."""
+    after: Any = None
 
 
 class Segment(NamedTuple):
@@ -37,6 +50,7 @@ class Segment(NamedTuple):
     positions pass the context. Keys keep their positions; a query scores the first tokens as if
     the gap after them were closed."""
     adapter: Adapter | None = None
+    carry: Carry | None = None
     sampler: Any = None
     """From `Runner.sampler`. It chooses the token at position `end`, and `wanted` is then 1."""
     masked: bool = False
@@ -96,6 +110,8 @@ def check_segment(segment: Segment, shape: Architecture, groups: Sequence[CacheG
         first, low = segment.attention_span(groups[number], start)
         if not 0 <= start < end <= (len(table) + (low - first) // PAGE_TOKENS) * PAGE_TOKENS:
             raise InvalidInput(f"{len(table)} pages cannot hold what tokens {start} to {end} see")
+    if shape.delta_net and not (segment.carry and (segment.carry.before is None) == (start == 0)):
+        raise InvalidInput(f"a segment at {start} needs a carry, with the state before it if any")
     if not 0 <= wanted <= len(tokens):
         raise InvalidInput(f"a segment of {len(tokens)} tokens cannot score {wanted}")
     if max(tokens) >= shape.vocab_size:
@@ -108,13 +124,14 @@ def check_segment(segment: Segment, shape: Architecture, groups: Sequence[CacheG
 
 def check_lora(lora: Lora, shape: Architecture) -> None:
     for (role, layer), (a, b) in lora.items():
-        if role not in PROJECTIONS or not 0 <= layer < shape.layers:
+        if (role, layer) not in shape.linears:
             raise InvalidInput(
-                f"the adapter changes the {role} of layer {layer}, but only the "
-                f"{', '.join(PROJECTIONS)} of layers 0 to {shape.layers - 1} can be adapted"
+                f"the adapter changes the {role} of layer {layer}, which is not a linear layer "
+                f"that this model has in its layers 0 to {shape.layers - 1}"
             )
-        (outputs, inputs), rank = shape.shape(role), a.shape[:1]
-        if not a.numel() or a.shape != (*rank, inputs) or b.shape != (outputs, *rank):
+        (*experts, outputs, inputs), rank = shape.shape(role, layer), a.shape[-2:-1]
+        fits = a.shape == (*experts, *rank, inputs) and b.shape == (*experts, outputs, *rank)
+        if not (a.numel() and fits):
             raise InvalidInput(
                 f"the adapter's {role} of layer {layer} is {tuple(b.shape)} @ {tuple(a.shape)}, "
                 f"but the model's is {(outputs, inputs)}; use an adapter made for this model"

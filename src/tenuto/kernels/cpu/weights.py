@@ -76,7 +76,7 @@ def _gains(shape: Architecture, read: ReadWeight) -> Floats:
     width = padded(max(shape.hidden, shape.head_dim))
     gains = np.zeros((shape.layers + 1, len(_NORMS), width), np.float32)
     for index, role in enumerate(_NORMS):
-        for layer in range(shape.layers if role in shape.layer_roles else 0):
+        for layer in range(shape.layers if role in shape.roles(0) else 0):
             gain = read(role, layer).float().numpy()
             gains[layer, index, : len(gain)] = gain
     gains[shape.layers, 0, : shape.hidden] = read("final_norm", 0).float().numpy()

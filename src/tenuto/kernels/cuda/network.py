@@ -53,7 +53,7 @@ class Network:
 
         layers = range(shape.layers)
         self._matrices = {(s, i): self._load(read, s, i) for i in layers for s in _STACKS}
-        norms = [(role, i) for i in layers for role in shape.layer_roles if role.endswith("norm")]
+        norms = [(role, i) for i in layers for role in shape.roles(i) if role.endswith("norm")]
         gains = {norm: read(*norm).float().to(device) for norm in (*norms, ("final_norm", 0))}
         self._gains: dict[tuple[Role, int], Tensor] = gains
         self._head_gains = [

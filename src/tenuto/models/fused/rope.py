@@ -1,6 +1,7 @@
 """RoPE as a config.json gives it, in the keys of transformers 4 or of transformers 5."""
 
 import math
+from dataclasses import replace
 
 from tenuto.kernels.architecture import Rope
 from tenuto.models.fused.settings import Settings, malformed, positive, section, size, unsupported
@@ -10,6 +11,12 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 _YARN_KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor"),
     *("original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    # These share the pairs among an image's axes, whose positions are all the same in text.
+    *("mrope_section", "mrope_interleaved"),
+}
+_GEMMA4: Settings = {
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    SLIDING: {"rope_theta": 1e4},
 }
 
 
@@ -25,6 +32,29 @@ def shared_rope(config: Settings, head_dim: int) -> Rope:
     return _rope(
         _shared_settings(config), config, positive(config, "rope_theta", 10000.0), head_dim
     )
+
+
+def partial_rope(config: Settings, head_dim: int) -> Rope:
+    """For a family that turns only the first part of each head."""
+    rope, name = _shared_settings(config), "partial_rotary_factor"
+    factor = positive(rope, name, positive(config, name, 1))
+    width = int(head_dim * factor)
+    if width % 2 or not 0 < width <= head_dim:
+        raise unsupported(name, factor, "an even number of a head's numbers to turn")
+    theta = positive(config, "rope_theta", 10000.0)
+    return replace(_rope(rope | {name: 1}, config, theta, width), width=width)
+
+
+def layer_type_rope(config: Settings, kind: str, head_dim: int) -> Rope:
+    """Gemma 4's, which has no older keys, and may leave the slowest pairs still."""
+    rope = section(section(config, "rope_parameters") or _GEMMA4, kind)
+    if config.get("rope_scaling"):
+        raise unsupported("rope_scaling", config["rope_scaling"], "rope_parameters in its place")
+    theta = positive(rope, "rope_theta")
+    if _kind(rope) != "proportional":
+        return _rope(rope, config, theta, head_dim)
+    moving = int(positive(rope, "partial_rotary_factor", 1) * head_dim // 2)
+    return Rope(theta, positive(rope, "factor", 1), moving=moving)
 
 
 def split_ropes(config: Settings, head_dim: int) -> tuple[Rope, Rope]:
