@@ -23,6 +23,7 @@ def observe(random, robot):
     return {
         **{f"observation/{name}": view for name, view in zip(CAMERAS, views, strict=True)},
         "observation/joint_position": random.uniform(-1, 1, 7),
+        "observation/gripper_position": random.uniform(0, 1, 1),
         "prompt": f"put cup {robot} in the sink",
     }
 

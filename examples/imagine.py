@@ -26,10 +26,11 @@ def read_frames(path, count):
 
 
 def imagine(engine, clips, instructions, seeds):
-    # A call comes every 24 frames. The recording has no joint positions, so they count as zeros.
+    # A call comes every 24 frames. The recording has no joint positions, so zeros stand in.
     def observe(frames, prompt):
-        views = zip(CAMERAS, clips, strict=True)
-        return {f"observation/{name}": clip[frames] for name, clip in views} | {"prompt": prompt}
+        fields = {name: clip[frames] for name, clip in zip(CAMERAS, clips, strict=True)}
+        fields |= {"joint_position": np.zeros(7), "gripper_position": np.zeros(1)}
+        return {f"observation/{name}": value for name, value in fields.items()} | {"prompt": prompt}
 
     last = min(map(len, clips)) - 1
     robot = engine.session()

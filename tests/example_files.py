@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from tests.dreamzero.vectors import Vectors
+from tests.dreamzero import checkpoints
 
 
 def photo(path, request):
@@ -56,7 +56,7 @@ def write_lora(folder, *, layers, width, seed=0):
 
 
 def dreamzero(path, request):
-    Vectors(request.getfixturevalue("shared") / "dreamzero" / "vectors").shrunk_checkpoint(path)
+    checkpoints.tiny_checkpoint(path)
 
 
 FILES = {

@@ -18,7 +18,7 @@ from tenuto.serve.robot.codec import pack, unpack
 from tenuto.state import IntermediateBuffer, Payload
 from tenuto.store import ChunkRef, open_snapshot
 from tenuto.store.snapshot import HEADER_BYTES, _header
-from tests.dreamzero.vectors import Vectors
+from tests.dreamzero.checkpoints import TINY, observe, write_settings
 from tests.families.kinds import KINDS, Kind
 from tests.fuzzing import mutants
 from tests.tiny_models import tiny_llama
@@ -149,10 +149,10 @@ def test_attention_state_that_is_not_numbers_fails_its_turn(tiny_model, tmp_path
 DTYPES = ["<f2", ">f8", "<f16", "|b1", "<u8", "<U0", "<U3", "|S0", "|S999999", "<i0", "|O8", "<M8"]
 
 
-def test_an_openpi_message_is_refused_or_is_an_observation(shared, outcomes):
-    vectors = Vectors(shared / "dreamzero" / "vectors")
-    config = read_config(vectors.checkpoint)
-    good = msgpack.unpackb(pack(vectors.observation(0)))
+def test_an_openpi_message_is_refused_or_is_an_observation(tmp_path, outcomes):
+    write_settings(tmp_path, TINY)
+    config = read_config(tmp_path)
+    good = msgpack.unpackb(pack(observe(0)))
     good["observation/gripper_position"] = [{b"__npgeneric__": True, b"data": 0.5, b"dtype": "<f4"}]
     odd = [*DTYPES, b"", b"\xff" * 28, msgpack.ExtType(1, b""), msgpack.Timestamp(0)]
     for message, changes in mutants(good, 400, odd):

@@ -12,6 +12,7 @@ import tenuto
 from tenuto.cli import app
 from tenuto.cli.terminal import printable, wrapped
 from tests.cli.command import SMOLLM, TENUTO, run
+from tests.dreamzero import checkpoints
 from tests.example_files import write_lora
 
 OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -134,10 +135,8 @@ def test_an_adapter_gives_the_replies_that_it_gives_in_the_library(
     assert stored("assistant")["main"] == [tuned] != [plain]
 
 
-def test_a_robot_model_is_sent_to_the_server(shared, tmp_path):
-    vectors = shared / "dreamzero" / "vectors"
-    for path in (*(vectors / "checkpoint").iterdir(), vectors / "prompts.json"):
-        (tmp_path / path.name).symlink_to(path)
+def test_a_robot_model_is_sent_to_the_server(tmp_path):
+    checkpoints.tiny_checkpoint(tmp_path)
     done = CliRunner().invoke(app, ["chat", str(tmp_path)], input="hello")
     assert "not a chat model; run it with `tenuto serve`" in str(done.exception)
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-import tenuto
 from tenuto.models import dreamzero
 from tenuto.models.dreamzero.networks import Networks
+from tests.dreamzero.checkpoints import tiny_checkpoint
 from tests.dreamzero.vectors import Vectors
 
 
@@ -18,21 +18,10 @@ def networks(vectors):
 
 
 @pytest.fixture(scope="session")
-def model(vectors):
-    return dreamzero.load(vectors.checkpoint, prompts=vectors.prompts)
-
-
-@pytest.fixture
-def engine(model):
-    with tenuto.Engine(model, memory="256MiB") as engine:
-        yield engine
+def checkpoint(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("dreamzero"))
 
 
 @pytest.fixture(scope="session")
-def shrunk_checkpoint(vectors, tmp_path_factory):
-    return vectors.shrunk_checkpoint(tmp_path_factory.mktemp("shrunk") / "checkpoint")
-
-
-@pytest.fixture(scope="session")
-def quick_model(shrunk_checkpoint):
-    return dreamzero.load(shrunk_checkpoint, schedule="mask5", keep_video=4)
+def quick_model(checkpoint):
+    return dreamzero.load(checkpoint, schedule="mask5", keep_video=4)

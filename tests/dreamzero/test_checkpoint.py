@@ -6,24 +6,31 @@ from safetensors.torch import load_file, save_file
 
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.models import dreamzero
+from tests.dreamzero.checkpoints import copy_checkpoint
 
 
 @pytest.fixture
-def folder(vectors, tmp_path):
-    return vectors.copy_checkpoint(tmp_path / "checkpoint")
+def folder(checkpoint, tmp_path):
+    return copy_checkpoint(checkpoint, tmp_path / "checkpoint")
+
+
+@pytest.fixture
+def model(quick_model):
+    return quick_model
 
 
 def load(folder, prompts=None, **options):
     return dreamzero.load(folder, prompts=prompts, **options)
 
 
-def merge_shards(folder, edit):
-    tensors = {}
-    for shard in sorted(folder.glob("*.safetensors")):
-        tensors |= {name: tensor.clone() for name, tensor in load_file(shard).items()}
-        shard.unlink()
-    (folder / "model.safetensors.index.json").unlink()
-    save_file(edit(tensors), folder / "model.safetensors")
+def shard(folder, edit=dict):
+    whole = folder / "model.safetensors"
+    tensors = edit({name: tensor.clone() for name, tensor in load_file(whole).items()})
+    whole.unlink()
+    files = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
 
 def differences(one, other):
@@ -34,7 +41,7 @@ def test_path_sharding_and_wrapped_names_leave_the_identity_alone(model, folder)
     def wrap(tensors):
         return {k.replace("attn.q.", "attn.q.base_layer."): v for k, v in tensors.items()}
 
-    merge_shards(folder, wrap)
+    shard(folder, wrap)
     assert load(folder).identity == model.identity
 
 
@@ -49,9 +56,9 @@ def test_the_identity_names_what_differs(model, folder):
         tensors["action_head.model.head.head.bias"][0] += 1
         return tensors
 
-    merge_shards(folder, nudge)
+    shard(folder, nudge)
     tokenizer = folder / "tokenizer" / "tokenizer.json"
-    tokenizer.write_bytes(tokenizer.read_bytes().replace(b"-5.637", b"-5.6"))
+    tokenizer.write_bytes(tokenizer.read_bytes().replace(b"-1.5", b"-1.6"))
     assert differences(model, load(folder)) == {"weights", "tokenizer"}
 
 
@@ -73,7 +80,8 @@ def test_files_saved_with_a_bom_and_crlf_load(model, folder):
     ],
 )
 def test_a_truncated_or_missing_file_is_named(folder, name):
-    (folder / name).write_bytes((folder / name).read_bytes()[:100])
+    shard(folder)
+    (folder / name).write_bytes((folder / name).read_bytes()[:40])
     with pytest.raises(InvalidInput, match=name):
         load(folder)
     (folder / name).unlink()
@@ -81,9 +89,10 @@ def test_a_truncated_or_missing_file_is_named(folder, name):
         load(folder)
 
 
-def test_a_missing_tensor_is_named(folder):
-    merge_shards(folder, lambda tensors: {k: v for k, v in tensors.items() if "1.norm3" not in k})
-    with pytest.raises(InvalidInput, match=r"blocks\.1\.norm3\.weight should be \[64\]"):
+@pytest.mark.parametrize("name", ["blocks.1.norm3.weight", "blocks.2.self_attn.k.bias"])
+def test_a_missing_tensor_is_named(folder, name):
+    shard(folder, lambda tensors: {k: v for k, v in tensors.items() if not k.endswith(name)})
+    with pytest.raises(InvalidInput, match=f"{name}.* missing"):
         load(folder)
 
 
@@ -91,8 +100,8 @@ def test_a_missing_tensor_is_named(folder):
     ("key", "value"),
     [("tiled", True), ("decouple_inference_noise", True), ("train_architecture", "lora")],
 )
-def test_settings_that_would_give_other_actions_are_refused(vectors, tmp_path, key, value):
-    folder = vectors.copy_checkpoint(tmp_path / "copy", lambda head: head.update({key: value}))
+def test_settings_that_would_give_other_actions_are_refused(checkpoint, tmp_path, key, value):
+    folder = copy_checkpoint(checkpoint, tmp_path / "copy", lambda head: head.update({key: value}))
     with pytest.raises(InvalidInput, match=f"{key} is {value!r}"):
         load(folder)
 
@@ -112,6 +121,6 @@ def test_given_prompts_win_over_the_folders(folder, tmp_path):
         ({"Template": "{instruction}", "negative": ""}, 'no string named "template"'),
     ],
 )
-def test_what_is_wrong_with_the_prompts_is_named(vectors, prompts, cause):
+def test_what_is_wrong_with_the_prompts_is_named(checkpoint, prompts, cause):
     with pytest.raises(InvalidInput, match=cause):
-        load(vectors.checkpoint, prompts)
+        load(checkpoint, prompts)

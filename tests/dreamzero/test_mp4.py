@@ -4,6 +4,7 @@ import pytest
 
 from tenuto.errors import InvalidInput
 from tenuto.models.dreamzero.mp4 import write_mp4
+from tests.dreamzero.checkpoints import LEFT, observe
 
 
 def read_mp4(path):
@@ -11,9 +12,9 @@ def read_mp4(path):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
-def test_the_file_plays_back_the_frames(vectors, tmp_path, monkeypatch):
+def test_the_file_plays_back_the_frames(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    frames = vectors.frames[:9, 0]
+    frames = np.concatenate([observe(1)[LEFT], observe(2)[LEFT]])
     write_mp4("take:1", frames)
     played = read_mp4(tmp_path / "take:1")
     assert played.shape == frames.shape

@@ -1,12 +1,12 @@
 """Each part of the model against upstream's output for it."""
 
-from dataclasses import replace
-
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tenuto.models.dreamzero import observation, sampling
 from tenuto.models.dreamzero.dit import Pass, Registers
+from tests.dreamzero.checkpoints import Size, shapes
 from tests.dreamzero.vectors import assert_within
 
 
@@ -16,57 +16,30 @@ class DenseCache:
     def __init__(self, kept=None):
         self.kept, self.shown = kept, []
 
-    def update(self, layer, keys, values):
+    def join(self, layer, keys, values):
         rows = torch.stack([keys, values])
-        self.shown.append(rows if self.kept is None else torch.cat([self.kept[layer], rows], 1))
+        self.shown.append(rows if self.kept is None else torch.cat([self.kept[layer], rows], 2))
         return tuple(self.shown[-1])
 
 
-@pytest.fixture(scope="module")
-def dit_cases(vectors, networks):
-    """Each reference case as a pass, with the flows that it gives alone."""
-    tensors, cases = vectors.dit, {}
-    text, image = tensors["context"][0], tensors["clip"][0]
+def test_the_dit_matches_upstream_in_every_case_that_a_call_can_reach(vectors, networks):
+    tensors, shown = vectors.dit, {}
+    conditions = networks.dit.condition(tensors["context"], tensors["clip"][0])
     for case in vectors.dit_cases:
-        prefix = case["name"] + "."
-        given = {k.removeprefix(prefix): v[0] for k, v in tensors.items() if k.startswith(prefix)}
-        registers = None
-        if "action" in given:
-            registers = Registers(given["action"], given["t_action"], given["state"][0])
-        kv = DenseCache(cases[case["cache_from"]][0].kv.shown if case["cache_from"] else None)
-        one = Pass(given["x"], given["y"], given["t"], case["start"], text, image, kv, registers)
-        cases[case["name"]] = (one, networks.dit([one])[0])
-    return cases
-
-
-def assert_flows_match(vectors, name, flows):
-    assert_within(flows.video, vectors.dit[f"{name}.video_out"][0], 1e-4)
-    no_actions = torch.empty(1, 0, 32)
-    assert_within(flows.actions, vectors.dit.get(f"{name}.action_out", no_actions)[0], 1e-4)
-
-
-def test_the_dit_matches_upstream_in_every_case(vectors, dit_cases):
-    assert len(dit_cases) == 11
-    for name, (_, flows) in dit_cases.items():
-        assert_flows_match(vectors, name, flows)
-    cache = torch.stack(dit_cases["prefill_1"][0].kv.shown)
-    assert_within(cache, vectors.dit["prefill_1.cache_out"][:, :, 0], 1e-4)
-
-
-def test_one_ragged_batch_gives_each_pass_what_it_gets_alone(vectors, networks, dit_cases):
-    passes = [replace(one, kv=DenseCache(one.kv.kept)) for one, _ in dit_cases.values()]
-    stranger = replace(
-        passes[1],
-        text=vectors.encoders["negative_context"][0],
-        image=-vectors.encoders["clip"][0],
-        kv=DenseCache(),
-    )
-    first, *rest = networks.dit([stranger, *passes])
-    for name, flows in zip(dit_cases, rest, strict=True):
-        assert_flows_match(vectors, name, flows)
-    (alone,) = networks.dit([replace(stranger, kv=DenseCache())])
-    assert_within(first.actions, alone.actions, 1e-5)
-    assert (first.actions - rest[1].actions).abs().max() > 0.01
+        name = case["name"]
+        if name in ("mixed_times", "registers_9_cut"):
+            continue
+        given = {k.split(".")[1]: v[0] for k, v in tensors.items() if k.startswith(f"{name}.")}
+        registers = Registers(given["action"], given["state"][0]) if "action" in given else None
+        cache, time = DenseCache(shown.get(case["cache_from"])), int(given["t"][0])
+        flows = networks.dit(
+            Pass(given["x"], given["y"], case["start"], conditions, cache, time, registers)
+        )
+        assert_within(flows.video[0], given["video_out"], 1e-4)
+        assert_within(flows.actions[0], given.get("action_out", torch.empty(0, 32)), 1e-4)
+        shown[name] = cache.shown
+    assert len(shown) == 9
+    assert_within(torch.stack(shown["prefill_1"]), tensors["prefill_1.cache_out"], 1e-4)
 
 
 @pytest.mark.parametrize(("ids", "context"), [("0", "context"), ("negative", "negative_context")])
@@ -101,6 +74,14 @@ def test_encoding_chunk_by_chunk_equals_encoding_the_clip(vectors, networks, nin
         assert_within(latent[:, :, 0], vectors.encoders["latents"][:, :, index], 1e-4)
         assert all(torch.equal(*pair) for pair in zip(caches, before, strict=True))
         caches = after
+
+
+def test_the_drawn_checkpoints_have_upstreams_layout(vectors):
+    size = Size((32, 48), 512, (64, 112, 2, 3), (32, 56, 4, 2), 160, (48, 3), 6)
+    files = [load_file(path) for path in vectors.checkpoint.glob("*.safetensors")]
+    theirs = {name: tuple(tensor.shape) for file in files for name, tensor in file.items()}
+    unused = ("visual.head", "log_scale")
+    assert shapes(size) == {name: s for name, s in theirs.items() if not name.endswith(unused)}
 
 
 def test_the_solver_has_upstreams_grid(vectors):

@@ -5,8 +5,21 @@ import pytest
 import torch
 
 from tenuto.errors import InvalidInput
+from tenuto.models.dreamzero.checkpoint import read_config
 from tenuto.models.dreamzero.observation import normalise_state, parse, to_actions
-from tests.dreamzero.vectors import GRIPPER, JOINTS, LEFT, RIGHT, WRIST, assert_within
+from tenuto.models.dreamzero.prompts import Prompts
+from tests.dreamzero.checkpoints import GRIPPER, JOINTS, LEFT, RIGHT, WRIST, observe
+from tests.dreamzero.vectors import assert_within
+
+
+@pytest.fixture(scope="module")
+def config(checkpoint):
+    return read_config(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def prompts(checkpoint):
+    return Prompts(checkpoint, None, 512)
 
 
 @pytest.mark.parametrize("index", [0, 2, 7, 12])
@@ -36,19 +49,23 @@ def test_raw_actions_are_rescaled_and_offset_as_upstream_does(vectors, networks)
     assert_within(actions, vectors.episode["2.actions"], 1e-6)
 
 
-def test_a_state_with_no_range_is_only_clamped(networks):
-    config = replace(networks.config, state_range=([0.0] * 8, [0.0] * 8))
+def test_a_state_with_no_range_is_only_clamped(config):
+    config = replace(config, state_range=([0.0] * 8, [0.0] * 8))
     assert normalise_state(np.array([0.5, -3] * 4), config, 8).tolist() == [0.5, -1] * 4
 
 
-def test_absent_state_is_zero_and_an_absent_prompt_is_empty(vectors, networks):
-    cameras = {key: vectors.observation(0)[key] for key in (LEFT, RIGHT, WRIST)}
-    seen = parse(cameras, networks.config)
-    assert (seen.state.tolist(), seen.instruction) == ([0] * 8, "")
+@pytest.mark.parametrize("key", [LEFT, JOINTS, GRIPPER, "prompt"])
+def test_an_absent_or_misspelt_key_is_refused(config, key):
+    message = observe(0)
+    value = message.pop(key)
+    with pytest.raises(InvalidInput, match=f"{key} is missing; send"):
+        parse(message, config)
+    with pytest.raises(InvalidInput, match=f"{key} is missing .there is a '{key}s'"):
+        parse(message | {key + "s": value}, config)
 
 
-def test_lists_scalars_tensors_and_flipped_views_are_taken(vectors, networks):
-    plain = vectors.observation(1)
+def test_lists_scalars_tensors_and_flipped_views_are_taken(config):
+    plain = observe(1)
     varied = plain | {
         JOINTS: [plain[JOINTS].tolist()],
         GRIPPER: plain[GRIPPER][0],
@@ -57,14 +74,16 @@ def test_lists_scalars_tensors_and_flipped_views_are_taken(vectors, networks):
         WRIST: list(plain[WRIST]),
         "observation/cartesian_position": None,
     }
-    expected, seen = parse(plain, networks.config), parse(varied, networks.config)
+    expected, seen = parse(plain, config), parse(varied, config)
     assert torch.equal(seen.frames, expected.frames)
     assert seen.state.tolist() == expected.state.tolist()
 
 
-def test_a_long_prompt_is_cut_and_keeps_its_end_token(networks):
-    ids = networks.prompts.ids("stack the cups " * 200)
-    assert (len(ids), ids[-1]) == (512, networks.prompts.negative_ids[-1])
+def test_a_prompt_that_the_model_would_not_read_to_its_end_is_refused(prompts):
+    room = 512 - len(prompts.ids("a")) + 1
+    assert len(prompts.ids("a" * room)) == 512
+    with pytest.raises(InvalidInput, match="513 tokens, and the model reads 512"):
+        prompts.ids("a" * (room + 1))
 
 
 @pytest.mark.parametrize(
@@ -86,11 +105,11 @@ def test_a_long_prompt_is_cut_and_keeps_its_end_token(networks):
         pytest.param("prompt", "a" * 10_001, id="long-prompt"),
     ],
 )
-def test_a_bad_field_is_named(vectors, networks, key, value):
+def test_a_bad_field_is_named(config, key, value):
     with pytest.raises(InvalidInput, match=key):
-        parse(vectors.observation(0) | {key: value}, networks.config)
+        parse(observe(0) | {key: value}, config)
 
 
-def test_text_in_place_of_an_observation_is_refused(networks):
+def test_text_in_place_of_an_observation_is_refused(config):
     with pytest.raises(InvalidInput, match="takes an observation, not str"):
-        parse("Pick up the cup", networks.config)
+        parse("Pick up the cup", config)

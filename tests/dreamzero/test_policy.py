@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import tenuto
-from tenuto.identity import digest
 from tenuto.models import dreamzero
 from tenuto.models.dreamzero import observation
-from tenuto.models.dreamzero.vae import VideoVAE
+from tests.dreamzero.checkpoints import copy_checkpoint, observe
 from tests.dreamzero.test_mp4 import read_mp4
 from tests.dreamzero.vectors import assert_within
 
@@ -18,27 +17,10 @@ RUNS = [(0, 1, 2, 3, 4, 5, 6, 7), (9, 10), (11, 12, 13)]
 """The episode's messages, split where it starts from a new session's state."""
 
 
-@pytest.fixture(scope="module")
-def encoded_clips():
-    return {}
-
-
 @pytest.fixture
-def clips_encoded_once(encoded_clips, monkeypatch):
-    """The float32 VAE takes most of a call, and the episode's clips are the same in each test."""
-    encode = VideoVAE.encode
-
-    def encode_one(vae, clip):
-        if (key := digest(clip)) not in encoded_clips:
-            encoded_clips[key] = encode(vae, clip)
-        return encoded_clips[key]
-
-    monkeypatch.setattr(
-        VideoVAE, "encode", lambda vae, clips: torch.cat([encode_one(vae, c[None]) for c in clips])
-    )
-
-
-reusing_clips = pytest.mark.usefixtures("clips_encoded_once")
+def engine(vectors):
+    with tenuto.Engine(vectors.checkpoint, prompts=vectors.prompts) as engine:
+        yield engine
 
 
 def play_together(engine, vectors):
@@ -53,13 +35,12 @@ def play_together(engine, vectors):
 
 
 def watch_passes(engine):
-    """A list that receives the prompt branch's pass of each of the DiT's batches."""
+    """A list that receives each of the DiT's passes."""
     passes = []
-    engine.model._networks.dit.register_forward_pre_hook(lambda _, args: passes.append(args[0][0]))
+    engine.model._networks.dit.register_forward_pre_hook(lambda _, args: passes.append(args[0]))
     return passes
 
 
-@reusing_clips
 def test_the_episode_matches_upstream(vectors, monkeypatch):
     to_actions = Mock(wraps=observation.to_actions)
     monkeypatch.setattr(observation, "to_actions", to_actions)
@@ -81,14 +62,12 @@ def test_the_episode_matches_upstream(vectors, monkeypatch):
 
 
 @pytest.mark.parametrize("schedule", ["all16", "dynamic"])
-@reusing_clips
 def test_the_other_schedules_match_upstream(vectors, schedule):
     with tenuto.Engine(vectors.checkpoint, prompts=vectors.prompts, schedule=schedule) as engine:
         for index, reply in play_together(engine, vectors):
             assert_within(reply.actions, vectors.actions(index, f"_{schedule}"))
 
 
-@reusing_clips
 def test_the_dynamic_schedule_runs_upstreams_steps(vectors):
     with tenuto.Engine(vectors.checkpoint, prompts=vectors.prompts, schedule="dynamic") as engine:
         robot, passes = engine.session(), watch_passes(engine)
@@ -98,29 +77,17 @@ def test_the_dynamic_schedule_runs_upstreams_steps(vectors):
             expected = vectors.scheduler["timesteps"][
                 vectors.messages[index]["expect"]["dynamic_steps"]
             ]
-            assert [int(one.times[0]) for one in passes[1:]] == expected.tolist()
+            assert [one.time for one in passes[1:]] == expected.tolist()
 
 
-@reusing_clips
 def test_a_window_longer_than_its_guide_matches_upstream(vectors, tmp_path):
     def lengthen(head):
         head["diffusion_model_cfg"]["max_chunk_size"] = 5
 
-    with tenuto.Engine(vectors.copy_checkpoint(tmp_path / "copy", lengthen)) as engine:
+    folder = copy_checkpoint(vectors.checkpoint, tmp_path / "copy", lengthen)
+    with tenuto.Engine(folder, prompts=vectors.prompts) as engine:
         for index, reply in play_together(engine, vectors):
             assert_within(reply.actions, vectors.actions(index, "_window11"))
-
-
-def test_four_robots_in_one_batch_get_what_they_get_alone(vectors, engine):
-    runs = [(0, 1, 2), (None, 0, 1), (9, 10, None), (11, 12, 13)]
-    robots = [engine.session() for _ in runs]
-    for indices in zip(*runs, strict=True):
-        due = [pair for pair in zip(robots, indices, strict=True) if pair[1] is not None]
-        steps = engine.stats().steps
-        replies = engine.send_all([(robot, vectors.observation(index)) for robot, index in due])
-        assert engine.stats().steps - steps <= 13  # A first call takes 12 alone.
-        for (_, index), reply in zip(due, replies, strict=True):
-            assert_within(reply.actions, vectors.actions(index))
 
 
 def test_bfloat16_stays_near_float32(vectors):
@@ -133,19 +100,19 @@ def test_bfloat16_stays_near_float32(vectors):
         assert robot.view("kv")[0][0].dtype == torch.bfloat16
 
 
-@reusing_clips
-def test_the_seed_changes_the_actions_and_not_what_is_remembered(vectors, engine):
-    robot = engine.session()
-    seeded = robot.send(vectors.observation(0), seed=7)
-    assert np.abs(seeded.actions - vectors.actions(0).numpy()).max() > 0.05
-    assert_within(robot.send(vectors.observation(1), seed=1140).actions, vectors.actions(1))
+def test_the_seed_changes_the_actions_and_not_what_is_remembered(quick_model):
+    engine = tenuto.Engine(quick_model)
+    robot, seeded = engine.session(), engine.session()
+    gap = seeded.send(observe(0), seed=7).actions - robot.send(observe(0)).actions
+    assert np.abs(gap).max() > 0.05
+    assert_within(seeded.send(observe(1), seed=1140).actions, robot.send(observe(1)).actions, 0)
 
 
-def test_video_outlives_a_window_but_not_an_instruction(vectors, quick_model, tmp_path):
+def test_video_outlives_a_window_but_not_an_instruction(quick_model, tmp_path):
     robot = tenuto.Engine(quick_model).session()
     lengths = []
     for index in range(8):
-        robot.send(vectors.observation(index))
+        robot.send(observe(index))
         lengths.append(len(robot.video()))
     # Four calls are kept. A clip's first latent is one frame, and each later one is four.
     assert lengths == [9, 17, 25, 33, 21 + 9, 13 + 17, 9, 17]
@@ -154,7 +121,6 @@ def test_video_outlives_a_window_but_not_an_instruction(vectors, quick_model, tm
     assert read_mp4(tmp_path / "out.mp4").shape == frames.shape == (17, 16, 16, 3)
 
 
-@reusing_clips
 def test_video_is_the_decoded_predictions(vectors, engine, networks):
     robot = engine.session()
     robot.send(vectors.observation(0))
@@ -162,18 +128,17 @@ def test_video_is_the_decoded_predictions(vectors, engine, networks):
     assert_within(robot.video().astype(np.float32), expected, 0.6)
 
 
-@reusing_clips
-def test_clearing_the_video_leaves_the_actions_alone(vectors, engine):
-    robot = engine.session()
-    robot.send(vectors.observation(0))
+def test_clearing_the_video_leaves_the_actions_alone(quick_model):
+    robot = tenuto.Engine(quick_model).session()
+    robot.send(observe(0))
+    twin = robot.fork()
     robot.clear_video()
     with pytest.raises(tenuto.InvalidInput, match="no predicted video"):
         robot.video()
-    assert_within(robot.send(vectors.observation(1)).actions, vectors.actions(1))
+    assert_within(robot.send(observe(1)).actions, twin.send(observe(1)).actions, 0)
     assert len(robot.video()) == 5
 
 
-@reusing_clips
 def test_the_streaming_vae_encodes_every_fourth_newest_frame(vectors, networks):
     model = dreamzero.load(vectors.checkpoint, prompts=vectors.prompts, streaming_vae=True)
     robot, newest, counts = tenuto.Engine(model).session(), [], []
@@ -203,12 +168,12 @@ def test_the_streaming_vae_encodes_every_fourth_newest_frame(vectors, networks):
         {"steps": 4},
     ],
 )
-def test_a_bad_engine_option_is_named(vectors, option):
+def test_a_bad_engine_option_is_named(checkpoint, option):
     with pytest.raises(tenuto.InvalidInput, match=next(iter(option))):
-        tenuto.Engine(vectors.checkpoint, prompts=vectors.prompts, **option)
+        tenuto.Engine(checkpoint, **option)
 
 
 @pytest.mark.parametrize("option", [{"seed": -1}, {"seed": 1.5}, {"temperature": 0}])
-def test_a_bad_call_option_is_named(vectors, engine, option):
+def test_a_bad_call_option_is_named(quick_model, option):
     with pytest.raises(tenuto.InvalidInput, match=next(iter(option))):
-        engine.session().send(vectors.observation(0), **option)
+        tenuto.Engine(quick_model).session().send(observe(0), **option)

@@ -1,18 +1,13 @@
 """A tiny checkpoint in the real layout, and what upstream's code computes from it."""
 
 import json
-import re
-import shutil
 
 import numpy as np
 import torch
 from safetensors.torch import load_file
 
-LEFT = "observation/exterior_image_0_left"
-RIGHT = "observation/exterior_image_1_left"
-WRIST = "observation/wrist_image_left"
-JOINTS = "observation/joint_position"
-GRIPPER = "observation/gripper_position"
+from tests.dreamzero.checkpoints import GRIPPER, JOINTS, LEFT, RIGHT, WRIST
+
 EPISODE_TOLERANCE = 2e-4
 
 
@@ -40,32 +35,8 @@ class Vectors:
             **changes,
         }
 
-    def copy_checkpoint(self, folder, edit=None):
-        """A writable copy with its own prompts.json; `edit` changes the action head's config."""
-        shutil.copytree(self.checkpoint, folder, copy_function=shutil.copyfile)
-        for path in (folder, *folder.rglob("*")):
-            path.chmod(0o755)
-        shutil.copyfile(self.prompts, folder / "prompts.json")
-        if edit:
-            config = json.loads((folder / "config.json").read_text())
-            edit(config["action_head_cfg"]["config"])
-            (folder / "config.json").write_text(json.dumps(config))
-        return folder
-
-    def shrunk_checkpoint(self, folder, height=8, width=8):
-        """The same weights over smaller views, for tests that need many calls."""
-        self.copy_checkpoint(folder, lambda head: head["diffusion_model_cfg"].update(text_len=64))
-        resize_views(folder, height, width)
-        return folder
-
     def actions(self, index, setting=""):
         return self.episode[f"{index}.actions{setting}"]
-
-
-def resize_views(folder, height, width):
-    conf = folder / "experiment_cfg" / "conf.yaml"
-    text = re.sub(r"(image_resolution_height): \d+", rf"\1: {height}", conf.read_text())
-    conf.write_text(re.sub(r"(image_resolution_width): \d+", rf"\1: {width}", text))
 
 
 def assert_within(actual, expected, tolerance=EPISODE_TOLERANCE):

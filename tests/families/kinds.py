@@ -102,15 +102,13 @@ def speech(folder, shared):
 
 
 def dreamzero(folder, shared):
-    from tests.dreamzero.vectors import Vectors
+    from tests.dreamzero.checkpoints import observe, tiny_checkpoint
 
-    vectors = Vectors(shared() / "dreamzero" / "vectors")
-    _once(vectors.shrunk_checkpoint, folder)
+    _once(tiny_checkpoint, folder)
     return Kind(
         load_model(folder, device="cpu", schedule="mask5", streaming_vae=True),
-        turn=lambda index: (vectors.observation(index), {}),
+        turn=lambda index: (observe(index), {}),
         numbers=lambda reply: reply.actions.ravel().tolist(),
-        tolerance=2e-4,
         reuses=None,
     )
 

@@ -9,10 +9,11 @@ import sys
 import unittest
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-MODULES = ("decoding", "sessions", "models")
+MODULES = ("decoding", "sessions", "models", "robot")
 
 
 def main():
@@ -46,6 +47,8 @@ def main():
             from benchmarks import gpu
 
             gpu.race(gpu.TINY if arguments.simulate else gpu.FULL)
+            if not arguments.simulate and import_module("tests.gpu.robot").INSTALLED:
+                import_module("benchmarks.robot_gpu").run()
     sys.exit(not passed)
 
 

@@ -1,20 +1,15 @@
 """The models that run on PyTorch's own kernels give on the GPU what they give on the CPU."""
 
 import unittest
-from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import torch
 
 import tenuto
 from tenuto.models.video.tower import Tower
-from tests.dreamzero.vectors import Vectors, assert_within
 from tests.families.checkpoints import tiny_general
 from tests.gpu.support import GREEDY, SIMULATED, assert_alike, new_folder
 from tests.video.tiny import tiny_smolvlm
-
-VECTORS = Path(__file__).resolve().parents[3] / "shared/dreamzero/vectors"
 
 
 class Models(unittest.TestCase):
@@ -44,23 +39,3 @@ class Models(unittest.TestCase):
         picture = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
         (got,), (want,) = (Tower(folder, device).encode([picture]) for device in ("cuda", "cpu"))
         torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
-
-    @unittest.skipUnless(
-        VECTORS.is_dir() and all(map(find_spec, ("av", "diffusers", "ftfy"))),
-        "DreamZero needs the robot extra and the reference data in ../shared",
-    )
-    def test_dreamzero_goes_on_from_the_cpu(self):
-        vectors, path = Vectors(VECTORS), new_folder() / "robot.tenuto"
-        folder = vectors.shrunk_checkpoint(new_folder() / "checkpoint")
-        options = {"schedule": "mask5", "streaming_vae": True, "memory": "32MiB"}
-        with (
-            tenuto.Engine(folder, device="cpu", **options) as cpu,
-            tenuto.Engine(folder, device="cuda", **options) as gpu,
-        ):
-            first, second = vectors.observation(0), vectors.observation(1)
-            robot, twin = cpu.session(), gpu.session()
-            assert_within(twin.send(first).actions, robot.send(first).actions, 2e-3)
-            assert twin.view("kv")[0][0].is_cuda
-            assert_within(twin.video().astype(int), robot.video().astype(int), 2)
-            robot.save(path)
-            assert_within(gpu.load(path).send(second).actions, robot.send(second).actions, 2e-3)

@@ -92,8 +92,12 @@ class DeviceArena(BaseArena):
         data[index[0], :, :, index[1]] = torch.stack([keys.to(data), values.to(data)], 1)
 
     def read(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
-        both = self.slab.data[self._index(self.slots[pages, layer])]
-        keys, values = both.permute(1, 0, 3, 2, 4).flatten(1, 2)
+        # One gather of each head's tile, in the order that needs no second copy.
+        heads, size = self.group.heads, self.group.head_dim
+        tiles = self.slab.data.view(-1, PAGE_TOKENS * size)
+        first = self.slots[pages, layer].astype(np.int64) * 2 * heads
+        both = tiles.index_select(0, self._index(np.add.outer(np.arange(2 * heads), first).ravel()))
+        keys, values = both.view(2, heads, len(pages) * PAGE_TOKENS, size).transpose(1, 2)
         return keys, values
 
     def export(self, page: int, rows: slice) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from tenuto.errors import InvalidInput
-from tenuto.memory.devices import choose_device
+from tenuto.memory.devices import CPU, choose_device
 from tenuto.models.dreamzero.mp4 import write_mp4
 from tenuto.models.dreamzero.networks import Networks
 from tenuto.models.dreamzero.policy import DreamZero, Prediction
@@ -24,20 +24,23 @@ def load(
     device: str | torch.device = "cpu",
     prompts: PromptSource | None = None,
     schedule: str = "mask8",
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype = "auto",
     kv_dtype: str | torch.dtype = "auto",
     keep_video: int = 64,
     streaming_vae: bool = False,
 ) -> Model:
     """The policy in a checkpoint folder. `Engine(folder, ...)` passes these keywords on."""
     schedule = _choose("schedule", schedule, SCHEDULES)
-    dtype = _choose("dtype", dtype, ("float32", "bfloat16"))
+    device = choose_device(device)
+    dtype = _choose("dtype", dtype, ("auto", "float32", "bfloat16"))
+    if dtype == "auto":
+        dtype = "float32" if device == CPU else "bfloat16"
     kv_dtype = _choose("kv_dtype", kv_dtype, ("auto", "float32", "bfloat16", "float16"))
     if type(keep_video) is not int or keep_video < 1:
         raise InvalidInput(f"keep_video must be a number of calls from 1 up, not {keep_video!r}")
     if not isinstance(streaming_vae, bool):
         raise InvalidInput(f"streaming_vae must be True or False, not {streaming_vae!r}")
-    networks = Networks(Path(folder), prompts, getattr(torch, dtype), choose_device(device))
+    networks = Networks(Path(folder), prompts, getattr(torch, dtype), device)
     cache_dtype = getattr(torch, dtype if kv_dtype == "auto" else kv_dtype)
     return DreamZero(networks, schedule, cache_dtype, keep_video, streaming_vae)
 

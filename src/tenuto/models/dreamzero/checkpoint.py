@@ -170,6 +170,13 @@ class Weights:
             tensors[renamed] = tensor
         return tensors
 
+    def take(self, tensors: dict[str, Tensor], names: Sequence[str]) -> list[Tensor]:
+        """Remove tensors of one shape, to be joined."""
+        for name in names:
+            if name not in tensors or tensors[name].shape != tensors[names[0]].shape:
+                raise self._misfit(f"{name} is missing or has the wrong shape")
+        return [tensors.pop(name) for name in names]
+
     def fill(self, module: Module, tensors: Mapping[str, Tensor]) -> Module:
         """Give `tensors` to a module that was built on the meta device. Extra ones are dropped."""
         for name, wanted in module.state_dict().items():

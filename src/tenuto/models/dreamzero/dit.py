@@ -1,63 +1,39 @@
-"""The diffusion transformer, over a ragged batch of passes that share nothing but weights.
+"""The diffusion transformer. A pass takes one robot, with its guidance branches as the batch.
 
-The tokens of all passes lie end to end, so each linear layer runs once; only attention goes pass
-by pass. A pass's tokens are its video patches, then its action tokens, then one state token.
-Modules have the checkpoint's names. Passes and flows are on the host, wherever the weights are.
+Robots share no pass, so that no robot's bits depend on another. Two branches of the real model are
+3,570 tokens, which fill a GPU. A pass's tokens are its video patches, then its action tokens, then
+one state token. Every tensor here is on the weights' device.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tenuto.models.dreamzero.checkpoint import Config, Weights
-from tenuto.models.dreamzero.layers import Batch, Block, Cache, Head, Segment, mlp
+from tenuto.models.dreamzero.layers import Block, Cache, Conditions, Head, Residual, mlp, norms_for
 
 
 class Registers(NamedTuple):
     actions: Tensor  # [horizon, action width], noisy
-    times: Tensor  # [horizon]
     state: Tensor  # [state width]
 
 
-@dataclass(frozen=True, eq=False)
-class Pass:
-    """One guidance branch of one robot: a prefill, or with `registers` a denoising step."""
+class Pass(NamedTuple):
+    """A prefill, or with `registers` a denoising step."""
 
     latents: Tensor  # [16, frames, H, W]
     guide: Tensor  # [20, frames, H, W]
-    times: Tensor  # [frames]
     start: int  # The index of the first frame in its window.
-    text: Tensor  # [512, text width]
-    image: Tensor  # [257, image width]
-    kv: Cache
+    conditions: list[Conditions]
+    cache: Cache
+    time: int = 0
     registers: Registers | None = None
 
 
 class Flows(NamedTuple):
-    video: Tensor  # As the pass's latents.
-    actions: Tensor  # As its registers' actions; no rows without registers.
-
-
-def _angles(positions: Tensor, channels: int) -> Tensor:
-    pairs = torch.arange(0, channels, 2, dtype=torch.float64)
-    return positions.double()[..., None] * 10000 ** (-pairs / channels)
-
-
-def _once_each(
-    embed: Callable[[Tensor], Tensor], tensors: Sequence[Tensor], like: Tensor
-) -> tuple[list[Tensor], list[int]]:
-    """Embed the distinct tensors, and say which each one was: branches and robots share them."""
-    distinct: list[Tensor] = []
-    places = []
-    for tensor in tensors:
-        matches = (place for place, other in enumerate(distinct) if torch.equal(tensor, other))
-        places.append(next(matches, len(distinct)))
-        if places[-1] == len(distinct):
-            distinct.append(tensor)
-    return [embed(tensor.to(like)) for tensor in distinct], places
+    video: Tensor  # For each branch, as the pass's latents.
+    actions: Tensor  # For each branch, as its registers' actions; no rows without registers.
 
 
 _NAMES = [
@@ -79,6 +55,7 @@ class DiT(nn.Module):
         self.action_width = weights.shape("model.action_encoder.W1.W")[1]
         self.time_width = weights.shape("model.time_embedding.0.weight")[1]
         self.config, self.width, self.head_dim = config, width, width // config.heads
+        self._dtype, self._device = weights.dtype, weights.device
 
         self.patch_embedding = nn.Conv3d(channels, width, (1, 2, 2), stride=(1, 2, 2))
         self.action_embedding = nn.Linear(self.action_width, width)
@@ -92,8 +69,8 @@ class DiT(nn.Module):
             *mlp(self.image_width, self.image_width, width, nn.GELU()),
             nn.LayerNorm(width),
         )
-        layers = weights.count("model.blocks.")
-        self.blocks = nn.ModuleList(Block(width, hidden, config) for _ in range(layers))
+        layers, kernels = weights.count("model.blocks."), norms_for(weights.device)
+        self.blocks = nn.ModuleList(Block(width, hidden, config, kernels) for _ in range(layers))
         self.head = Head(width, weights.shape("model.head.head.weight")[0], config.eps)
         self.action_decoder = mlp(width, register_hidden, self.action_width, nn.ReLU())
 
@@ -106,89 +83,80 @@ class DiT(nn.Module):
         for layer in [name.removesuffix(".W") for name in tensors if name.endswith(".W")]:
             tensors[f"{layer}.weight"] = tensors.pop(f"{layer}.W")[0].T.contiguous()
             tensors[f"{layer}.bias"] = tensors.pop(f"{layer}.b")[0]
+        for layer in range(len(dit.blocks)):
+            prefix = f"blocks.{layer}.self_attn."
+            for kind in ("weight", "bias"):
+                parts = weights.take(tensors, [f"{prefix}{part}.{kind}" for part in "qkv"])
+                tensors[f"{prefix}qkv.{kind}"] = torch.cat(parts)
+            parts = weights.take(tensors, [f"{prefix}norm_{part}.weight" for part in "qk"])
+            tensors[f"{prefix}norm_qk"] = torch.stack(parts)
         return weights.fill(dit, tensors)
 
-    def forward(self, passes: Sequence[Pass]) -> list[Flows]:
-        like = self.head.modulation
-        texts, text_of = _once_each(self.text_embedding, [one.text for one in passes], like)
-        images, image_of = _once_each(self.img_emb, [one.image for one in passes], like)
-        segments, row = [], 0
-        for one, text, image in zip(passes, text_of, image_of, strict=True):
-            registers = self.config.horizon + 1 if one.registers else 0
-            video = slice(row, row + len(one.times) * self.config.frame_tokens)
-            actions = slice(video.stop, video.stop + max(registers - 1, 0))
-            tokens = slice(row, row := video.stop + registers)
-            visible = self.config.window_frames * self.config.frame_tokens + registers
-            segments.append(Segment(video, actions, tokens, visible, one.kv, text, image))
+    def condition(self, texts: Tensor, image: Tensor) -> list[Conditions]:
+        """For each layer, from [branch, 512, text width] and [257, image width]."""
+        texts, image = self.text_embedding(texts), self.img_emb(image[None])
+        blocks = (block for block in self.blocks if isinstance(block, Block))
+        return [block.cross_attn.conditions(texts, image) for block in blocks]
 
-        distinct, time_rows = torch.cat([self._times(one) for one in passes]).unique(
-            return_inverse=True
-        )
-        angles = _angles(distinct, self.time_width)
-        times = self.time_embedding(torch.cat([angles.cos(), angles.sin()], 1).to(like))
-        projected = self.time_projection(times).unflatten(1, (6, -1))
-        rotations = torch.cat([self._rotations(one) for one in passes]).to(like.device)
-        batch = Batch(segments, time_rows.to(like.device), rotations[:, None], texts, images)
+    def forward(self, one: Pass) -> Flows:
+        angles = one.time * self._rates(self.time_width)
+        time = self.time_embedding(torch.cat([angles.cos(), angles.sin()]).to(self._dtype))
+        modulation = self.time_projection(time).view(6, -1)
+        cos_sin = self._cos_sin(one)
 
-        h = self._embed(passes, segments)
+        branches = len(one.conditions[0].text[0])
+        h = self._embed(one).repeat(branches, 1, 1)
+        residual = Residual(h, torch.zeros_like(h), torch.zeros_like(time))
         for layer, block in enumerate(self.blocks):
-            h = block(h, projected, layer, batch)
-        patches = self.head(h, times[batch.time_rows]).cpu()
-        action_rows = [h[one.actions] for one in segments]
-        flows = self.action_decoder(torch.cat(action_rows)).cpu().split(list(map(len, action_rows)))
-        return [
-            Flows(_unpatch(patches[segment.video], one.latents.shape), flow)
-            for one, segment, flow in zip(passes, segments, flows, strict=True)
-        ]
+            residual = block(residual, modulation, layer, cos_sin, one.cache, one.conditions[layer])
+        h = residual.total.addcmul_(residual.gate, residual.update)
 
-    def _embed(self, passes: Sequence[Pass], segments: Sequence[Segment]) -> Tensor:
-        like = self.head.modulation
-        frames = [torch.cat([one.latents.to(like), one.guide.to(like)]) for one in passes]
-        patches = self.patch_embedding(torch.cat(frames, 1)).flatten(1).T
-        videos = patches.split([one.video.stop - one.video.start for one in segments])
-        if not (registers := [one.registers for one in passes if one.registers]):
-            return torch.cat(videos)
-
-        actions, times, states = (torch.stack(field) for field in zip(*registers, strict=True))
-        # Upstream takes this sinusoid in float32, with the sines first, unlike the other.
-        rates = _angles(torch.tensor(1), self.width).float()
-        angles = times.float()[..., None] * rates
-        sinusoid = torch.cat([angles.sin(), angles.cos()], -1).to(like)
-        actions = self.action_encoder(
-            torch.cat([self.action_embedding(actions.to(like)), sinusoid], -1)
+        patches = one.latents.shape[1] * self.config.frame_tokens
+        return Flows(
+            _unpatch(self.head(h[:, :patches], time), one.latents.shape),
+            self.action_decoder(h[:, patches : patches + self.config.horizon]),
         )
-        tails = iter(torch.cat([actions, self.state_encoder(states.to(like))[:, None]], 1))
-        rows = []
-        for one, video in zip(passes, videos, strict=True):
-            rows += [video, next(tails)] if one.registers else [video]
-        return torch.cat(rows)
 
-    def _times(self, one: Pass) -> Tensor:
-        video = one.times.repeat_interleave(self.config.frame_tokens)
+    def _embed(self, one: Pass) -> Tensor:
+        frames = torch.cat([one.latents.to(self._dtype), one.guide])
+        patches: Tensor = self.patch_embedding(frames).flatten(1).T
         if not one.registers:
-            return video
-        return torch.cat([video, one.registers.times, one.registers.times[:1]])
+            return patches
+        actions = self.action_embedding(one.registers.actions.to(self._dtype))
+        # Upstream takes this sinusoid in float32, with the sines first, unlike the other.
+        angles = one.time * self._rates(self.width).float()
+        sinusoid = torch.cat([angles.sin(), angles.cos()]).to(self._dtype).expand_as(actions)
+        actions = self.action_encoder(torch.cat([actions, sinusoid], 1))
+        state = self.state_encoder(one.registers.state.to(self._dtype))
+        return torch.cat([patches, actions, state[None]])
 
-    def _rotations(self, one: Pass) -> Tensor:
-        """[tokens, head_dim / 2] complex numbers of modulus 1."""
+    def _cos_sin(self, one: Pass) -> Tensor:
+        """[token, head_dim / 2, 2]: by frame, row and column, and a register by its number."""
         _, frames, height, width = one.latents.shape
         grid = torch.meshgrid(
-            one.start + torch.arange(frames),
-            torch.arange(height // 2),
-            torch.arange(width // 2),
+            self._range(one.start, frames),
+            self._range(0, height // 2),
+            self._range(0, width // 2),
             indexing="ij",
         )
         side = 2 * (self.head_dim // 6)
         bands = zip(grid, (self.head_dim - 2 * side, side, side), strict=True)
-        angles = torch.cat([_angles(axis.flatten(), channels) for axis, channels in bands], 1)
+        angles = torch.cat([axis.reshape(-1, 1) * self._rates(size) for axis, size in bands], 1)
         if one.registers:
             block, horizon = (one.start - 1) // self.config.block_frames, self.config.horizon
-            positions = torch.tensor([*range(block * horizon, (block + 1) * horizon), block])
-            angles = torch.cat([angles, _angles(positions, self.head_dim)])
-        return torch.complex(angles.cos().float(), angles.sin().float())
+            positions = torch.cat([self._range(block * horizon, horizon), self._range(block, 1)])
+            angles = torch.cat([angles, positions[:, None] * self._rates(self.head_dim)])
+        return torch.stack([angles.cos(), angles.sin()], 2).float()
+
+    def _rates(self, channels: int) -> Tensor:
+        """How fast each pair of a sinusoid's channels turns."""
+        return 10000 ** (-2 * self._range(0, channels // 2) / channels)
+
+    def _range(self, first: int, count: int) -> Tensor:
+        return torch.arange(first, first + count, dtype=torch.float64, device=self._device)
 
 
 def _unpatch(patches: Tensor, shape: torch.Size) -> Tensor:
     channels, frames, height, width = shape
-    grid = patches.view(frames, height // 2, width // 2, 2, 2, channels)
-    return grid.permute(5, 0, 1, 3, 2, 4).reshape(shape)
+    grid = patches.view(-1, frames, height // 2, width // 2, 2, 2, channels)
+    return grid.permute(0, 6, 1, 2, 4, 3, 5).reshape(-1, *shape)

@@ -92,13 +92,15 @@ class ImageEncoder:
             for part, third in zip("qkv", tensors.pop(name).chunk(3), strict=True):
                 tensors[name.replace("attn.to_qkv", f"self_attn.{part}_proj")] = third
         self.model = weights.fill(model, tensors)
-        self._mean = torch.tensor(_CLIP_MEAN)[:, None, None]
-        self._std = torch.tensor(_CLIP_STD)[:, None, None]
-        self._dtype, self._device = weights.dtype, weights.device
+        self._mean, self._std = (
+            torch.tensor(values, device=weights.device)[:, None, None]
+            for values in (_CLIP_MEAN, _CLIP_STD)
+        )
+        self._dtype = weights.dtype
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """[3, H, W] in [-1, 1] to [257, width]."""
         square = F.interpolate(pixels[None], (_CLIP_PIXELS,) * 2, mode="bicubic")
         square = (square * 0.5 + 0.5 - self._mean) / self._std
-        features: Tensor = self.model(square.to(self._device, self._dtype)).last_hidden_state[0]
+        features: Tensor = self.model(square.to(self._dtype)).last_hidden_state[0]
         return features

@@ -1,124 +1,134 @@
-"""The DiT's layers, and the layout of the ragged batch that goes through them."""
+"""The DiT's layers. Activations are [guidance branch, token, width]."""
 
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tenuto.models.dreamzero import norms
 from tenuto.models.dreamzero.checkpoint import Config
+
+KeysValues = tuple[Tensor, Tensor]
+"""Each [branch, token, head, head_dim]."""
 
 
 class Cache(Protocol):
-    def update(self, layer: int, keys: Tensor, values: Tensor, /) -> tuple[Tensor, Tensor]:
-        """Write this pass's [tokens, heads, head_dim]; return the kept rows followed by them."""
+    def join(self, layer: int, keys: Tensor, values: Tensor, /) -> KeysValues:
+        """The rows that the layer has kept, followed by these."""
 
 
-class Segment(NamedTuple):
-    """A pass's rows of the batch, and what they attend to."""
+class Conditions(NamedTuple):
+    """What one layer's cross-attention reads. It is the same in every pass of a call."""
 
-    video: slice
-    actions: slice
-    tokens: slice
-    visible: int
-    kv: Cache
-    text: int
-    image: int
+    text: KeysValues
+    image: KeysValues  # One branch, which serves both.
 
 
-class Batch(NamedTuple):
-    segments: list[Segment]
-    time_rows: Tensor
-    """For each token, the row of its time among the distinct times."""
-    rotations: Tensor
-    texts: list[Tensor]
-    images: list[Tensor]
+class Residual(NamedTuple):
+    """Stands for `total + gate * update`, which the next norm adds as it reads them."""
+
+    total: Tensor
+    update: Tensor
+    gate: Tensor
 
 
-def _rotate(x: Tensor, rotations: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
+def norms_for(device: torch.device) -> ModuleType:
+    if device.type == "cuda" and find_spec("triton"):
+        return import_module("tenuto.models.dreamzero.triton_norms")
+    return norms
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    q, k, v = (x.to(queries.dtype).transpose(0, 1)[None] for x in (queries, keys, values))
-    return F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).flatten(1)
+    q, k, v = (x.to(queries.dtype).transpose(1, 2) for x in (queries, keys, values))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-class Attention(nn.Module):
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, config: Config, kernels: ModuleType) -> None:
+        super().__init__()
+        self.qkv, self.o = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.norm_qk = nn.Parameter(torch.empty(2, width))
+        self._config, self._kernels = config, kernels
+
+    def forward(self, x: Tensor, layer: int, cos_sin: Tensor, cache: Cache) -> Tensor:
+        qkv = self.qkv(x).unflatten(2, (3, -1))
+        self._kernels.norm_and_rotate(qkv, self.norm_qk, cos_sin, self._config.eps)
+        q, k, v = qkv.unflatten(3, (self._config.heads, -1)).unbind(2)
+        mixed: Tensor = self.o(_attend(q, *cache.join(layer, k, v)))
+        return mixed
+
+
+class CrossAttention(nn.Module):
     def __init__(self, width: int, config: Config) -> None:
         super().__init__()
         self.q, self.k, self.v, self.o = (nn.Linear(width, width) for _ in range(4))
-        self.norm_q, self.norm_k = (nn.RMSNorm(width, config.eps) for _ in range(2))
-        self.heads = config.heads
-
-    def split(self, x: Tensor) -> Tensor:
-        return x.view(len(x), self.heads, -1)
-
-
-class SelfAttention(Attention):
-    def forward(self, x: Tensor, layer: int, batch: Batch) -> Tensor:
-        q = _rotate(self.split(self.norm_q(self.q(x))), batch.rotations)
-        k = _rotate(self.split(self.norm_k(self.k(x))), batch.rotations)
-        v = self.split(self.v(x))
-        out = torch.empty_like(x)
-        for one in batch.segments:
-            keys, values = one.kv.update(layer, k[one.tokens], v[one.tokens])
-            out[one.tokens] = _attend(q[one.tokens], keys[-one.visible :], values[-one.visible :])
-        mixed: Tensor = self.o(out)
-        return mixed
-
-
-class CrossAttention(Attention):
-    def __init__(self, width: int, config: Config) -> None:
-        super().__init__(width, config)
         self.k_img, self.v_img = (nn.Linear(width, width) for _ in range(2))
-        self.norm_k_img = nn.RMSNorm(width, config.eps)
+        self.norm_q, self.norm_k, self.norm_k_img = (
+            nn.RMSNorm(width, config.eps) for _ in range(3)
+        )
+        self._heads = config.heads
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        # Keeping these keys and values would add 600 MiB to a session of the real model.
-        split = self.split
-        texts = [(split(self.norm_k(self.k(t))), split(self.v(t))) for t in batch.texts]
-        images = [
-            (split(self.norm_k_img(self.k_img(i))), split(self.v_img(i))) for i in batch.images
-        ]
-        q = split(self.norm_q(self.q(x)))
-        out = torch.empty_like(x)
-        for one in batch.segments:
-            mine = q[one.tokens]
-            out[one.tokens] = _attend(mine, *texts[one.text]) + _attend(mine, *images[one.image])
-        mixed: Tensor = self.o(out)
+    def conditions(self, texts: Tensor, image: Tensor) -> Conditions:
+        split = self._split
+        return Conditions(
+            (split(self.norm_k(self.k(texts))), split(self.v(texts))),
+            (split(self.norm_k_img(self.k_img(image))), split(self.v_img(image))),
+        )
+
+    def forward(self, x: Tensor, conditions: Conditions) -> Tensor:
+        q = self._split(self.norm_q(self.q(x)))
+        from_image = _attend(q.flatten(0, 1)[None], *conditions.image).reshape(x.shape)
+        mixed: Tensor = self.o(_attend(q, *conditions.text).add_(from_image))
         return mixed
+
+    def _split(self, x: Tensor) -> Tensor:
+        return x.view(*x.shape[:2], self._heads, -1)
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, hidden: int, config: Config) -> None:
+    def __init__(self, width: int, hidden: int, config: Config, kernels: ModuleType) -> None:
         super().__init__()
         self.modulation = nn.Parameter(torch.empty(1, 6, width))
-        self.norm = nn.LayerNorm(width, config.eps, elementwise_affine=False)
         self.norm3 = nn.LayerNorm(width, config.eps)
-        self.self_attn = SelfAttention(width, config)
+        self.self_attn = SelfAttention(width, config, kernels)
         self.cross_attn = CrossAttention(width, config)
         self.ffn = mlp(width, hidden, width, nn.GELU("tanh"))
+        self._eps, self._kernels = config.eps, kernels
 
-    def forward(self, h: Tensor, times: Tensor, layer: int, batch: Batch) -> Tensor:
-        per_token = (self.modulation + times).index_select(0, batch.time_rows)
-        shift1, scale1, gate1, shift2, scale2, gate2 = per_token.unbind(1)
-        h = h.addcmul(gate1, self.self_attn(self.norm(h) * (1 + scale1) + shift1, layer, batch))
-        h = h.add(self.cross_attn(self.norm3(h), batch))
-        return h.addcmul(gate2, self.ffn(self.norm(h) * (1 + scale2) + shift2))
+    def forward(
+        self,
+        residual: Residual,
+        time: Tensor,
+        layer: int,
+        cos_sin: Tensor,
+        cache: Cache,
+        conditions: Conditions,
+    ) -> Residual:
+        shift1, scale1, gate1, shift2, scale2, gate2 = self.modulation[0] + time
+        add_and_norm, total, eps = self._kernels.add_and_norm, residual.total, self._eps
+
+        x = add_and_norm(*residual, 1 + scale1, shift1, eps)
+        update = self.self_attn(x, layer, cos_sin, cache)
+        x = add_and_norm(total, update, gate1, self.norm3.weight, self.norm3.bias, eps)
+        update = self.cross_attn(x, conditions)
+        x = add_and_norm(total, update, torch.ones_like(gate1), 1 + scale2, shift2, eps)
+        return Residual(total, self.ffn(x), gate2)
 
 
 class Head(nn.Module):
     def __init__(self, width: int, outputs: int, eps: float) -> None:
         super().__init__()
         self.modulation = nn.Parameter(torch.empty(1, 2, width))
-        self.norm = nn.LayerNorm(width, eps, elementwise_affine=False)
         self.head = nn.Linear(width, outputs)
+        self._eps = eps
 
-    def forward(self, h: Tensor, times: Tensor) -> Tensor:
-        shift, scale = (self.modulation + times[:, None]).unbind(1)
-        patches: Tensor = self.head(self.norm(h) * (1 + scale) + shift)
+    def forward(self, h: Tensor, time: Tensor) -> Tensor:
+        shift, scale = self.modulation[0] + time
+        patches: Tensor = self.head(F.layer_norm(h, shift.shape, 1 + scale, shift, self._eps))
         return patches
 
 

@@ -1,11 +1,10 @@
-"""Everything read from a checkpoint, and the batched functions of it that turns call.
+"""Everything read from a checkpoint, and the functions of it that turns call.
 
-None of it changes, or belongs to a session. The functions take and give tensors on the host, so of
-a session's state only the attention pages are ever on a GPU.
+None of it changes, or belongs to a session. Between calls, only a session's attention pages are on
+a GPU. A call uploads the rest without waiting, and waits once, to download what it has made.
 """
 
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,17 +13,19 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tenuto.identity import digest
-from tenuto.memory.devices import CPU
+from tenuto.identity import digest, tensor_bytes
+from tenuto.memory.devices import CPU, upload
 from tenuto.models.dreamzero.checkpoint import LATENT_CHANNELS, Weights, read_config
 from tenuto.models.dreamzero.dit import DiT, Flows, Pass
 from tenuto.models.dreamzero.encoders import ImageEncoder, TextEncoder
+from tenuto.models.dreamzero.layers import Conditions
 from tenuto.models.dreamzero.observation import RECENT_FRAMES, to_frames, to_pixels
 from tenuto.models.dreamzero.prompts import Prompts, PromptSource
 from tenuto.models.dreamzero.vae import CHUNK_FRAMES, VideoVAE
 
 Chunk = tuple[Tensor, list[Tensor]]
 """Frames or their latent, with the VAE encoder's caches."""
+IMAGE_TOKENS = 257
 
 
 class Networks:
@@ -67,9 +68,10 @@ class Networks:
         config, itemsize = self.config, self._dtype.itemsize
         height, width, _ = self.frame_shape
         frames = torch.zeros(RECENT_FRAMES + 1, height, width, 3, dtype=torch.uint8)
-        # Two texts, CLIP's features, and the guide, anchor and prediction, these as float32.
-        conditioning = 2 * config.text_tokens * self.dit.text_width + 257 * self.dit.image_width
-        latent_frames = 2 * (config.guide_frames // CHUNK_FRAMES + 1) + 2 * config.block_frames
+        # Two texts, CLIP's features, and all latents, these as float32.
+        conditioning = 2 * config.text_tokens * self.dit.text_width
+        conditioning += IMAGE_TOKENS * self.dit.image_width
+        latent_frames = 2 * (config.guide_frames // CHUNK_FRAMES + 1) + 3 * config.block_frames
         total = frames.nbytes + conditioning * itemsize
         total += latent_frames * LATENT_CHANNELS * (height // 8) * (width // 8) * 4
         if streaming_vae:
@@ -77,41 +79,63 @@ class Networks:
             total += 2 * sum(cache.nbytes for cache in caches)  # They grow to hold two frames.
         return total
 
+    def condition_bytes(self) -> int:
+        """What cross-attention's keys and values take for as long as a call runs."""
+        tokens = 2 * self.config.text_tokens + IMAGE_TOKENS
+        return 2 * len(self.dit.blocks) * tokens * self.dit.width * self._dtype.itemsize
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if self.device == CPU or not tensor.is_cpu:
+            return tensor
+        return upload(tensor_bytes(tensor), self.device).view(tensor.dtype).view(tensor.shape)
+
+    def download(self, *tensors: Tensor) -> list[Tensor]:
+        copies = [tensor.to(CPU, non_blocking=True) for tensor in tensors]
+        if self.device != CPU:
+            torch.cuda.current_stream(self.device).synchronize()
+        return copies
+
     @torch.inference_mode()
     def texts(self, prompts: list[list[int]]) -> list[Tensor]:
-        return [self.text_encoder(ids).cpu() for ids in prompts]
+        return self.download(*map(self.text_encoder, prompts))
 
     @torch.inference_mode()
     def anchors(self, frames: list[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """For each window's first frame: its CLIP features, the window's guide, and its latent.
+        return [self._anchor(to_pixels(self.upload(frame)[None])) for frame in frames]
+
+    def _anchor(self, still: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From a window's first frame: its CLIP features, the window's guide, and its latent.
 
         The guide is a mask of that one known frame, then the latents of a clip grey after it.
         """
-        pixels = torch.stack([to_pixels(frame[None]) for frame in frames])
-        latents = self.vae.encode(
-            F.pad(pixels, (0, 0, 0, 0, 0, self.config.guide_frames - 1))
-        ).cpu()
-        mask = torch.zeros_like(latents[0, :CHUNK_FRAMES])
-        mask[:, 0] = 1
-        return [
-            (self.image_encoder(still[:, 0]).cpu(), torch.cat([mask, clip]), clip[:, :1])
-            for still, clip in zip(pixels, latents, strict=True)
-        ]
+        clip = F.pad(still, (0, 0, 0, 0, 0, self.config.guide_frames - 1))
+        (latents,) = self.vae.encode(clip[None])
+        mask = torch.zeros_like(latents[:CHUNK_FRAMES])
+        mask[:, 0].fill_(1)
+        return self.image_encoder(still[:, 0]), torch.cat([mask, latents]), latents[:, :1]
 
     @torch.inference_mode()
     def clips(self, clips: list[Tensor]) -> list[Tensor]:
-        return list(self.vae.encode(torch.stack([to_pixels(frames) for frames in clips])).cpu())
+        return [self.vae.encode(to_pixels(self.upload(frames))[None])[0] for frames in clips]
 
     @torch.inference_mode()
     def chunks(self, chunks: list[Chunk]) -> list[Chunk]:
-        encoded = (self.vae.encode_next(to_pixels(x)[None], caches) for x, caches in chunks)
-        return [(latents[0].cpu(), [c.cpu() for c in caches]) for latents, caches in encoded]
+        encoded = []
+        for frames, caches in chunks:
+            pixels, caches = to_pixels(self.upload(frames)), list(map(self.upload, caches))
+            latents, caches = self.vae.encode_next(pixels[None], caches)
+            latent, *caches = self.download(latents[0], *caches)
+            encoded.append((latent, caches))
+        return encoded
 
     @torch.inference_mode()
-    def flows(self, robots: list[list[Pass]]) -> list[list[Flows]]:
-        flows = iter(self.dit([one for passes in robots for one in passes]))
-        return [list(islice(flows, len(passes))) for passes in robots]
+    def conditions(self, robots: list[tuple[Tensor, Tensor]]) -> list[list[Conditions]]:
+        return [self.dit.condition(self.upload(texts), image) for texts, image in robots]
+
+    @torch.inference_mode()
+    def flows(self, passes: list[Pass]) -> list[Flows]:
+        return [self.dit(one) for one in passes]
 
     @torch.inference_mode()
     def pictures(self, clips: list[Tensor]) -> list[NDArray[np.uint8]]:
-        return [to_frames(self.vae.decode(latents[None])[0].cpu()) for latents in clips]
+        return [to_frames(self.vae.decode(latents[None])[0]) for latents in clips]

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -43,7 +45,7 @@ def parse(message: object, config: Config) -> Observation:
         counts = ", ".join(f"{key} has {len(v)}" for key, v in zip(CAMERAS, views, strict=True))
         raise InvalidInput(f"send as many frames from each camera: {counts}")
     parts = [_state(message, f"observation/{part}", size) for part, size in STATE_PARTS.items()]
-    instruction = message.get("prompt", "")
+    instruction = _required(message, "prompt", 'the instruction with every observation, or ""')
     if not isinstance(instruction, str):
         raise InvalidInput(f"prompt must be a string, not {type(instruction).__name__}")
     if len(instruction) > MAX_PROMPT_CHARACTERS:
@@ -55,18 +57,27 @@ def parse(message: object, config: Config) -> Observation:
     return Observation(stitched, np.concatenate(parts), instruction)
 
 
-def _array(message: Mapping[Any, Any], key: str) -> NDArray[Any]:
+def _required(message: Mapping[Any, Any], key: str, wanted: str) -> Any:
+    if key in message:
+        return message[key]
+    known = {*CAMERAS, *(f"observation/{part}" for part in STATE_PARTS), "prompt"}
+    others = [other for other in islice(message, 50) if isinstance(other, str)]
+    alike = get_close_matches(key, [other for other in others if other not in known], 1, 0.7)
+    hint = f" (there is a {alike[0]!r})" if alike else ""
+    raise InvalidInput(f"{key} is missing{hint}; send {wanted}")
+
+
+def _array(message: Mapping[Any, Any], key: str, wanted: str) -> NDArray[Any]:
+    value = _required(message, key, wanted)
     try:
-        return np.asarray(message[key])
+        return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidInput(f"{key} cannot be read as an array ({error}); send one") from error
 
 
 def _frames(message: Mapping[Any, Any], key: str, size: tuple[int, int]) -> NDArray[np.uint8]:
     wanted = "uint8 RGB of shape [{0}, {1}, 3] or [frames, {0}, {1}, 3]".format(*size)
-    if key not in message:
-        raise InvalidInput(f"{key} is missing; send that camera's image as {wanted}")
-    frames = _array(message, key)
+    frames = _array(message, key, f"that camera's image as {wanted}")
     shaped = frames.ndim in (3, 4) and frames.shape[-3:] == (*size, 3) and frames.size
     if frames.dtype != np.uint8 or not shaped:
         raise InvalidInput(f"{key} is {frames.dtype} of shape {list(frames.shape)}; send {wanted}")
@@ -74,9 +85,7 @@ def _frames(message: Mapping[Any, Any], key: str, size: tuple[int, int]) -> NDAr
 
 
 def _state(message: Mapping[Any, Any], key: str, size: int) -> NDArray[np.float64]:
-    if key not in message:
-        return np.zeros(size)
-    values = np.atleast_1d(_array(message, key))
+    values = np.atleast_1d(_array(message, key, f"what the arm measures, of shape [{size}]"))
     if values.dtype.kind not in "fiu" or values.shape not in ((size,), (1, size)):
         raise InvalidInput(
             f"{key} is {values.dtype} of shape {list(values.shape)}; send numbers of shape [{size}]"
@@ -103,7 +112,7 @@ def to_pixels(frames: Tensor) -> Tensor:
 
 
 def to_frames(pixels: Tensor) -> NDArray[np.uint8]:
-    return ((pixels.float() + 1) * 127.5).round().byte().permute(1, 2, 3, 0).numpy()
+    return ((pixels.float() + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu().numpy()
 
 
 def normalise_state(state: NDArray[np.float64], config: Config, width: int) -> Tensor:

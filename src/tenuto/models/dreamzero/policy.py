@@ -1,7 +1,7 @@
 """One call of the policy as a turn: remember the frames, prefill them, then denoise."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,15 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tenuto.errors import InvalidInput, TenutoError
+from tenuto.identity import digest
 from tenuto.memory.sequence import pages_for
 from tenuto.models.dreamzero import observation, sampling
-from tenuto.models.dreamzero.dit import Pass, Registers
+from tenuto.models.dreamzero.dit import Registers
 from tenuto.models.dreamzero.mp4 import write_mp4
 from tenuto.models.dreamzero.networks import Networks
 from tenuto.models.dreamzero.observation import RECENT_FRAMES, Observation
-from tenuto.models.dreamzero.state import RobotState, check
+from tenuto.models.dreamzero.state import RobotState, can_replay, check
 from tenuto.models.dreamzero.vae import CHUNK_FRAMES
-from tenuto.ops.model import Model, Turn, refuse_unknown, verb
+from tenuto.models.dreamzero.window import Window
+from tenuto.ops.model import Model, Turn, prepared_by, refuse_unknown, verb
 from tenuto.ops.work import Call
 from tenuto.state import CacheGroup, FixedState, LatentBuffer, PagedKV, PagePool
 
@@ -40,19 +42,14 @@ class Request(NamedTuple):
     seen: Observation
     ids: list[int]
     seed: int
-
-
-class _Window(NamedTuple):
-    """What all the passes of one call are conditioned on."""
-
-    branches: list[tuple[Tensor, PagedKV]]
-    image: Tensor
-    guide: Tensor
+    digest: str
+    """Of all the rest."""
 
 
 class DreamZero(Model):
-    step_tokens = 16_384
-    """Four robots' denoising steps at the real size."""
+    step_tokens = 4096
+    """One robot's denoising step at the real size."""
+    store_cache = False
 
     def __init__(
         self,
@@ -65,7 +62,7 @@ class DreamZero(Model):
         self._networks, self._config, dit = networks, networks.config, networks.dit
         self._schedule, self._keep_video, self._streaming_vae = schedule, keep_video, streaming_vae
         self._identity = networks.identity(kv_dtype, streaming_vae=streaming_vae)
-        self._buffer_bytes = networks.buffer_bytes(streaming_vae)
+        self._other_bytes = networks.buffer_bytes(streaming_vae) + networks.condition_bytes()
         self.cache_groups = (CacheGroup(len(dit.blocks), dit.config.heads, dit.head_dim, kv_dtype),)
         self.cache_device = str(networks.device)
         # Upstream's client builds a dataclass from this, so it can take no other key.
@@ -94,14 +91,19 @@ class DreamZero(Model):
             text=FixedState(),
             negative_text=FixedState(),
             anchor=FixedState(),
+            observed=LatentBuffer(),
             kv=PagedKV(pool),
             negative_kv=PagedKV(pool),
+            last_call=FixedState(),
             predicted=LatentBuffer(self._keep_video),
             **(stream if self._streaming_vae else {}),
         )
 
     def check_state(self, state: RobotState, /) -> None:
         check(state, self._networks, self._streaming_vae)
+
+    def derived(self, state: RobotState, /) -> Collection[str]:
+        return ("kv", "negative_kv") if can_replay(state, self._config) else ()
 
     def prepare(self, content: Any, /, **options: Any) -> Request:
         refuse_unknown("option", options, ["seed"])
@@ -113,15 +115,16 @@ class DreamZero(Model):
         ):
             raise InvalidInput(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r:.80}")
         seen = observation.parse(content, self._config)
-        return Request(seen, self._networks.prompts.ids(seen.instruction), int(seed))
+        ids = self._networks.prompts.ids(seen.instruction)
+        return Request(seen, ids, int(seed), digest([seen.frames, seen.state, ids, seed]).hex())
 
     def turn_bytes(self, request: Request, /) -> int:
-        # In each branch: the clean block, the noisy one, and a copy of a shared last page.
-        block = self._config.block_frames * self._config.frame_tokens
-        pages = pages_for(2 * block + self._config.horizon + 1) + 1
-        return 2 * pages * self.cache_groups[0].page_bytes + self._buffer_bytes
+        # In each branch: the observed block, and a copy of a shared last page.
+        pages = pages_for(self._config.block_frames * self._config.frame_tokens) + 1
+        return 2 * pages * self.cache_groups[0].page_bytes + self._other_bytes
 
     def turn(self, state: RobotState, request: Request, /) -> Turn[Prediction]:
+        networks, config = self._networks, self._config
         state.frames.extend(request.seen.frames)
         frames = state.frames.view()
         reset, start = self._place(state.progress.view(), request.ids)
@@ -129,28 +132,41 @@ class DreamZero(Model):
             yield from self._begin_instruction(state, request.ids)
         if self._streaming_vae:
             yield from self._feed_stream(state, frames[-1])
+
         if reset:
-            state.kv.allocate()
-            state.negative_kv.allocate()
-            newest, cost = frames[-1], self._config.window_frames * self._config.frame_tokens
-            state.anchor.commit((yield Call(self._networks.anchors, newest, cost=cost, key=newest)))
-
-        image, guide, anchor = state.anchor.view()
-        branches = [(state.text.view(), state.kv), (state.negative_text.view(), state.negative_kv)]
-        window = _Window(branches, image, guide)
-        clean = anchor if reset else (yield from self._observed_latents(state, frames))
-        yield self._both_branches(window, clean, start - clean.shape[1])
-        for _, kv in branches:
-            kv.commit()
-
+            state.observed.allocate()
+            cost = config.window_frames * config.frame_tokens
+            shared = yield Call(networks.anchors, frames[-1], cost=cost, key=frames[-1])
+            image, guide, observed = shared.view()
+        else:
+            image, guide, _ = map(networks.upload, state.anchor.view())
+            observed = yield from self._encode_observed(state, frames)
+        window = yield from Window.open(networks, state, image, guide)
+        yield from window.catch_up(start - observed.shape[1], state.observed)
+        yield from window.prefill(observed)
         sampler = yield from self._denoise(window, start, request)
-        actions = observation.to_actions(sampler.actions, request.seen.state, self._config)
+
+        made = sampler.actions, sampler.video, observed, image, guide
+        denoised, video, observed, image, guide = networks.download(*made)
+        actions = observation.to_actions(denoised, request.seen.state, config)
         if not np.isfinite(actions).all():
             raise TenutoError("the actions are not finite; check the weights and the dtypes")
-        latents = torch.cat([anchor.float(), sampler.video], 1) if reset else sampler.video.clone()
+        if reset:
+            del shared  # Kept until now for forks that see the same frame.
+            state.anchor.commit((image, guide, observed))
+        latents = torch.cat([observed.float(), video] if reset else [video], 1)
+        state.observed.append(observed)
         state.predicted.append(latents)
-        state.progress.commit({"ids": request.ids, "start": start + self._config.block_frames})
+        state.progress.commit({"ids": request.ids, "start": start + config.block_frames})
+        state.last_call.commit({"digest": request.digest, "actions": actions})
         return Prediction(actions, latents[None], reset)
+
+    @verb
+    @prepared_by(prepare)
+    def repeat(self, state: RobotState, request: Request) -> NDArray[np.float32] | None:
+        """The latest call's actions, if it had the same observation and seed."""
+        last = state.last_call.view()
+        return np.array(last["actions"]) if last and last["digest"] == request.digest else None
 
     @verb
     def video(
@@ -209,10 +225,10 @@ class DreamZero(Model):
         state.vae_caches.commit(caches)
         state.vae_latents.append(latent)
 
-    def _observed_latents(self, state: RobotState, frames: list[Tensor]) -> Turn[Tensor]:
+    def _encode_observed(self, state: RobotState, frames: list[Tensor]) -> Turn[Tensor]:
         block = self._config.block_frames
         if self._streaming_vae:
-            return torch.cat(_padded(state.vae_latents.view(), block), 1)
+            return self._networks.upload(torch.cat(_padded(state.vae_latents.view(), block), 1))
         a, b, c, d = _padded(frames, RECENT_FRAMES)
         clip = torch.stack([a, a, a, b, b, c, c, d, d])
         latents: Tensor = yield Call(
@@ -220,37 +236,19 @@ class DreamZero(Model):
         )
         return latents[:, -block:]
 
-    def _denoise(self, window: _Window, start: int, request: Request) -> Turn[sampling.Sampler]:
-        config, dit = self._config, self._networks.dit
-        arm = observation.normalise_state(request.seen.state, config, dit.state_width)
+    def _denoise(self, window: Window, start: int, request: Request) -> Turn[sampling.Sampler]:
+        config, dit, upload = self._config, self._networks.dit, self._networks.upload
+        arm = upload(observation.normalise_state(request.seen.state, config, dit.state_width))
         sampler = sampling.Sampler(
-            sampling.noise(config.block_shape, request.seed),
-            sampling.noise((config.horizon, dit.action_width), request.seed),
+            upload(sampling.noise(config.block_shape, request.seed)),
+            upload(sampling.noise((config.horizon, dit.action_width), request.seed)),
             self._schedule,
         )
         for time in sampler:
-            registers = Registers(sampler.actions, torch.full((config.horizon,), time), arm)
-            wanted, unwanted = yield self._both_branches(window, sampler.video, start, registers)
-            for _, kv in window.branches:
-                kv.discard()
-            video = torch.lerp(unwanted.video.float(), wanted.video.float(), sampling.GUIDANCE)
-            sampler.follow(video, wanted.actions)
+            flows = yield window.step(sampler.video, start, time, Registers(sampler.actions, arm))
+            wanted, unwanted = flows.video.float()
+            sampler.follow(torch.lerp(unwanted, wanted, sampling.GUIDANCE), flows.actions[0])
         return sampler
-
-    def _both_branches(
-        self, window: _Window, latents: Tensor, start: int, registers: Registers | None = None
-    ) -> Call:
-        frames = latents.shape[1]
-        # A window that is longer than its guide goes on with the guide's last frames.
-        guide = window.guide[:, : start + frames][:, -frames:]
-        times = torch.full((frames,), int(registers.times[0]) if registers else 0)
-        passes = [
-            Pass(latents, guide, times, start, text, window.image, kv, registers)
-            for text, kv in window.branches
-        ]
-        tokens = frames * self._config.frame_tokens + (self._config.horizon + 1 if registers else 0)
-        rows = [(kv, tokens) for _, kv in window.branches]
-        return Call(self._networks.flows, passes, cost=2 * tokens, rows=rows)
 
 
 def _padded(items: list[Tensor], length: int) -> list[Tensor]:

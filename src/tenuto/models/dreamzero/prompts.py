@@ -32,16 +32,24 @@ class Prompts:
         except Exception as error:  # The library raises nothing narrower.
             raise InvalidInput(f"cannot use {path}: {error}; download it again") from error
         self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(max_tokens)
-        self.negative_ids = self._tokenise(self.negative)
+        self._tokenizer.no_truncation()
+        self._max_tokens = max_tokens
+        self.negative_ids = self._tokenise(self.negative, "the negative prompt")
 
     def ids(self, instruction: str) -> list[int]:
         """With the end token and no padding."""
-        return self._tokenise(self.template.replace(_PLACEHOLDER, instruction.lower()))
+        text = self.template.replace(_PLACEHOLDER, instruction.lower())
+        return self._tokenise(text, "the prompt, in its template,")
 
-    def _tokenise(self, text: str) -> list[int]:
+    def _tokenise(self, text: str, what: str) -> list[int]:
         text = html.unescape(html.unescape(ftfy.fix_text(text)))
-        return list(self._tokenizer.encode(" ".join(text.split())).ids)
+        ids = list(self._tokenizer.encode(" ".join(text.split())).ids)
+        if len(ids) > self._max_tokens:
+            raise InvalidInput(
+                f"{what} has {len(ids):,} tokens, and the model reads {self._max_tokens}; "
+                "shorten it"
+            )
+        return ids
 
 
 def _read_strings(folder: Path, source: PromptSource | None) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tenuto.models.dreamzero.checkpoint import Config
 from tenuto.models.dreamzero.networks import Networks
 from tenuto.models.dreamzero.observation import RECENT_FRAMES
 from tenuto.models.dreamzero.vae import CHUNK_FRAMES
@@ -15,13 +16,22 @@ class RobotState(State):
     text: FixedState
     negative_text: FixedState
     anchor: FixedState  # What is encoded from the window's first frame.
+    observed: LatentBuffer  # The latents of each of the window's prefills.
     kv: PagedKV
     negative_kv: PagedKV
+    last_call: FixedState  # Its request's digest and its actions, for `repeat`.
     predicted: LatentBuffer  # Each call's latents, for `video`.
     # Only with `streaming_vae`:
     vae_caches: FixedState
     vae_pending: LatentBuffer
     vae_latents: LatentBuffer
+
+
+def can_replay(state: RobotState, config: Config) -> bool:
+    """Whether `observed` covers the window. In a session from before it existed, it may not."""
+    progress = state.progress.view()
+    prefills = progress["start"] // config.block_frames if progress else 0
+    return len(state.observed) == prefills
 
 
 def check(state: RobotState, networks: Networks, streaming_vae: bool) -> None:
@@ -32,6 +42,10 @@ def check(state: RobotState, networks: Networks, streaming_vae: bool) -> None:
         raise ValueError(f"it holds {len(frames)} frames")
     _require("frames", frames, *networks.frame_shape, dtype=torch.uint8)
     _require("predicted latents", state.predicted.view(), channels, None, *size)
+    if last := state.last_call.view():
+        _require("last actions", [torch.tensor(last["actions"])], config.horizon, None)
+        if not isinstance(last["digest"], str):
+            raise ValueError("its last call has no digest")
     match state.progress.view():
         case None:
             return  # The first call writes all the rest.
@@ -39,7 +53,12 @@ def check(state: RobotState, networks: Networks, streaming_vae: bool) -> None:
             rows = (start - block) * config.frame_tokens
         case _:
             raise ValueError("its progress is not a place in a window")
-    if any((kv.sequence.start, len(kv)) != (0, rows) for kv in (state.kv, state.negative_kv)):
+    observed, lengths = state.observed.view(), {rows}
+    if can_replay(state, config):
+        _require("observed latents", observed[:1], channels, 1, *size)
+        _require("observed latents", observed[1:], channels, block, *size)
+        lengths.add(0)
+    if any(kv.sequence.start or len(kv) not in lengths for kv in (state.kv, state.negative_kv)):
         raise ValueError(f"its attention state does not hold the {rows} tokens of its window")
     texts = [state.text.view(), state.negative_text.view()]
     _require("texts", texts, config.text_tokens, dit.text_width)
@@ -49,7 +68,7 @@ def check(state: RobotState, networks: Networks, streaming_vae: bool) -> None:
     _require("anchor latents", [anchor], channels, 1, *size)
     if streaming_vae:
         _require("pending frames", state.vae_pending.view(), *frames[0].shape, dtype=torch.uint8)
-        _require("observed latents", state.vae_latents.view() or [None], channels, 1, *size)
+        _require("streamed latents", state.vae_latents.view() or [None], channels, 1, *size)
         _require("encoder caches", state.vae_caches.view(), 1, None, None, None, None)
 
 
