@@ -30,6 +30,12 @@ def pytest_unconfigure():
     gc.unfreeze()  # Or Triton reports each of its frozen objects as a leak.
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """Where `tenuto serve` records robots' episodes."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference data that sits beside the checkout."""

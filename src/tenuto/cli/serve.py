@@ -39,7 +39,9 @@ def serve(
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="DreamZero's template and negative prompt (JSON).")
     ] = None,
-    dtype: Annotated[str | None, Option(help="DreamZero's precision: float32 or bfloat16.")] = None,
+    dtype: Annotated[
+        str | None, Option(help="DreamZero's precision: auto, float32 or bfloat16.")
+    ] = None,
     schedule: Annotated[
         str | None, Option(help="DreamZero's denoising steps: mask5 to mask8, all16 or dynamic.")
     ] = None,
@@ -49,6 +51,9 @@ def serve(
     streaming_vae: Annotated[
         bool,
         Option("--streaming-vae", help="Encode one frame a call; changes DreamZero's actions."),
+    ] = False,
+    actions_map: Annotated[
+        bool, Option("--actions-map", help='Answer a robot with {"actions": ...}, not the array.')
     ] = False,
     device: Device = None,
     host_memory: Annotated[
@@ -94,6 +99,7 @@ def serve(
     access = import_extra("tenuto.serve.http.access", "serve")
     from tenuto.serve.http.remote_images import RemoteImages
     from tenuto.serve.recipe import Recipe
+    from tenuto.serve.robot.episodes import default_path
 
     engine_options = {
         "store": store,
@@ -125,6 +131,7 @@ def serve(
         "max_queue": max_queue,
         "max_responses": max_responses,
         "stall_after": stall_after,
+        "actions_map": actions_map or None,
     }
     recipe = Recipe(model, _given(engine_options), _given(app_options), drain, verbose)
     log = recipe.start_log()
@@ -142,7 +149,7 @@ def serve(
 
             command.run(recipe, listener, replicas, replica_cores, ray_address)
             return
-        engine, app = recipe.make()
+        engine, app = recipe.make(episodes=default_path(listener.getsockname()[1]))
         try:
             process.run(app, listener, drain)
         finally:

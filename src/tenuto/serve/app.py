@@ -1,5 +1,6 @@
 """Puts the routes together."""
 
+import os
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -37,6 +38,8 @@ def create_app(
     max_queue: int = 256,
     max_responses: int = 1000,
     stall_after: float = 300.0,
+    episodes: str | os.PathLike[str] | None = None,
+    actions_map: bool = False,
 ) -> FastAPI:
     """An ASGI app to run or to mount. Closing the engine afterwards is left to the caller."""
     access, images = Access(api_keys, allow_origins), RemoteImages(image_hosts)
@@ -57,7 +60,7 @@ def create_app(
     app.include_router(models.routes(service))
     app.include_router(status.routes(service, app.state.status))
     pages.add_to(app)
-    robots = OpenPIEndpoint(engine)
+    robots = OpenPIEndpoint(engine, episodes, actions_map)
 
     @app.websocket("/{path:path}")
     async def openpi(websocket: WebSocket) -> None:

@@ -38,14 +38,14 @@ class Recipe:
         return log
 
     @uncollected()
-    def make(self) -> tuple["AsyncEngine", "FastAPI"]:
+    def make(self, **app_options: Any) -> tuple["AsyncEngine", "FastAPI"]:
         """Load the model. The caller closes the engine."""
         from tenuto.api import AsyncEngine
         from tenuto.serve import create_app
 
         engine = AsyncEngine(self.model, **self.engine)
         try:
-            app = create_app(engine, **{**self.app, "name": self._name()})
+            app = create_app(engine, **{**self.app, **app_options, "name": self._name()})
         except BaseException:
             with ThreadPoolExecutor(1) as elsewhere:  # A replica's own thread is running a loop.
                 elsewhere.submit(asyncio.run, engine.close()).result()
