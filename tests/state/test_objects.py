@@ -1,9 +1,12 @@
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tenuto import Conflict, CorruptSnapshot, InvalidInput, NotFound
 from tenuto.state import CacheGroup, FixedState, LatentBuffer, PagedKV, PagePool, State
@@ -166,3 +169,36 @@ def test_the_state_layer_stands_alone():
     program = "import sys, tenuto.state; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"transformers", "numba", "fastapi", "tenuto.engine"} & set(loaded)
+
+
+@given(st.sampled_from([None, 3]), st.lists(st.sampled_from("sacdtf"), max_size=12))
+def test_a_buffer_behaves_as_two_lists(maxlen, verbs):
+    state, committed, working = State(items=LatentBuffer(maxlen)), [], []
+    buffer = state.items
+    for number, verb in enumerate(verbs):
+        if verb in "sa":
+            (buffer.stage if verb == "s" else buffer.append)(number)
+            working = [*working, number][-(maxlen or 99) :]
+        elif verb == "t":
+            working = working[:-1]
+            buffer.truncate(len(working))
+        elif verb == "f":
+            with pytest.raises(KeyError), state.turn():
+                buffer.append("undone")
+                raise KeyError
+        else:
+            (buffer.commit if verb == "c" else buffer.discard)()
+        committed = working if verb in "ac" else committed
+        working = committed if verb == "d" else working
+        assert len(buffer) == len(committed)
+    assert (buffer.view(), buffer.view(include_staged=False)) == (working, committed)
+
+
+def test_appending_copies_none_of_the_earlier_items():
+    buffer = LatentBuffer()
+    buffer.extend(range(5000))
+    tracemalloc.start()
+    buffer.append(1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5000

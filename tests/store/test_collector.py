@@ -272,9 +272,9 @@ def test_nothing_is_collected_from_a_store_that_a_newer_release_uses(location):
     store = Store(location)
     write(store, "b", None, *refs_of(write(store, "a", None, page(1))))
     store.delete("t", "a")
-    overwrite(store, HEADS, head_key("t", "b"), lambda data: data.replace(b" 1 ", b" 2 ", 1))
+    overwrite(store, HEADS, head_key("t", "b"), lambda data: data.replace(b" 2 ", b" 3 ", 1))
     for refused in (store.gc, lambda: store.read("t", "b")):
-        with pytest.raises(CorruptSnapshot, match=r"format 2.*upgrade"):
+        with pytest.raises(CorruptSnapshot, match=r"format 3.*upgrade"):
             refused()
     assert len(chunk_names(store)) == 1
 

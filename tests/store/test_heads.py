@@ -68,9 +68,9 @@ def test_deltas_are_compacted_so_that_a_head_stays_small(folder):
         head = write(store, "a", head, *refs, page(turn), page(-turn, 200), keep=4)
         refs = refs_of(head)
         assert len(store.backend.get(HEADS, head_key("t", "a"))) < DELTA_BYTES + 1024
-    assert head.file.base is not None
+    assert head.file.log
     store.gc()
-    assert len(chunk_names(store)) == 300 + 1
+    assert len(chunk_names(store)) == 300 + len(head.file.log)
     assert Store(folder).read("t", "a").manifest == head.manifest
 
 

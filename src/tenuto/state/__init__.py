@@ -3,6 +3,7 @@
 from tenuto.memory.layout import CacheGroup
 from tenuto.memory.pool import PagePool
 from tenuto.state.buffers import FixedState, LatentBuffer
+from tenuto.state.classes import register_state_type
 from tenuto.state.intermediate import IntermediateBuffer, Payload
 from tenuto.state.kv import PagedKV
 from tenuto.state.retrieval import RetrievalStore
@@ -18,4 +19,5 @@ __all__ = [
     "Payload",
     "RetrievalStore",
     "State",
+    "register_state_type",
 ]

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from numbers import Integral
+from operator import attrgetter
 from typing import Any, ClassVar, NamedTuple
 
-from tenuto.errors import Conflict
+from tenuto.errors import Conflict, InvalidInput
 from tenuto.memory.budget import Budget
 from tenuto.memory.pool import Span
 from tenuto.state.blob import Blob
 from tenuto.store import ObjectRecord, Target
+from tenuto.store.runs import added
 
 Chunk = Blob | Span
 
@@ -34,6 +37,24 @@ def count_bytes(values: Iterable[Value], seen: set[int] | None = None) -> dict[s
                 seen.add(storage)
                 totals[device] = totals.get(device, 0) + nbytes
     return totals
+
+
+def total_bytes(states: Iterable[Values]) -> int:
+    """The memory of successive states on all devices, with no Python work for each chunk."""
+    held: set[object] = set()
+    previous: Values = {}
+    for values in states:
+        for name, (_, chunks) in values.items():
+            new = added(previous[name].chunks, chunks) if name in previous else chunks
+            held.update(map(attrgetter("page"), new) if new and isinstance(new[0], Span) else new)
+        previous = values
+    return sum(map(attrgetter("nbytes"), held))
+
+
+def check_count(count: object, what: str) -> int:
+    if not isinstance(count, Integral) or int(count) < 0:
+        raise InvalidInput(f"{what} are counted by an integer from 0 up, not {count!r}")
+    return int(count)
 
 
 class StateObject(ABC):

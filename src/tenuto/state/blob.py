@@ -12,7 +12,7 @@ import torch
 from tenuto.errors import CorruptSnapshot, UnsupportedType
 from tenuto.identity import require_dense
 from tenuto.memory.budget import Budget
-from tenuto.state import codec
+from tenuto.state import classes, codec
 from tenuto.store import ChunkRef
 from tenuto.store.deltas import MALFORMED, parsing
 
@@ -97,6 +97,8 @@ def _flatten(value: Any, tensors: list[torch.Tensor]) -> Any:
             return {"$float": repr(value)}
         case None | bool() | int() | float() | str():
             return value
+        case _ if parts := classes.take_apart(value):
+            return {"$object": [parts[0], _flatten(parts[1], tensors)]}
         case list():
             return [_flatten(item, tensors) for item in value]
         case tuple():
@@ -113,7 +115,8 @@ def _flatten(value: Any, tensors: list[torch.Tensor]) -> Any:
             return point_to("$bytes", torch.from_numpy(np.frombuffer(value, np.uint8).copy()))
     raise UnsupportedType(
         f"state cannot hold this {type(value).__name__}; use tensors, numeric arrays and plain "
-        "data, in lists, tuples and dictionaries with string keys"
+        "data, in lists, tuples, dataclasses and dictionaries with string keys, or describe it "
+        "with tenuto.state.register_state_type"
     )
 
 
@@ -131,6 +134,9 @@ def _inflate(skeleton: Any, tensors: Sequence[torch.Tensor]) -> Any:
             return float(skeleton[tag])
         case "$tuple":
             return tuple(_inflate(skeleton[tag], tensors))
+        case "$object":
+            name, data = skeleton[tag]
+            return classes.build(name, _inflate(data, tensors))
         case "$tensor":
             return tensors[skeleton[tag]].clone()
         case "$bytes":

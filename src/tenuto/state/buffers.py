@@ -1,19 +1,25 @@
 """State objects for everything but attention."""
 
+import sys
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 from tenuto.errors import InvalidInput
-from tenuto.state.base import StateObject, Value
+from tenuto.state.base import StateObject, Value, check_count
 from tenuto.state.blob import Blob
 
 
 class LatentBuffer(StateObject):
-    """Frames, latents or messages in order; with `maxlen`, a ring of the latest ones."""
+    """Frames, latents or messages in order; with `maxlen`, a ring of the latest ones.
+
+    Its items are a tuple only when they are asked for as one, so appending copies nothing.
+    """
 
     kind = "latent_buffer"
 
     def __init__(self, maxlen: int | None = None) -> None:
+        self.thaw(None)
         self.allocate(maxlen)
 
     def allocate(self, maxlen: int | None = None) -> None:
@@ -33,6 +39,40 @@ class LatentBuffer(StateObject):
         self._stage_all(items)
         self.commit()
 
+    def truncate(self, items: int) -> None:
+        """Stage keeping only the oldest `items`."""
+        blobs, items = self.handles(), check_count(items, "items")
+        if items > len(blobs):
+            raise InvalidInput(f"cannot cut a buffer of {len(blobs)} items to {items}")
+        if self._staged:
+            self._kept, self._staged = 0, deque(blobs[:items], self._maxlen)
+        else:
+            self._kept = items
+
+    def commit(self, value: Any = None, /) -> None:
+        self._stage_all([] if value is None else [value])
+        if not self._has_staged:
+            return
+        if isinstance(self._items, tuple):
+            self._items = deque(self._items, self._maxlen)
+        for _ in range(len(self._items) - self._kept):
+            self._items.pop()
+        self._items += self._staged
+        self.changed = True
+        self.discard()
+
+    def discard(self) -> None:
+        if not self.resident:
+            raise self._was_reset()
+        self._kept, self._staged = len(self._items), deque(maxlen=self._maxlen)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @property
+    def resident(self) -> bool:
+        return self._meta is not None
+
     def view(self, include_staged: bool = True) -> list[Any]:
         return [blob.view() for blob in self._value(include_staged).chunks]
 
@@ -44,9 +84,41 @@ class LatentBuffer(StateObject):
         return _is_maxlen(value.meta.get("maxlen", 0))
 
     def _stage_all(self, items: Iterable[Any]) -> None:
-        meta, blobs = self._value()
-        blobs += tuple(Blob.of(item, self.budget) for item in items)
-        self._working = Value(meta, blobs[-meta["maxlen"] :] if meta["maxlen"] else blobs)
+        if not self.resident:
+            raise self._was_reset()
+        self._staged += [Blob.of(item, self.budget) for item in items]
+
+    @property
+    def _maxlen(self) -> int | None:
+        return self._meta["maxlen"] if self._meta else None
+
+    @property
+    def _has_staged(self) -> bool:
+        return bool(self._staged) or self._kept < len(self._items)
+
+    @property
+    def _committed(self) -> Value | None:
+        self._items = tuple(self._items)
+        return None if self._meta is None else Value(self._meta, self._items)
+
+    @_committed.setter
+    def _committed(self, value: Value | None) -> None:
+        self._meta = value.meta if value else None
+        self._items: tuple[Blob, ...] | deque[Blob] = value.chunks if value else ()
+
+    @property
+    def _working(self) -> Value | None:
+        """The first `_kept` of the committed items, then the staged ones."""
+        if (committed := self._committed) is None or not self._has_staged:
+            return committed
+        blobs = committed.chunks[: self._kept] + tuple(self._staged)
+        return Value(committed.meta, blobs[-self._maxlen :] if self._maxlen else blobs)
+
+    @_working.setter
+    def _working(self, value: Value | None) -> None:
+        blobs = value.chunks if value else ()
+        self._kept, staged = (len(blobs), ()) if blobs is self._items else (0, blobs)
+        self._staged: deque[Blob] = deque(staged, self._maxlen)
 
 
 class FixedState(StateObject):
@@ -78,4 +150,4 @@ class FixedState(StateObject):
 
 
 def _is_maxlen(maxlen: object) -> bool:
-    return maxlen is None or (type(maxlen) is int and maxlen > 0)
+    return maxlen is None or (type(maxlen) is int and 0 < maxlen <= sys.maxsize)

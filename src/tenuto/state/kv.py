@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import chain, islice
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pool import PagePool, Span
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
 from tenuto.memory.window import Window
-from tenuto.state.base import StateObject, Value
+from tenuto.state.base import StateObject, Value, check_count
 from tenuto.state.pages import (
     DenseKV,
     blank_page,
@@ -86,11 +85,11 @@ class PagedKV(StateObject):
 
     def truncate(self, tokens: int) -> None:
         """Stage keeping only the oldest `tokens`."""
-        self.sequence.truncate(self.sequence.start + _count(tokens))
+        self.sequence.truncate(self.sequence.start + check_count(tokens, "tokens"))
 
     def drop_front(self, tokens: int) -> None:
         """Stage dropping the oldest `tokens`."""
-        self.sequence.drop_front(_count(tokens))
+        self.sequence.drop_front(check_count(tokens, "tokens"))
 
     def __len__(self) -> int:
         meta = self._committed.meta if self._committed else None
@@ -132,12 +131,6 @@ class PagedKV(StateObject):
         self._sequence = _descriptor_of(value, self.pool) if value else None
         self.origin: str | None = value.meta["origin"] if value else None
         """The namespace in which every row was computed; only that one may reuse them."""
-
-
-def _count(tokens: object) -> int:
-    if not isinstance(tokens, Integral) or int(tokens) < 0:
-        raise InvalidInput(f"tokens are counted by an integer from 0 up, not {tokens!r}")
-    return int(tokens)
 
 
 def _value_of(sequence: SequenceDescriptor, origin: str | None) -> Value:

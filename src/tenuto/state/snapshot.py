@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from weakref import WeakValueDictionary
 
 from tenuto.errors import CorruptSnapshot
 from tenuto.state.base import Chunk, StateObject, Value, Values
-from tenuto.store import ChunkRef, ObjectRecord, SavepointRecord, Target, Writer
+from tenuto.store import ChunkRef, Encode, ObjectRecord, SavepointRecord, Target, Writer
+from tenuto.store.runs import runs
 
 Objects = Mapping[str, StateObject]
 Read = Callable[[Sequence[ChunkRef]], Iterable[bytes]]
@@ -17,21 +18,57 @@ _RESET = {"reset": True}
 
 
 class Recorder:
-    """Adds checkpoints' chunks to a writer, encoding each at most once."""
+    """Adds savepoints' chunks to a writer. It looks only at those that the one before lacks."""
 
     def __init__(self, objects: Objects, writer: Writer) -> None:
         self._objects, self._writer = objects, writer
-        self._added: dict[Chunk, ChunkRef] = {}
+        self.added: dict[Chunk, tuple[str, ChunkRef]] = {}
+        """What the writer was given, with the kind of each chunk's object."""
+        self._recorded: list[tuple[Values, SavepointRecord]] = []
+
+    def follow(self, values: Values, record: SavepointRecord) -> None:
+        """Take a savepoint that has its record already."""
+        self._recorded.append((values, record))
 
     def record(self, turn: int, values: Values) -> SavepointRecord:
         records = {}
         for name, item in self._objects.items():
             meta, chunks = values.get(name) or Value(_RESET, ())
-            for chunk in chunks:
-                if chunk not in self._added:
-                    self._added[chunk] = self._writer.add(partial(item.encode, chunk), chunk.ref)
-            records[name] = ObjectRecord(item.kind, meta, tuple(self._added[c] for c in chunks))
-        return SavepointRecord(turn, records)
+            before, stored = _paired(*self._recorded[-1], name) if self._recorded else ((), ())
+            refs: list[ChunkRef] = []
+            for run in runs(before, chunks):
+                refs += stored[run] if isinstance(run, slice) else [self._add(item, run)]
+            records[name] = ObjectRecord(item.kind, meta, tuple(refs))
+        self.follow(values, record := SavepointRecord(turn, records))
+        return record
+
+    def recover(self, ref: ChunkRef) -> Encode | None:
+        """How to encode a chunk that a record names, if it is in memory."""
+        return self._encoders.get(ref.digest)
+
+    @cached_property
+    def _encoders(self) -> dict[bytes, Encode]:
+        encoders: dict[bytes, Encode] = {}
+        for name, item in self._objects.items():
+            held: dict[ChunkRef, Chunk] = {}
+            for values, record in self._recorded:
+                chunks, refs = _paired(values, record, name)
+                held.update(zip(refs, chunks, strict=True))
+            encoders |= {ref.digest: partial(item.encode, chunk) for ref, chunk in held.items()}
+        return encoders
+
+    def _add(self, item: StateObject, chunk: Chunk) -> ChunkRef:
+        if chunk not in self.added:
+            self.added[chunk] = item.kind, self._writer.add(partial(item.encode, chunk), chunk.ref)
+        return self.added[chunk][1]
+
+
+def _paired(
+    values: Values, record: SavepointRecord, name: str
+) -> tuple[tuple[Chunk, ...], tuple[ChunkRef, ...]]:
+    """An object's chunks and their refs; or neither, if the record does not hold the object."""
+    refs = record.chunks_of(name)
+    return (values[name].chunks, refs) if refs else ((), ())
 
 
 class Loader:
@@ -52,17 +89,18 @@ class Loader:
         self._initial = initial or {}
         self._live: WeakValueDictionary[tuple[str, bytes], Chunk] = WeakValueDictionary()
 
-    def register_chunks(self, values: Values, committed: SavepointRecord) -> None:
-        """Tell chunks where they were stored, and offer them to later loads.
+    def register(self, kind: str, chunk: Chunk, ref: ChunkRef) -> None:
+        """Tell a chunk where it was stored, and offer it to later loads.
 
         Not before the commit: another session would build on a file that is not yet synced.
         """
+        chunk.ref = ref
+        self._live[kind, ref.digest] = chunk
+
+    def register_chunks(self, values: Values, committed: SavepointRecord) -> None:
         for name, stored in committed.objects.items():
-            chunks = values[name].chunks if name in values else ()
-            for chunk, ref in zip(chunks, stored.chunks, strict=True):
-                if chunk.ref is not ref or (stored.kind, ref.digest) not in self._live:
-                    chunk.ref = ref
-                    self._live[stored.kind, ref.digest] = chunk
+            for chunk, ref in zip(*_paired(values, committed, name), strict=True):
+                self.register(stored.kind, chunk, ref)
 
     def missing_bytes(self, checkpoint: SavepointRecord) -> int:
         self.check_names(checkpoint)

@@ -22,7 +22,7 @@ from tenuto.store.backend import (
 )
 from tenuto.store.deltas import kept_range, to_json
 from tenuto.store.head import Head, HeadFile, read_head, rewrite
-from tenuto.store.records import NewerFormat
+from tenuto.store.records import NO_SAVEPOINT, NewerFormat, new_refs
 
 # A chunk's name begins with this many digits of the key of the session that wrote it.
 WRITER_DIGITS = 8
@@ -77,15 +77,12 @@ def freed_bytes(old: Head | None, new: Head | None) -> int:
     """About how much `old` holds that `new` does not, without going through all of either."""
     if old is None:
         return 0
-    before, freed = old.manifest.checkpoints, {old.file.base}
+    before, after = old.manifest.checkpoints, new.manifest.checkpoints if new else (NO_SAVEPOINT,)
     kept = kept_range(old.manifest, new.manifest) if new else range(0)
-    for dropped in (*before[: kept.start], *before[kept.stop :]):
-        freed.update(dropped.refs())
-    if new:
-        freed.discard(new.file.base)
-        for end in (new.manifest.checkpoints[0], new.manifest.checkpoints[-1]):
-            freed.difference_update(end.refs())
-    return sum(max(ref.size, BLOCK_BYTES) for ref in freed if ref and ref.name)
+    freed = set(old.file.log).difference(new.file.log if new else ())
+    freed.update(new_refs(reversed(before[: kept.start]), after[0]))
+    freed.update(new_refs(before[kept.stop :], after[-1]))
+    return sum(max(ref.size, BLOCK_BYTES) for ref in freed if ref.name)
 
 
 class Collector:
@@ -190,8 +187,8 @@ class Collector:
             self._damaged.add(key)
             return
         if head is not None:
-            names = {ref.name for point in head.manifest.checkpoints for ref in point.refs()}
-            self._unmarked.difference_update(names, [head.file.base.name] if head.file.base else [])
+            refs = (*head.file.log, *new_refs(head.manifest.checkpoints))
+            self._unmarked.difference_update([ref.name for ref in refs])
             self._marked[key] = slot.tag
 
     def _has_ended(self, file: HeadFile) -> bool:

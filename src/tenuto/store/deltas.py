@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from tenuto.errors import CorruptSnapshot, InvalidInput
 from tenuto.store.backend import CHUNK_NAME
-from tenuto.store.records import ChunkRef, Manifest, ObjectRecord, SavepointRecord
+from tenuto.store.records import NO_SAVEPOINT, ChunkRef, Manifest, ObjectRecord, SavepointRecord
+from tenuto.store.runs import runs
 
 EMPTY = Manifest({}, {}, ())
 
@@ -72,13 +73,13 @@ def diff(old: Manifest, new: Manifest) -> dict[str, Any]:
         delta["model"] = new.model
     if new.info != old.info:
         delta["info"] = new.info
-    previous = _last(new.checkpoints[: len(kept)] or old.checkpoints)
+    previous = last(new.checkpoints[: len(kept)] or old.checkpoints)
     for checkpoint in new.checkpoints[len(kept) :]:
         objects = {
             name: {
                 "kind": record.kind,
                 "meta": record.meta,
-                "chunks": _runs(_chunks(previous, name), record.chunks),
+                "chunks": _spell(previous.chunks_of(name), record.chunks),
             }
             for name, record in checkpoint.objects.items()
         }
@@ -91,12 +92,12 @@ def patch(old: Manifest, delta: Any) -> Manifest:
     """The inverse of `diff`. Call it under `parsing`."""
     start, stop = _span(delta["keep"], len(old.checkpoints))
     checkpoints = list(old.checkpoints[start:stop])
-    previous = _last(checkpoints or old.checkpoints)
+    previous = last(checkpoints or old.checkpoints)
     room = MAX_REFS
     for added in typed(delta["add"], list):
         objects = {}
         for name, record in typed(added["objects"], dict).items():
-            chunks = _expand(_chunks(previous, name), record["chunks"])
+            chunks = _expand(previous.chunks_of(name), record["chunks"])
             if (room := room - len(chunks)) < 0:
                 raise ValueError(f"it names more than {MAX_REFS} chunks")
             objects[name] = ObjectRecord(
@@ -137,30 +138,16 @@ def ref_from_json(fields: Any) -> ChunkRef:
     return ChunkRef(bytes.fromhex(fields["digest"]), count(fields["size"]), name, data)
 
 
-def _last(checkpoints: Sequence[SavepointRecord]) -> SavepointRecord:
-    return checkpoints[-1] if checkpoints else SavepointRecord(0, {})
+def last(checkpoints: Sequence[SavepointRecord]) -> SavepointRecord:
+    return checkpoints[-1] if checkpoints else NO_SAVEPOINT
 
 
-def _chunks(checkpoint: SavepointRecord, name: str) -> tuple[ChunkRef, ...]:
-    return checkpoint.objects[name].chunks if name in checkpoint.objects else ()
-
-
-def _runs(before: tuple[ChunkRef, ...], after: tuple[ChunkRef, ...]) -> list[Any]:
-    """Spell `after` as new refs and ascending [start, stop] runs of `before`."""
-    first_at = dict(zip(reversed(before), reversed(range(len(before))), strict=True))
-    items: list[Any] = []
-    stop = 0
-    for ref in after:
-        at = stop if stop < len(before) and before[stop] == ref else first_at.get(ref, -1)
-        if at < stop:
-            items.append(ref_to_json(ref))
-            continue
-        if at == stop and items and isinstance(items[-1], list):
-            items[-1][1] += 1
-        else:
-            items.append([at, at + 1])
-        stop = at + 1
-    return items
+def _spell(before: tuple[ChunkRef, ...], after: tuple[ChunkRef, ...]) -> list[Any]:
+    """`after` as new refs and ascending [start, stop] runs of `before`."""
+    return [
+        [item.start, item.stop] if isinstance(item, slice) else ref_to_json(item)
+        for item in (runs(before, after) if before else after)
+    ]
 
 
 def _expand(before: tuple[ChunkRef, ...], items: Any) -> tuple[ChunkRef, ...]:

@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from tenuto.errors import CorruptSnapshot
@@ -12,8 +13,9 @@ from tenuto.identity import digest
 from tenuto.store import deltas
 from tenuto.store.backend import CHUNKS, Backend, Slot
 from tenuto.store.deltas import count, parsing, typed
-from tenuto.store.records import FORMAT, ChunkRef, Manifest, NewerFormat, checksum, verified
+from tenuto.store.records import ChunkRef, Manifest, NewerFormat, checksum, verified
 
+HEAD_FORMAT = 2
 FIRST_LINE = re.compile(rb"tenuto-head ([1-9][0-9]{0,8}) ([^\n]*)\n")
 
 
@@ -33,25 +35,25 @@ class HeadFile(NamedTuple):
     listing: Listing
     versions: tuple[str, ...]  # this write's nonce, then those of the few before it
     owner: str | None  # of a temporary session
-    base: ChunkRef | None  # the manifest as last compacted
-    deltas: bytes  # since then, one on each line
+    log: tuple[ChunkRef, ...]  # chunks of deltas, the first being the manifest as last compacted
+    deltas: bytes  # the later ones, one on each line
 
     def to_bytes(self) -> bytes:
         summary = self.listing._asdict() | {
             "versions": self.versions,
             "owner": self.owner,
-            "base": self.base and deltas.ref_to_json(self.base),
+            "log": list(map(deltas.ref_to_json, self.log)),
         }
         # The salt gives each write its own tag, even a rewrite of the same content.
         body = b"\n".join((secrets.token_hex(16).encode(), deltas.to_json(summary), self.deltas))
-        return b"tenuto-head %d %b\n%b" % (FORMAT, checksum(body).hex().encode(), body)
+        return b"tenuto-head %d %b\n%b" % (HEAD_FORMAT, checksum(body).hex().encode(), body)
 
     @classmethod
     def parse(cls, key: str, data: bytes) -> Self:
         what = f"the session's head (heads/{key})"
         first = FIRST_LINE.match(data)
-        if first and int(first[1]) > FORMAT:
-            raise NewerFormat(what, int(first[1]))
+        if first and int(first[1]) > HEAD_FORMAT:
+            raise NewerFormat(what, int(first[1]), HEAD_FORMAT)
         if not first or checksum(body := data[first.end() :]).hex().encode() != first[2]:
             raise CorruptSnapshot(
                 f"{what} does not match its checksum; restore it from a backup, "
@@ -70,13 +72,14 @@ class HeadFile(NamedTuple):
             if head_key(listing.tenant, listing.id) != key:
                 raise ValueError("it belongs to another session")
             newest, *older = summary["versions"]
-            base = summary["base"] and deltas.ref_from_json(summary["base"])
-            return cls(listing, (newest, *older), summary["owner"], base, rest)
+            # Format 1's log was one chunk at most.
+            log = summary["log"] if int(first[1]) > 1 else filter(None, [summary["base"]])
+            refs = tuple(map(deltas.ref_from_json, log))
+            return cls(listing, (newest, *older), summary["owner"], refs, rest)
 
     def manifest(self, backend: Backend) -> Manifest:
-        lines = self.deltas.splitlines()
-        if self.base:
-            lines.insert(0, read_chunk(backend, self.base))
+        texts = [*backend.map(partial(read_chunk, backend), self.log), self.deltas]
+        lines = [line for text in texts for line in text.splitlines()]
         with parsing(f"the manifest of session {self.listing.id!r}"):
             return deltas.rebuild(map(json.loads, lines))
 
@@ -97,6 +100,10 @@ class Head:
     def updated(self) -> float:
         return self.file.listing.updated
 
+    def is_current(self, backend: Backend) -> bool:
+        key = head_key(self.file.listing.tenant, self.file.listing.id)
+        return version_in(key, backend.load(key)) == self.version
+
 
 def head_key(tenant: str, id: str) -> str:
     return digest([tenant, id]).hex()
@@ -113,7 +120,7 @@ def read_head(backend: Backend, key: str, slot: Slot) -> Head | None:
         try:
             return Head(file.manifest(backend), file)
         except CorruptSnapshot:
-            # The base of a head that has been replaced may be collected at any moment.
+            # The log of a head that has been replaced may be collected at any moment.
             failed, slot = slot, backend.load(key)
             if slot.tag == failed.tag:
                 raise

@@ -9,7 +9,7 @@ from tenuto.errors import CorruptSnapshot
 from tenuto.store.backend import HEADS
 from tenuto.store.deltas import parsing
 from tenuto.store.head import Head, HeadFile, Listing, read_head
-from tenuto.store.records import ChunkRef
+from tenuto.store.records import ChunkRef, new_refs
 from tenuto.store.store import Store
 
 
@@ -39,7 +39,8 @@ def verify(store: Store, keys: list[str] | None = None) -> Iterator[Verdict]:
                 return None
         except CorruptSnapshot as error:
             return Verdict(key, listing, [str(error)])
-        problems = list(filter(None, backend.map(problem_with, head.manifest.refs().values())))
+        refs = dict.fromkeys(new_refs(head.manifest.checkpoints))
+        problems = list(filter(None, backend.map(problem_with, refs)))
         # A session that has moved on meanwhile has let those chunks go.
         if problems and backend.load(key).tag != slot.tag:
             return check(key)

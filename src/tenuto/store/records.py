@@ -1,13 +1,12 @@
 """What the store holds: manifests, whose checkpoints name chunks of bytes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from blake3 import blake3
 
 from tenuto.errors import CorruptSnapshot
-
-FORMAT = 1
+from tenuto.store.runs import added
 
 Bytes = bytes | bytearray | memoryview
 Encode = Callable[[], Bytes]
@@ -16,9 +15,9 @@ Encode = Callable[[], Bytes]
 class NewerFormat(CorruptSnapshot):
     """A later release wrote this."""
 
-    def __init__(self, what: str, version: int) -> None:
+    def __init__(self, what: str, version: int, newest: int) -> None:
         super().__init__(
-            f"{what} is in format {version}, newer than the format {FORMAT} that this release "
+            f"{what} is in format {version}, newer than the format {newest} that this release "
             "reads; upgrade tenuto"
         )
 
@@ -61,6 +60,9 @@ class SavepointRecord(NamedTuple):
         for record in self.objects.values():
             yield from record.chunks
 
+    def chunks_of(self, name: str) -> tuple[ChunkRef, ...]:
+        return self.objects[name].chunks if name in self.objects else ()
+
     def with_refs(self, replace: Callable[[ChunkRef], ChunkRef]) -> "SavepointRecord":
         """The same state, with its chunks in other places."""
         objects = {
@@ -68,6 +70,21 @@ class SavepointRecord(NamedTuple):
             for name, record in self.objects.items()
         }
         return self._replace(objects=objects)
+
+
+NO_SAVEPOINT = SavepointRecord(0, {})
+
+
+def new_refs(
+    savepoints: Iterable[SavepointRecord], previous: SavepointRecord = NO_SAVEPOINT
+) -> list[ChunkRef]:
+    """What each savepoint adds to the one before it, at a cost that follows the changes."""
+    refs = []
+    for savepoint in savepoints:
+        for name, record in savepoint.objects.items():
+            refs += added(previous.chunks_of(name), record.chunks)
+        previous = savepoint
+    return refs
 
 
 class Manifest(NamedTuple):
@@ -79,7 +96,7 @@ class Manifest(NamedTuple):
 
     def refs(self) -> dict[bytes, ChunkRef]:
         """Every chunk once, by digest."""
-        return {ref.digest: ref for checkpoint in self.checkpoints for ref in checkpoint.refs()}
+        return {ref.digest: ref for ref in new_refs(self.checkpoints)}
 
 
 class Writer(Protocol):

@@ -12,8 +12,9 @@ from tenuto.errors import CorruptSnapshot, InvalidInput, NotFound
 from tenuto.store import deltas
 from tenuto.store.deltas import count, parsing
 from tenuto.store.disk import disk_errors, sync_folder
-from tenuto.store.records import FORMAT, ChunkRef, Encode, Manifest, NewerFormat, verified
+from tenuto.store.records import ChunkRef, Encode, Manifest, NewerFormat, new_refs, verified
 
+SNAPSHOT_FORMAT = 1
 # Of fixed size, so that chunks can be streamed out before it is known.
 HEADER_BYTES = 512
 MAX_MANIFEST_BYTES = 64 * 2**20
@@ -24,7 +25,7 @@ def _header(chunk_bytes: int, manifest: ChunkRef) -> bytes:
         return {"dtype": "U8", "shape": [size], "data_offsets": [start, start + size]}
 
     fields = {
-        "__metadata__": {"tenuto": str(FORMAT), "manifest": manifest.digest.hex()},
+        "__metadata__": {"tenuto": str(SNAPSHOT_FORMAT), "manifest": manifest.digest.hex()},
         "chunks": tensor(0, chunk_bytes),
         "manifest": tensor(chunk_bytes, manifest.size),
     }
@@ -114,7 +115,7 @@ class Snapshot:
             if offset != chunk_bytes:
                 raise ValueError(f"it claims {offset} bytes of chunks and holds {chunk_bytes}")
             self.manifest = deltas.rebuild([fields["manifest"]])
-            for ref in {ref for point in self.manifest.checkpoints for ref in point.refs()}:
+            for ref in new_refs(self.manifest.checkpoints):
                 # A ref that named a place could be taken for one of a store's own.
                 if ref != ChunkRef(ref.digest, self._places.get(ref.digest, (0, -1))[1]):
                     raise ValueError(f"it claims a chunk of {ref.size} bytes that it does not hold")
@@ -142,8 +143,8 @@ class Snapshot:
             if size < HEADER_BYTES or b'"tenuto"' not in header:
                 raise ValueError("it is truncated, or not a file that tenuto saved")
             fields = json.loads(header[8:])
-            if (version := int(fields["__metadata__"]["tenuto"])) > FORMAT:
-                raise NewerFormat(what, version)
+            if (version := int(fields["__metadata__"]["tenuto"])) > SNAPSHOT_FORMAT:
+                raise NewerFormat(what, version, SNAPSHOT_FORMAT)
             chunk_bytes = count(fields["chunks"]["shape"][0])
             manifest = ChunkRef(
                 bytes.fromhex(fields["__metadata__"]["manifest"]),

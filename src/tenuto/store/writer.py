@@ -2,23 +2,36 @@
 
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property, partial
+from operator import attrgetter
 
 from tenuto.errors import Conflict, CorruptSnapshot, StoreError
 from tenuto.store import deltas
 from tenuto.store.backend import CHUNKS, CLAIMS, Backend
 from tenuto.store.collector import WRITER_DIGITS, Claim, condemned, freed_bytes
 from tenuto.store.head import Head, HeadFile, Listing, head_key, read_chunk, rewrite, version_in
-from tenuto.store.records import Bytes, ChunkRef, Encode, Manifest, SavepointRecord
+from tenuto.store.records import (
+    NO_SAVEPOINT,
+    Bytes,
+    ChunkRef,
+    Encode,
+    Manifest,
+    SavepointRecord,
+    new_refs,
+)
 
 # A chunk this small rides in the manifest, which saves a file and its sync.
 INLINE_BYTES = 2048
-# A head carries this much of deltas before they are compacted into a chunk.
+# A head carries this much of deltas before they move to a chunk of its log.
 DELTA_BYTES = 32 * 1024
+# A log is compacted once it has grown by this share, which costs each write a constant.
+LOG_GROWTH = 0.25
 BUFFER_BYTES = 4 * 2**20
 VERSIONS_KEPT = 8
+
+Recover = Callable[[ChunkRef], Encode | None]
 
 
 class Unsettled(StoreError):
@@ -45,7 +58,8 @@ class SessionWriter:
         self._backend, self._tenant, self._id, self._owner = backend, tenant, id, owner
         self._key = head_key(tenant, id)
         self._replaces = replaces
-        self._old = replaces.manifest if replaces else deltas.EMPTY
+        self._basis = replaces
+        """The head that this write is a change of. None of its chunks can be collected."""
         # The tag is read before any claim is made, so fencing a claim always stops its swap.
         self._slot = backend.load(self._key)
         if version_in(self._key, self._slot) != (replaces and replaces.version):
@@ -57,8 +71,16 @@ class SessionWriter:
         self._buffer: dict[str, Bytes] = {}
         self._buffered = 0
         # By digest, the chunks that cannot be collected if the swap succeeds.
-        self._safe = {ref.digest: ref for last in self._old.checkpoints[-1:] for ref in last.refs()}
+        self._safe: dict[bytes, ChunkRef] = {}
         self._encoders: dict[bytes, Encode] = {}
+
+    def start_from(self, parent: Head) -> None:
+        """Borrow all of a parent's chunks at once, if it is as stored. Call it before `add`."""
+        refs = (*parent.file.log, *new_refs(parent.manifest.checkpoints))
+        names = list(filter(None, map(attrgetter("name"), refs)))
+        # A head that is still current vouches that every chunk which it names exists.
+        if len(self._spared(names)) == len(names) and parent.is_current(self._backend):
+            self._basis = parent
 
     def add(self, encode: Encode, known: ChunkRef | None = None) -> ChunkRef:
         if known is not None:
@@ -70,17 +92,24 @@ class SessionWriter:
                 return known
         data = encode()
         ref = ChunkRef.of(data)
+        if ref.size <= INLINE_BYTES:
+            return ref._replace(data=bytes(data))
         if ref.digest not in self._safe:
-            small = ref.size <= INLINE_BYTES
-            self._safe[ref.digest] = (
-                ref._replace(data=bytes(data)) if small else self._write(ref, data)
-            )
+            self._safe[ref.digest] = self._in_present.get(ref.digest) or self._write(ref, data)
         return self._safe[ref.digest]
 
-    def commit(self, manifest: Manifest) -> Head:
-        """Publish, or raise Conflict if the head is no longer the one being replaced."""
+    def placed(self, ref: ChunkRef) -> ChunkRef:
+        """Where the commit left a chunk that `add` took."""
+        return self._safe.get(ref.digest, ref)
+
+    def commit(self, manifest: Manifest, recover: Recover = lambda ref: None) -> Head:
+        """Publish, or raise Conflict if the head is no longer the one being replaced.
+
+        The manifest may name chunks without `add`. `recover` gives those that are gone.
+        """
         kept = len(deltas.kept_range(self._old, manifest))
-        added = self._secure(manifest.checkpoints[kept:])
+        previous = deltas.last(manifest.checkpoints[:kept] or self._old.checkpoints)
+        added = self._secure(manifest.checkpoints[kept:], previous, recover)
         manifest = manifest._replace(checkpoints=(*manifest.checkpoints[:kept], *added))
         file = self._head_file(manifest)
         self._flush()
@@ -94,50 +123,83 @@ class SessionWriter:
         for name in self._claims:
             self._backend.release(CLAIMS, name, remove=not self._may_land)
 
+    @property
+    def _old(self) -> Manifest:
+        return self._basis.manifest if self._basis else deltas.EMPTY
+
+    @cached_property
+    def _in_present(self) -> dict[bytes, ChunkRef]:
+        found: dict[bytes, ChunkRef] = {}
+        for _, _, refs in deltas.last(self._old.checkpoints).objects.values():
+            named = tuple(filter(attrgetter("name"), refs))
+            found.update(zip(map(attrgetter("digest"), named), named, strict=True))
+        return found
+
     @cached_property
     def _in_history(self) -> dict[bytes, ChunkRef]:
-        return self._old.refs()
+        *earlier, present = self._old.checkpoints or [NO_SAVEPOINT]
+        return {ref.digest: ref for ref in new_refs(reversed(earlier), present)} | self._in_present
 
     def _find(self, ref: ChunkRef) -> ChunkRef | None:
         if ref.data is not None:
             return ref
         return self._safe.get(ref.digest) or self._in_history.get(ref.digest)
 
-    def _secure(self, checkpoints: tuple[SavepointRecord, ...]) -> Iterable[SavepointRecord]:
+    def _secure(
+        self, checkpoints: tuple[SavepointRecord, ...], previous: SavepointRecord, recover: Recover
+    ) -> Iterable[SavepointRecord]:
         """The same checkpoints, naming only chunks that no collector can take."""
-        refs = {ref for checkpoint in checkpoints for ref in checkpoint.refs()}
+        refs = [ref for ref in new_refs(checkpoints, previous) if ref.data is None]
         if foreign := {ref.digest: ref for ref in refs if not self._find(ref)}:
-            self._borrow(list(foreign.values()))
+            self._borrow(list(foreign.values()), recover)
         moved = {ref: safe for ref in refs if (safe := self._find(ref)) and safe != ref}
         if not moved:
             return checkpoints
         return (each.with_refs(lambda ref: moved.get(ref, ref)) for each in checkpoints)
 
-    def _borrow(self, refs: list[ChunkRef]) -> None:
+    def _borrow(self, refs: list[ChunkRef], recover: Recover) -> None:
         """Share other sessions' chunks, and write again those that are gone or about to go."""
-        # In this order, either a collector sees the claim or we see its list or its work.
-        self._claim(self._new_nonce(), [ref.name for ref in refs])
-        spared = [ref for ref in refs if ref.name]
-        for doomed in condemned(self._backend).values():
-            spared = [] if doomed is None else [ref for ref in spared if ref.name not in doomed]
+        named = {ref.name: ref for ref in refs if ref.name}
+        spared = [named[name] for name in self._spared(list(named))]
         sizes = self._backend.map(lambda ref: self._backend.size(CHUNKS, ref.name), spared)
         self._safe |= {r.digest: r for r, size in zip(spared, sizes, strict=True) if size == r.size}
         for ref in refs:
             if ref.digest not in self._safe:
-                encode = self._encoders.get(ref.digest, partial(read_chunk, self._backend, ref))
-                self._safe[ref.digest] = self.add(encode)
+                encode = self._encoders.get(ref.digest) or recover(ref)
+                self._safe[ref.digest] = self.add(encode or partial(read_chunk, self._backend, ref))
+
+    def _spared(self, names: list[str]) -> list[str]:
+        """Claim chunks, and give those that no collector will take from now on."""
+        # In this order, either a collector sees the claim or we see its list or its work.
+        self._claim(self._new_nonce(), names)
+        for doomed in condemned(self._backend).values():
+            names = [] if doomed is None else [name for name in names if name not in doomed]
+        return names
+
+    def _log(self, manifest: Manifest) -> tuple[tuple[ChunkRef, ...], bytes]:
+        """The chunks and the lines whose deltas give the manifest."""
+        old = self._basis and self._basis.file
+        room = old.log[0].size * LOG_GROWTH if old and old.log else 0
+        # Starting afresh leaves nothing of the turns that a rewind or a reset undid. A fork
+        # does too, unless its parent's manifest is too large to write again.
+        continues = self._replaces is not None or room > DELTA_BYTES
+        if old and continues and manifest.checkpoints[-1].turn >= old.listing.turns:
+            lines = old.deltas + deltas.to_json(deltas.diff(self._old, manifest)) + b"\n"
+            if len(lines) <= DELTA_BYTES:
+                return old.log, lines
+            if sum(ref.size for ref in old.log[1:]) + len(lines) < room:
+                return (*old.log, self._write(ChunkRef.of(lines), lines)), b""
+        whole = deltas.to_json(deltas.diff(deltas.EMPTY, manifest)) + b"\n"
+        if len(whole) <= DELTA_BYTES // 2:
+            return (), whole
+        return (self._write(ChunkRef.of(whole), whole),), b""
 
     def _head_file(self, manifest: Manifest) -> HeadFile:
         old = self._replaces and self._replaces.file
-        base, lines = (old.base, old.deltas) if old else (None, b"")
-        lines += deltas.to_json(deltas.diff(self._old, manifest)) + b"\n"
-        if len(lines) > DELTA_BYTES:
-            whole = deltas.to_json(deltas.diff(deltas.EMPTY, manifest))
-            base, lines = self._write(ChunkRef.of(whole), whole), b""
         info = {name: value for name, value in manifest.info.items() if name != "settings"}
         listing = Listing(self._tenant, self._id, manifest.checkpoints[-1].turn, time.time(), info)
         versions = (self._nonce, *(old.versions if old else ()))[:VERSIONS_KEPT]
-        return HeadFile(listing, versions, self._owner, base, lines)
+        return HeadFile(listing, versions, self._owner, *self._log(manifest))
 
     def _swap(self, file: HeadFile) -> None:
         data = file.to_bytes()

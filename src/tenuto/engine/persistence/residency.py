@@ -62,11 +62,14 @@ class Residency:
     def is_durable(self, history: History) -> bool:
         return self._every_turn and not history.temporary
 
-    def replace(self, history: History, savepoints: Savepoints) -> None:
-        """Make these the session's savepoints. The caller holds its lock."""
+    def replace(self, history: History, savepoints: Savepoints, parent: Head | None = None) -> None:
+        """Make these the session's savepoints. The caller holds its lock.
+
+        For a fork, `parent` is the head of the session that it came from.
+        """
         unprotected = history.head is None and not all(each.resident for each in savepoints)
         if self.is_durable(history) or unprotected:
-            self._write(history, savepoints)
+            self._write(history, savepoints, parent)
         else:
             history.savepoints, history.dirty = savepoints, True
         history.updated = time.time()
@@ -258,27 +261,29 @@ class Residency:
             if head and head.version in history.unsettled:
                 history.head = head
 
-    def _write(self, history: History, savepoints: Savepoints) -> None:
-        # Records from a parent, or from before a write in doubt, may name chunks that are gone.
-        trusted = history.head is not None and not history.unsettled
+    def _write(self, history: History, savepoints: Savepoints, parent: Head | None = None) -> None:
         self._settle(history)
         with self.store.writing(*history.key, history.head, temporary=history.temporary) as writer:
-            recorder = Recorder(self.loader.objects, writer)
-            records = [
-                record
-                if record and (trusted or values is None)
-                else trimmed(recorder.record(turn, values or {}))
-                for turn, values, record in savepoints
-            ]
+            if parent:
+                writer.start_from(parent)
+            recorder, records = Recorder(self.loader.objects, writer), []
+            # With keep_turns=0, the savepoint that the turn began from is not among the new ones.
+            for _, values, record in history.savepoints[-1:]:
+                if values and record:
+                    recorder.follow(values, record)
+            for turn, values, record in savepoints:
+                if values and record:
+                    recorder.follow(values, record)
+                records.append(record or trimmed(recorder.record(turn, values or {})))
             try:
-                head = writer.commit(self.manifest(history.info, records))
+                # A record from a parent, or from before a write in doubt, may name lost chunks.
+                head = writer.commit(self.manifest(history.info, records), recorder.recover)
             except Unsettled as error:
                 history.unsettled.add(error.version)
                 raise
+        for chunk, (kind, ref) in recorder.added.items():
+            self.loader.register(kind, chunk, writer.placed(ref))
         # The head's records are the true ones: the writer may have moved a chunk.
-        pairs = list(zip(savepoints, head.manifest.checkpoints, strict=True))
-        for each, record in pairs:
-            if each.values and record is not each.record:
-                self.loader.register_chunks(each.values, record)
+        pairs = zip(savepoints, head.manifest.checkpoints, strict=True)
         history.head, history.dirty, history.unsettled = head, False, set()
         history.savepoints = tuple(each._replace(record=record) for each, record in pairs)

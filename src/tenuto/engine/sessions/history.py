@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tenuto.engine.scheduling.task import Task
 from tenuto.engine.stats import SessionInfo
 from tenuto.errors import Conflict, NotFound
-from tenuto.state.base import Values, count_bytes
+from tenuto.state.base import Values, total_bytes
 from tenuto.state.state import rewind_target
 from tenuto.store import Head, SavepointRecord
 
@@ -78,7 +78,7 @@ class History:
     @property
     def nbytes(self) -> int:
         """Memory that its savepoints hold, whether or not others share it."""
-        return _nbytes(self.savepoints)
+        return total_bytes(each.values for each in self.savepoints if each.values)
 
     @property
     def state_bytes(self) -> int:
@@ -86,7 +86,7 @@ class History:
         present = self.live[-1]
         if not present.resident and present.record:
             return sum(ref.size for each in present.record.objects.values() for ref in each.chunks)
-        return _nbytes((present,))
+        return total_bytes([present.values or {}])
 
     def require_live(self) -> Savepoints:
         if not (savepoints := self.savepoints):
@@ -123,8 +123,3 @@ def describe(
     id: str, turns: int, resident: bool, info: Mapping[str, Any], updated: float
 ) -> SessionInfo:
     return SessionInfo(id, turns, resident, info.get("parent"), info.get("forked_at"), updated)
-
-
-def _nbytes(savepoints: Savepoints) -> int:
-    values = [value for each in savepoints for value in (each.values or {}).values()]
-    return sum(count_bytes(values).values())

@@ -88,7 +88,7 @@ class Session:
             runtime.residency.reading(history),
             runtime.registry.creating(history.tenant, id, info) as twin,
         ):
-            runtime.residency.replace(twin, savepoints)
+            runtime.residency.replace(twin, savepoints, history.head)
             return Session(runtime, twin)
 
     def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
