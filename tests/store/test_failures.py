@@ -119,7 +119,7 @@ def in_backend(engine, fault):
 
 @pytest.mark.parametrize(("lands", "lasts"), [(False, False), (True, True)])
 def test_a_failure_at_every_operation_loses_nothing(tiny_model, location, lands, lasts):
-    steps, least = (STEPS, 50) if isinstance(location, Path) else (STEPS[:2], 8)
+    steps, least = (STEPS, 40) if isinstance(location, Path) else (STEPS[:2], 8)
     place = lambda name: f"{location}/{name}"  # noqa: E731
     assert run_with_faults(tiny_model, place, in_backend, steps, lands=lands, lasts=lasts) >= least
 

@@ -57,7 +57,7 @@ def test_a_turn_takes_no_more_work_or_bytes_in_a_long_session(folder, keep_turns
     written, costs = [], []
 
     def count(name, arguments, call):
-        if name in ("put", "swap"):
+        if name in ("put", "swap") and arguments[1]:
             written.extend(map(len, arguments[1].values() if name == "put" else [arguments[1]]))
         return call()
 

@@ -13,7 +13,6 @@ from tenuto.store.backend import CHUNKS, CLAIMS, Backend
 from tenuto.store.collector import WRITER_DIGITS, Claim, condemned, freed_bytes
 from tenuto.store.head import Head, HeadFile, Listing, head_key, read_chunk, rewrite, version_in
 from tenuto.store.records import (
-    NO_SAVEPOINT,
     Bytes,
     ChunkRef,
     Encode,
@@ -29,6 +28,7 @@ DELTA_BYTES = 32 * 1024
 # A log is compacted once it has grown by this share, which costs each write a constant.
 LOG_GROWTH = 0.25
 BUFFER_BYTES = 4 * 2**20
+RECENT_CHUNKS = 16
 VERSIONS_KEPT = 8
 
 Recover = Callable[[ChunkRef], Encode | None]
@@ -95,7 +95,7 @@ class SessionWriter:
         if ref.size <= INLINE_BYTES:
             return ref._replace(data=bytes(data))
         if ref.digest not in self._safe:
-            self._safe[ref.digest] = self._in_present.get(ref.digest) or self._write(ref, data)
+            self._safe[ref.digest] = self._recent.get(ref.digest) or self._write(ref, data)
         return self._safe[ref.digest]
 
     def placed(self, ref: ChunkRef) -> ChunkRef:
@@ -128,17 +128,14 @@ class SessionWriter:
         return self._basis.manifest if self._basis else deltas.EMPTY
 
     @cached_property
-    def _in_present(self) -> dict[bytes, ChunkRef]:
-        found: dict[bytes, ChunkRef] = {}
-        for _, _, refs in deltas.last(self._old.checkpoints).objects.values():
-            named = tuple(filter(attrgetter("name"), refs))
-            found.update(zip(map(attrgetter("digest"), named), named, strict=True))
-        return found
+    def _recent(self) -> dict[bytes, ChunkRef]:
+        """The chunks that a model may have made again, with the same bytes."""
+        objects = deltas.last(self._old.checkpoints).objects.values()
+        return {ref.digest: ref for each in objects for ref in each.chunks[-RECENT_CHUNKS:]}
 
     @cached_property
     def _in_history(self) -> dict[bytes, ChunkRef]:
-        *earlier, present = self._old.checkpoints or [NO_SAVEPOINT]
-        return {ref.digest: ref for ref in new_refs(reversed(earlier), present)} | self._in_present
+        return self._old.refs()
 
     def _find(self, ref: ChunkRef) -> ChunkRef | None:
         if ref.data is not None:
