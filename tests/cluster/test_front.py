@@ -19,7 +19,7 @@ from tenuto.serve import create_app, process
 from tenuto.serve.cluster.front import Front
 from tenuto.serve.cluster.listener import ReplicaListener
 from tenuto.serve.http.access import Access
-from tenuto.serve.http.wire import MAX_BODY_BYTES
+from tenuto.serve.http.json_body import MAX_BODY_BYTES
 from tenuto.serve.robot.codec import pack, unpack
 from tenuto.state import LatentBuffer, State
 from tests.cluster.support import Client, at_listener, eventually
@@ -30,7 +30,7 @@ ENDLESS = {"content": "Go on.", "stream": True, "max_tokens": 30_000, "ignore_eo
 
 
 @contextmanager
-def replicated(model, store, keys=None):
+def replicated(model, store, keys=None, **options):
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     engines = [tenuto.AsyncEngine(model, store=store, memory="256MiB") for _ in range(2)]
@@ -49,7 +49,8 @@ def replicated(model, store, keys=None):
 
     async def start():
         listeners.extend(
-            ReplicaListener(create_app(each, api_keys=keys), "127.0.0.1") for each in engines
+            ReplicaListener(create_app(each, api_keys=keys, **options), "127.0.0.1")
+            for each in engines
         )
         return asyncio.create_task(server.serve([listener]))
 
@@ -115,6 +116,16 @@ def test_a_chat_returns_to_its_prefix_and_chats_with_one_system_prompt_spread(pa
         second = client.chat.completions.create(model="m", messages=messages, max_tokens=2)
         assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
     assert all(now > then for now, then in zip(pair.turns(), before, strict=True))
+
+
+def test_the_limit_on_responses_counts_all_replicas(tiny_model, tmp_path):
+    with replicated(tiny_model, tmp_path, max_responses=3) as two:
+        ids = [
+            each.call("/v1/responses", input="Hi", max_output_tokens=1)["id"]
+            for each in two.listeners * 3
+        ]
+        kept = [two.http.get(f"/v1/responses/{id}").is_success for id in ids]
+    assert kept == [False] * 3 + [True] * 3
 
 
 def test_a_chain_of_responses_stays_on_one_replica(pair, client):

@@ -86,7 +86,7 @@ class Deployed:
 @pytest.fixture(scope="module")
 def cluster(s3_environment, long_folder, tmp_path_factory):  # noqa: F811
     folder = tmp_path_factory.mktemp("cluster")
-    (folder / "keys").write_text(f"{KEY}\nbob-key\n")
+    (folder / "keys").write_text(f"operator: {KEY}\nbob-key\n")
     with two_nodes(s3_environment, folder / "log") as ray:
         deployed = Deployed(ray, long_folder, folder / "keys")
         deployed.scale(2)

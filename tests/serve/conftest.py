@@ -33,7 +33,7 @@ def _open_server(tiny_folder, adapters):
 @pytest.fixture(scope="session")
 def _keyed_server(tiny_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keyed")
-    (folder / "keys").write_text("ada-key\nbob-key\n")
+    (folder / "keys").write_text("operator: ada-key\nbob-key\n")
     limits = ["--memory", "1MiB", "--max-queue", 4, "--max-responses", 10]
     arguments = ["--api-keys", folder / "keys", "--store", folder / "store", *limits]
     with PuppetServer(tiny_folder, *arguments, key="ada-key") as server:
@@ -49,7 +49,7 @@ def server(_open_server):
 
 @pytest.fixture
 def keyed(_keyed_server):
-    """Two tenants, a store and small limits. Its own clients are Ada's."""
+    """Two tenants, a store and small limits. Its own clients are Ada's, the operator."""
     yield _keyed_server
     _keyed_server.direct()
 

@@ -64,7 +64,9 @@ class PuppetServer(Server):
 
     def chat(self, messages, **options):
         messages = user(messages) if isinstance(messages, str) else messages
-        return self.client.chat.completions.create(model="m", messages=messages, **GREEDY | options)
+        return self.client.chat.completions.create(
+            model="tiny", messages=messages, **GREEDY | options
+        )
 
     def post(self, path, **body):
         return self.http.post(path, json=body).raise_for_status().json()

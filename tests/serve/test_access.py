@@ -4,7 +4,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from tenuto import InvalidInput
-from tenuto.serve.http.access import read_keys
+from tenuto.serve.http.tenants import read_keys
 from tests.serve.support import error_of, user
 
 BOB = {"Authorization": "Bearer bob-key"}
@@ -55,11 +55,27 @@ def test_a_tenant_sees_only_its_own_sessions_and_responses(keyed):
     assert keyed.get("/v1/sessions/diary")["messages"][0]["content"] == "Ada's"
 
 
+def test_a_tenant_among_others_is_told_only_its_own_totals(keyed):
+    def bobs():
+        return keyed.http.get("/v1/stats", headers=BOB).json()
+
+    before = bobs()
+    keyed.chat("Ada's")
+    assert bobs() == before
+    assert before.keys() == {"model", "chat", "generated_tokens", "prompt_tokens", "cached_tokens"}
+    bob = keyed.client_for("bob-key")
+    usage = bob.chat.completions.create(model="any", messages=user("hi"), max_tokens=2).usage
+    assert bobs()["prompt_tokens"] == before["prompt_tokens"] + usage.prompt_tokens
+    assert keyed.get("/v1/stats")["prompt_tokens"] > bobs()["prompt_tokens"]
+    assert error_of(keyed.http.get("/metrics", headers=BOB), 403)["code"] == "not_operator"
+    assert keyed.http.get("/metrics").is_success
+
+
 @pytest.mark.parametrize("spilled", [False, True])
 def test_prefixes_are_shared_only_within_a_tenant_and_a_salt(keyed, spilled):
     def cached(key, salt, text=f"{spilled}: a long shared prompt. " * 20):
         reply = keyed.client_for(key).chat.completions.create(
-            model="m", messages=user(text), max_tokens=1, extra_body={"cache_salt": salt}
+            model="tiny", messages=user(text), max_tokens=1, extra_body={"cache_salt": salt}
         )
         return reply.usage.prompt_tokens_details.cached_tokens
 
@@ -110,12 +126,14 @@ def test_pages_may_load_nothing_from_elsewhere(server):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_keys_file_is_read_as_people_save_it(tmp_path, encoding):
-    text = "# The team\r\n\r\n  sk-one \t# Zoë\r\ndHdv+/==\rthree"
+    text = "# The team\r\n\r\n  zoë: sk-one \t# Zoë\r\ndHdv+/==\rthree"
     (tmp_path / "keys").write_bytes(text.encode(encoding))
-    assert read_keys(tmp_path / "keys") == ["sk-one", "dHdv+/==", "three"]
+    assert read_keys(tmp_path / "keys") == ["zoë: sk-one", "dHdv+/==", "three"]
 
 
-@pytest.mark.parametrize("text", ["", "# none\n", "ok\nada secret", "a,secret", '"secret"'])
+@pytest.mark.parametrize(
+    "text", ["", "# none\n", "ok\nada secret", "a,secret", "a:secret", '"secret"']
+)
 def test_a_doubtful_keys_file_is_refused_without_repeating_it(tmp_path, text):
     (tmp_path / "keys").write_text(text)
     with pytest.raises(InvalidInput, match="one key a line") as refused:

@@ -203,7 +203,7 @@ def test_the_clients_stream_helper_assembles_text_and_parallel_calls(server):
     server.direct(say=f"Looking.{CALL}\n{CALL}")
     strict = WEATHER | {"function": WEATHER["function"] | {"strict": True}}
     stream = server.client.chat.completions.stream
-    with stream(model="m", messages=user("Weather?"), tools=[strict]) as events:
+    with stream(model="tiny", messages=user("Weather?"), tools=[strict]) as events:
         message = events.get_final_completion().choices[0].message
     assert message.content == "Looking."
     assert [json.loads(c.function.arguments) for c in message.tool_calls] == [{"city": "Oslo"}] * 2

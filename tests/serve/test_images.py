@@ -241,9 +241,7 @@ def test_fetching_has_limits(site, monkeypatch, hosts, limits, paths, cause, fet
     for name, value in limits.items():
         monkeypatch.setattr(remote_images, name, value)
     with pytest.raises(tenuto.InvalidInput, match=cause):
-        asyncio.run(
-            RemoteImages(hosts).inline([[image_part(f"{site.url}/{path}") for path in paths]])
-        )
+        asyncio.run(RemoteImages(hosts).inline([{"url": f"{site.url}/{path}"} for path in paths]))
     assert fetched in (None, len(site.asked))
 
 

@@ -72,7 +72,7 @@ def test_a_full_queue_answers_429_until_it_has_room(keyed):
             keyed.chat("hi", stream=True)
         assert refused.value.response.headers["Retry-After"] == "1"
     keyed.direct()
-    assert keyed.client.with_options(max_retries=5).responses.create(model="m", input="hi").id
+    assert keyed.client.with_options(max_retries=5).responses.create(model="tiny", input="hi").id
     with pytest.raises(openai.BadRequestError, match="queue of 4"):
         keyed.chat("hi", n=5)
 
@@ -95,6 +95,9 @@ def test_a_prompt_larger_than_the_budget_is_refused_and_the_next_is_served(keyed
         (b'{"temperature": NaN}', 400, "not a JSON number"),
         (b"[" * 66 + b"]" * 66, 400, "64 levels"),
         (b"[" * 100_000, 400, "64 levels"),
+        (b'{"messages": [' + b"0," * 2_000_000 + b"0]}", 413, "1,000,000 values"),
+        (b'{"messages": [' + b"0," * 900_000 + b"0]}", 400, "messages.0"),
+        (b'{"user": "' + b"," * 2_000_000 + b'"}', 400, "messages"),
         (b" " * (8 * 2**20 + 1), 413, "8"),
         ([b" " * 2**20] * 9, 413, "8"),
     ],

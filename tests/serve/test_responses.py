@@ -18,7 +18,7 @@ LOGPROBS = ["message.output_text.logprobs"]
 
 def respond(server, input, **options):
     options = {"temperature": 0, "max_output_tokens": 200} | options
-    return server.client.responses.create(model="m", input=input, **options)
+    return server.client.responses.create(model="tiny", input=input, **options)
 
 
 def assert_continues_as(server, messages, input, tools=(), **options):
@@ -87,7 +87,7 @@ def test_function_calls_and_outputs_survive_chaining_and_replay(server):
 )
 def test_a_streamed_response_adds_up_to_the_stored_one(server, said, text, kinds):
     server.direct(say=said)
-    with server.client.responses.stream(model="m", input="hi", tools=[TOOL]) as stream:
+    with server.client.responses.stream(model="tiny", input="hi", tools=[TOOL]) as stream:
         events = list(stream)
         final = stream.get_final_response()
     assert [event.sequence_number for event in events] == list(range(len(events)))

@@ -52,9 +52,9 @@ def test_every_way_to_choose_an_adapter_gives_the_librarys_reply(server, library
         expected("team/judge"),
     )
     assert len({each[0] for each in (plain, poet, half, judge)}) == 4
-    assert completed("gpt-4") == ("tiny", plain)
+    assert completed("tiny") == ("tiny", plain)
     assert completed("team/judge") == ("team/judge", judge)
-    assert completed("m", adapter="poet") == ("poet", poet)
+    assert completed("tiny", adapter="poet") == ("poet", poet)
     assert completed("poet", adapter_scale=0.5) == ("poet", half)
     assert turn({"adapter": "poet", "adapter_scale": 0.5}) == half
     assert turn({"adapter": "poet"}, adapter="team/judge") == judge
@@ -63,6 +63,10 @@ def test_every_way_to_choose_an_adapter_gives_the_librarys_reply(server, library
     )
     assert response.model == "poet"
     assert [each.logprob for each in response.output[0].content[0].logprobs] == poet
+    with pytest.raises(
+        openai.NotFoundError, match="no model 'poet-v2'; give one of 'tiny', 'poet'"
+    ):
+        completed("poet-v2")
     with pytest.raises(openai.BadRequestError, match="two adapters"):
         completed("poet", adapter="team/judge")
 

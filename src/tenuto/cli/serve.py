@@ -18,7 +18,7 @@ def serve(
     memory: Memory = None,
     revision: Revision = None,
     api_keys: Annotated[
-        Path | None, Option(metavar="FILE", help="One key a line; each is a tenant.")
+        Path | None, Option(metavar="FILE", help="One `TENANT: KEY` a line.")
     ] = None,
     allow_origin: Annotated[
         list[str] | None, Option(help="A site whose pages may call this server. Repeatable.")
@@ -75,7 +75,10 @@ def serve(
     ] = None,
     prefix_cache: Annotated[bool, Option(help="Share prefixes between requests.")] = True,
     max_queue: Annotated[int, Option(min=1, help="Turns running or waiting, before 429.")] = 256,
-    max_responses: Annotated[int, Option(min=1, help="Responses kept for each tenant.")] = 1000,
+    max_responses: Annotated[
+        int | None,
+        Option(min=1, help="Responses kept for each tenant: all with --store, or 1,000."),
+    ] = None,
     stall_after: Annotated[
         float, Option(min=0.001, metavar="SECONDS", help="A stall this long fails /healthz.")
     ] = 300,
@@ -98,6 +101,7 @@ def serve(
     process = import_extra("tenuto.serve.process", "serve")
     access = import_extra("tenuto.serve.http.access", "serve")
     from tenuto.serve.http.remote_images import RemoteImages
+    from tenuto.serve.http.tenants import read_keys
     from tenuto.serve.recipe import Recipe
     from tenuto.serve.robot.episodes import default_path
 
@@ -125,7 +129,7 @@ def serve(
     }
     app_options = {
         "name": name,
-        "api_keys": None if api_keys is None else access.read_keys(api_keys),
+        "api_keys": None if api_keys is None else read_keys(api_keys),
         "allow_origins": allow_origin,
         "image_hosts": image_host,
         "max_queue": max_queue,

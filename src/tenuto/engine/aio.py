@@ -13,6 +13,7 @@ from tenuto.engine.engine import BaseEngine, raise_first, unpack_turns
 from tenuto.engine.sessions.async_stream import AsyncStream, run_turn
 from tenuto.engine.sessions.session import Session
 from tenuto.engine.stats import SessionInfo, Stats
+from tenuto.store import Store
 
 CHORE_THREADS = 4
 
@@ -66,6 +67,10 @@ class BaseAsyncEngine:
     def holds(self, tenant: str, session: SessionInfo) -> bool:
         """Whether a session that another engine listed is in this one's memory."""
         return self._engine._runtime.registry.holds(tenant, session.id, session.updated)
+
+    def opened_store(self) -> Store | None:
+        """The user's store, for a server's own notes."""
+        return None if self.store is None else self._engine._runtime.storage.open()
 
     async def find_stored_prefixes(self) -> None:
         """Learn of the cached prefixes that other engines have moved to the store."""

@@ -14,10 +14,10 @@ from starlette.responses import Response
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
 from tenuto.errors import InvalidInput, TenutoError
-from tenuto.serve.http import wire
 from tenuto.serve.http.access import Access
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import as_refusal
+from tenuto.serve.http.json_body import MAX_BODY_BYTES, MEDIA_BODY_BYTES
 from tenuto.serve.http.middleware import AccessMiddleware
 from tenuto.serve.http.remote_images import RemoteImages
 from tenuto.serve.monitoring import pages, status
@@ -36,29 +36,31 @@ def create_app(
     allow_origins: Iterable[str] = (),
     image_hosts: Iterable[str] = (),
     max_queue: int = 256,
-    max_responses: int = 1000,
+    max_responses: int | None = None,
     stall_after: float = 300.0,
     episodes: str | os.PathLike[str] | None = None,
     actions_map: bool = False,
 ) -> FastAPI:
     """An ASGI app to run or to mount. Closing the engine afterwards is left to the caller."""
     access, images = Access(api_keys, allow_origins), RemoteImages(image_hosts)
-    if min(max_queue, max_responses, stall_after) <= 0:
+    if min(max_queue, stall_after) <= 0 or (max_responses is not None and max_responses <= 0):
         raise InvalidInput("max_queue, max_responses and stall_after must be above 0")
     if isinstance(engine, BaseEngine):
         engine = BaseAsyncEngine(engine)
+    if access.tenants and (store := engine.opened_store()):
+        access.tenants.refuse_to_strand(store)
     service, health = Service(engine, name, max_queue, images), Health(engine, stall_after)
 
     app = FastAPI(title="tenuto", version="1", docs_url=None, redoc_url=None)
     app.openapi = partial(pages.describe_api, app.openapi, needs_key=api_keys is not None)  # type: ignore[method-assign]
-    app.state.max_body_bytes = wire.MEDIA_BODY_BYTES if service.takes_media else wire.MAX_BODY_BYTES
+    app.state.max_body_bytes = MEDIA_BODY_BYTES if service.takes_media else MAX_BODY_BYTES
     app.state.status = status.Status(service, health)
     app.include_router(completions.routes(service))
     app.include_router(responses.routes(service, max_responses))
     app.include_router(lifecycle.routes(service, app.state.status))
     app.include_router(turns.routes(service))
     app.include_router(models.routes(service))
-    app.include_router(status.routes(service, app.state.status))
+    app.include_router(status.routes(service, app.state.status, access))
     pages.add_to(app)
     robots = OpenPIEndpoint(engine, episodes, actions_map)
 

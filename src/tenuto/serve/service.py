@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,11 +15,12 @@ from tenuto.errors import InvalidInput
 from tenuto.models.chat.conversation import Conversation
 from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.reply import Reply
-from tenuto.serve.http.bodies import OpenAIBody
+from tenuto.serve.http.bodies import Message, OpenAIBody
 from tenuto.serve.http.context import RequestContext, context_of
 from tenuto.serve.http.errors import Refusal, invalid
-from tenuto.serve.http.remote_images import RemoteImages
+from tenuto.serve.http.remote_images import RemoteImages, remote_images_in
 from tenuto.serve.monitoring.metrics import Metrics
+from tenuto.serve.openai.audio_ids import AudioIds
 from tenuto.serve.openai.logprobs import LogprobWriter
 
 OnOutput = Callable[[Any], Awaitable[None]]
@@ -42,6 +44,8 @@ class Service:
             self.adapters = chat.adapters.names
         if name in self.adapters:
             raise InvalidInput(f"{name!r} names both the model and an adapter; rename one")
+        self._speaks = bool(self._speech and self._speech.speaks)
+        self.audio_ids = AudioIds(engine.opened_store(), issues=self._speaks)
         self.metrics = Metrics()
         self._max_queue = max_queue
         self._slots_taken = 0
@@ -56,19 +60,34 @@ class Service:
             if body.adapter not in (None, body.model):
                 raise invalid("model and adapter name two adapters; give only one", "adapter")
             body.adapter = body.model
+        elif self.adapters and body.model not in (None, self.name):
+            # With no adapters there is nothing else that a name could mean.
+            names = ", ".join(map(repr, [self.name, *self.adapters]))
+            message = f"there is no model {body.model!r:.100}; give one of {names}"
+            raise Refusal(404, "model_not_found", message, param="model")
         return body.adapter or self.name
 
-    async def fetch_images(self, contents: Iterable[object]) -> None:
+    async def fetch_images(self, context: RequestContext, contents: Iterable[object]) -> None:
         if self._images:
-            await self._images.inline(contents)
+            await self._images.inline(await context.off_loop(remote_images_in, contents))
 
-    async def prepare(self, arguments: dict[str, Any], *, speak: bool = False) -> dict[str, Any]:
-        """A request's arguments as the model takes them."""
-        if speak and not (self._speech and self._speech.speaks):
+    async def prepare(
+        self, context: RequestContext, arguments: dict[str, Any], *, speak: bool = False
+    ) -> dict[str, Any]:
+        """A request's arguments as the model takes them. Its messages are changed in place."""
+        if speak and not self._speaks:
             raise invalid("this server has no voice; ask for text, or start it with --voice")
-        contents = (message.get("content") for message in arguments.get("messages") or ())
-        await self.fetch_images([arguments.get("content"), *contents])
+        messages = arguments.get("messages") or ()
+        if spoken := await context.off_loop(_spoken_answers, messages):
+            await asyncio.to_thread(self._put_into_words, spoken, context.tenant)
+        contents = (message.get("content") for message in messages)
+        await self.fetch_images(context, chain([arguments.get("content")], contents))
         return arguments | {"speak": speak} if self._speech else arguments
+
+    def _put_into_words(self, answers: list[Message], tenant: str) -> None:
+        for each in answers:
+            audio, each["audio"] = each["audio"], None
+            each["content"] = each.get("content") or self.audio_ids.transcript(audio, tenant)
 
     @contextmanager
     def queue_slots(self, turns: int = 1) -> Iterator[None]:
@@ -94,7 +113,7 @@ class Service:
         on_output: OnOutput,
     ) -> Reply:
         """Streams whether or not the client does, so that the metrics are the same either way."""
-        metrics, first_text_at, counted = self.metrics, None, 0
+        tokens, first_text_at, counted = self.metrics.tokens[context.tenant], None, 0
         async with session.stream(**arguments) as stream:
             turns = session.turns
             async for output in stream.events() if self._speech else stream:
@@ -103,20 +122,20 @@ class Service:
                 elif isinstance(output, str):
                     # Each later piece is one token or more; the end of the turn makes up the rest.
                     counted += 1
-                    metrics.generated_tokens += 1
+                    tokens.generated_tokens += 1
                 await on_output(output)
         reply: Reply = stream.reply
         if session.turns == turns:  # Its idempotency key found the reply, and nothing ran.
             return reply
         usage = reply.usage
-        metrics.generated_tokens += usage.completion_tokens - counted
-        metrics.prompt_tokens += usage.prompt_tokens
-        metrics.cached_tokens += usage.cached_tokens
+        tokens.generated_tokens += usage.completion_tokens - counted
+        tokens.prompt_tokens += usage.prompt_tokens
+        tokens.cached_tokens += usage.cached_tokens
         if first_text_at is None:
             self._note_first_text(context)
         elif counted:
             seconds = time.perf_counter() - first_text_at
-            metrics.token_rate.observe((usage.completion_tokens - 1) / seconds)
+            self.metrics.token_rate.observe((usage.completion_tokens - 1) / seconds)
         context.notes |= vars(usage)
         return reply
 
@@ -130,3 +149,7 @@ class Service:
         self.metrics.first_token.observe(now - context.began)
         context.notes.setdefault("first_token", f"{(now - context.began) * 1000:.0f}ms")
         return now
+
+
+def _spoken_answers(messages: Iterable[Message]) -> list[Message]:
+    return [each for each in messages if each.get("role") == "assistant" and each.get("audio")]

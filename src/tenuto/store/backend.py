@@ -14,6 +14,7 @@ OWNERS = "owners"
 CONDEMNED = "condemned"
 PREFIXES = "prefixes"
 TALLIES = "tallies"
+SERVER = "server"
 
 # The least that an object takes on a disk.
 BLOCK_BYTES = 4096
@@ -31,6 +32,7 @@ NAMES = {
     CONDEMNED: NONCE,
     PREFIXES: PREFIX_NAME,
     TALLIES: TALLY_NAME,
+    SERVER: re.compile(r"(key|secret)-[0-9a-f]{32}"),
 }
 
 # Where a collection deletes what no session needs.

@@ -18,6 +18,7 @@ from tenuto.store.backend import (
     HEADS,
     NAMES,
     NONCE,
+    SERVER,
     Entry,
     R,
     Slot,
@@ -49,7 +50,8 @@ class Folder:
         with disk_errors(self.root):
             if not create and not self._areas[HEADS].is_dir():
                 raise NotFound(f"there is no store at {self.root}; give the folder that holds one")
-            missing = [path for path in self._areas.values() if not path.is_dir()]
+            needed = [path for area, path in self._areas.items() if create or area != SERVER]
+            missing = [path for path in needed if not path.is_dir()]
             if self._areas[HEADS] in missing:
                 used = [area for area in (*COLLECTED, STAGING) if any(self._areas[area].glob("*"))]
                 if not self._areas[HEADS].is_dir():  # Or another process has just made the store.

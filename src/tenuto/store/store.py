@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tenuto.errors import InvalidInput, StoreError, import_extra
-from tenuto.store.backend import HEADS, OWNERS, TALLIES, Backend
+from tenuto.store.backend import HEADS, OWNERS, SERVER, TALLIES, Backend
 from tenuto.store.collector import CLAIM_SECONDS, Collected, Collector, freed_bytes
 from tenuto.store.directory import Directory
 from tenuto.store.folder import Folder
@@ -130,6 +130,14 @@ class Store:
                     break
         with self._lock:
             self._garbage += freed_bytes(head, None) if head else SESSION_BYTES
+
+    def note(self, name: str, data: bytes) -> None:
+        """Keep something for the servers that use this store. Of two writers, either may win."""
+        try:
+            self.backend.put(SERVER, {name: data}, durable=True)
+        except StoreError:
+            if self.backend.size(SERVER, name) != len(data):
+                raise
 
     def sessions(self, tenant: str | None = None) -> list[Listing]:
         """The sessions that can be read, by tenant and id."""

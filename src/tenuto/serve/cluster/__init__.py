@@ -19,7 +19,7 @@ def app(args: dict[str, Any]) -> Any:
     """
     deployments = import_extra("tenuto.serve.cluster.deployments", "cluster")
     from tenuto.serve.cluster.safety import require_safe
-    from tenuto.serve.http.access import read_keys
+    from tenuto.serve.http.tenants import read_keys
     from tenuto.serve.recipe import Recipe
 
     options = dict(args)

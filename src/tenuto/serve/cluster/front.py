@@ -18,10 +18,11 @@ from yarl import URL
 
 from tenuto.serve.cluster import affinity, robots
 from tenuto.serve.cluster.listener import HEADER, Address
-from tenuto.serve.http import wire
 from tenuto.serve.http.access import Access
 from tenuto.serve.http.context import CONTEXT_KEY, RequestContext
 from tenuto.serve.http.errors import Refusal, shutting_down
+from tenuto.serve.http.events import event
+from tenuto.serve.http.json_body import MEDIA_BODY_BYTES
 from tenuto.serve.http.middleware import arrived_at, until_client_leaves
 from tenuto.serve.process import MAX_WEBSOCKET_MESSAGE
 
@@ -130,7 +131,7 @@ class _Body:
         """All of it, or nothing if it is longer than any replica takes."""
         async for chunk in self._rest:
             self._read += chunk
-            if len(self._read) > wire.MEDIA_BODY_BYTES:
+            if len(self._read) > MEDIA_BODY_BYTES:
                 return b""
         return bytes(self._read)
 
@@ -156,7 +157,7 @@ async def _pass_back(answer: aiohttp.ClientResponse, send: Send) -> None:
     except aiohttp.ClientError as error:
         if answer.content_type != "text/event-stream":
             raise _lost() from error
-        last = wire.event(_lost().body).encode()
+        last = event(_lost().body).encode()
     await send({"type": "http.response.body", "body": last})
 
 

@@ -1,8 +1,14 @@
 """What the bodies of all routes share. Ranges are checked by the model, for every caller."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic_core import PydanticCustomError
+
+Item = TypeVar("Item")
+# Or pydantic would describe each of a million bad items, and hold up every stream meanwhile.
+ListOf = Annotated[list[Item], Field(fail_fast=True)]
+DictOf = Annotated[dict[str, Item], Field(fail_fast=True)]
 
 
 def _object(*required: str, **properties: Any) -> dict[str, Any]:
@@ -55,9 +61,15 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            return {name: value for name, value in given.items() if value is not None}
-        return given
+        if not isinstance(given, dict):
+            return given
+        kept = {}
+        for name, value in given.items():
+            if value is not None:
+                if name not in cls.model_fields:  # Pydantic would list every one.
+                    raise PydanticCustomError("unknown_field", "{name}", {"name": name[:80]})
+                kept[name] = value
+        return kept
 
     def given(self, fields: type["Body"] | None = None) -> dict[str, Any]:
         """What the client sent, or the part of it that `fields` declares."""
@@ -77,12 +89,12 @@ class Sampling(Adapted):
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | ListOf[str] | None = None
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: DictOf[float] | None = None
     cache_salt: str | None = None
 
 
@@ -94,16 +106,16 @@ class StreamOptions(Body):
 class OpenAIBody(Sampling):
     """What both of OpenAI's routes take. The labels ask nothing of the reply."""
 
-    model: str | None = Field(None, description="An adapter; any other name is the model itself")
+    model: str | None = Field(None, description="One of those in /v1/models")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    tools: list[dict[str, Any]] | None = None
+    tools: ListOf[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     top_logprobs: int | None = None
     service_tier: Literal["auto", "default"] = "auto"
     prompt_cache_retention: Literal["in_memory"] = "in_memory"
-    metadata: dict[str, str] | None = Field(None, description="A label")
+    metadata: DictOf[str] | None = Field(None, description="A label")
     user: str | None = Field(None, description="A label")
     safety_identifier: str | None = Field(None, description="A label")
     prompt_cache_key: str | None = Field(None, description="A label: every prefix is cached")

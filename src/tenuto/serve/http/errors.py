@@ -32,7 +32,7 @@ class Json(Response):
         return to_json(content).encode()
 
 
-to_json = json.JSONEncoder(separators=(",", ":")).encode
+to_json = json.JSONEncoder(separators=(",", ":"), default=vars).encode
 
 
 class Refusal(HTTPException):
@@ -87,8 +87,9 @@ def as_refusal(error: Exception) -> Refusal:
 def _describe(error: RequestValidationError) -> Refusal:
     first = error.errors()[0]
     path = [str(part)[:80] for part in first["loc"][1:]]
+    if first["type"] == "unknown_field":
+        path.append(first["msg"])
+        return invalid(f"{'.'.join(path)} is not supported; leave it out", path[0])
     if not path:
         return invalid("the body must be a JSON object")
-    if first["type"] == "extra_forbidden":
-        return invalid(f"{'.'.join(path)} is not supported; leave it out", path[0])
     return invalid(f"{'.'.join(path)}: {first['msg']}", path[0])

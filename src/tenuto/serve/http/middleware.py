@@ -74,7 +74,7 @@ class AccessMiddleware:
         route = getattr(scope["route"], "path", "other")
         status = context.status or CLIENT_LEFT
         self._metrics.requests.labels(route, status).inc()
-        notes = {"tenant": context.tenant[:12]} | context.notes if context.tenant else context.notes
+        notes = {"tenant": context.tenant} | context.notes if context.tenant else context.notes
         # Probes and the dashboard ask every second or so, which would drown the rest.
         is_poll = status == 200 and route in ("/healthz", "/metrics", "/v1/stats", "/v1/sessions")
         _log.log(

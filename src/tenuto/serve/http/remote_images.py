@@ -41,9 +41,8 @@ class RemoteImages:
             import_extra("httpx", "serve")
             self._tls = ssl.create_default_context()
 
-    async def inline(self, contents: Iterable[object]) -> None:
-        """Turn the http and https URLs in these messages' contents into data URLs, in place."""
-        images = [image for content in contents for image in _remote_images(content)]
+    async def inline(self, images: list[dict[str, Any]]) -> None:
+        """Turn what `remote_images_in` found into data URLs, in place."""
         urls = dict.fromkeys(image["url"] for image in images)
         if not urls:
             return
@@ -136,6 +135,11 @@ async def _read(answer: "httpx.Response", room: int) -> bytes | str:
         if len(data) > room:
             raise _Refused(f"a request's images may take {format_size(MAX_BYTES)} in all")
     return bytes(data)
+
+
+def remote_images_in(contents: Iterable[object]) -> list[dict[str, Any]]:
+    """The images in these messages' contents that have http or https URLs."""
+    return [image for content in contents for image in _remote_images(content)]
 
 
 def _remote_images(content: object) -> Iterator[dict[str, Any]]:

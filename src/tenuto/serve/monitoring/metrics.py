@@ -1,6 +1,8 @@
 """Prometheus metrics. Each app has its own registry, so several can share a process."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -17,6 +19,15 @@ _TOTALS = {
     "spills": "Sessions moved out of memory",
     "wakes": "Sessions loaded back",
 }
+
+
+@dataclass
+class Tokens:
+    """Plain integers, since one of them grows with every token."""
+
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
 
 class Metrics:
@@ -37,8 +48,11 @@ class Metrics:
             buckets=_RATES,
             registry=registry,
         )
-        # Plain integers, since one of them grows with every token.
-        self.generated_tokens = self.prompt_tokens = self.cached_tokens = 0
+        self.tokens: defaultdict[str, Tokens] = defaultdict(Tokens)
+        """By tenant."""
+
+    def all_tokens(self) -> Tokens:
+        return Tokens(*map(sum, zip(*map(astuple, self.tokens.values()), strict=True)))
 
     def read(self, stats: Stats) -> list[Metric]:
         return [*self._registry.collect(), *self._read(stats)]
@@ -46,10 +60,11 @@ class Metrics:
     def _read(self, stats: Stats) -> Iterator[Metric]:
         for name, meaning in _TOTALS.items():
             yield CounterMetricFamily(f"tenuto_{name}", meaning, getattr(stats, name))
+        tokens = self.all_tokens()
         for name, meaning, total in (
-            ("generated_tokens", "Tokens generated", self.generated_tokens),
-            ("prompt_tokens", "Prompt tokens of finished turns", self.prompt_tokens),
-            ("prefix_hit_tokens", "Prompt tokens that were not computed", self.cached_tokens),
+            ("generated_tokens", "Tokens generated", tokens.generated_tokens),
+            ("prompt_tokens", "Prompt tokens of finished turns", tokens.prompt_tokens),
+            ("prefix_hit_tokens", "Prompt tokens that were not computed", tokens.cached_tokens),
         ):
             yield CounterMetricFamily(f"tenuto_{name}", meaning, total)
         for name, meaning, value in (

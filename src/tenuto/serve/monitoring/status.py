@@ -2,16 +2,19 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client.core import Metric
 from starlette.responses import Response
 
 from tenuto.engine.stats import SessionInfo
+from tenuto.serve.http.access import Access
+from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Json, Refusal
+from tenuto.serve.http.tenants import OPERATOR
 from tenuto.serve.monitoring.health import Health
 from tenuto.serve.monitoring.metrics import by_replica, render
 from tenuto.serve.service import Service
@@ -25,16 +28,18 @@ class Status:
         self._service, self.health = service, health
         self.ask_replicas: AskReplicas | None = None
 
-    async def totals(self) -> dict[str, int]:
+    async def totals(self, tenant: str | None = None) -> dict[str, int]:
+        """The whole server's, or one tenant's tokens."""
         if self.ask_replicas is None:
-            return await self.own_totals()
-        answers = _require_some(await self.ask_replicas("own_totals"))
+            return await self.own_totals(tenant)
+        answers = _require_some(await self.ask_replicas("own_totals", tenant))
         totals = Counter(replicas=len(answers))
         for own in answers.values():
             totals.update(own)
-        # Every replica counts the one store's.
-        shared = max(own["stored_prefix_bytes"] for own in answers.values())
-        return {**totals, "stored_prefix_bytes": shared}
+        if tenant is None:  # Every replica counts the one store's.
+            sizes = (own["stored_prefix_bytes"] for own in answers.values())
+            totals["stored_prefix_bytes"] = max(sizes)
+        return dict(totals)
 
     async def metrics(self) -> list[Metric]:
         if self.ask_replicas is None:
@@ -49,13 +54,11 @@ class Status:
         resident = {id for _, ids in answers for id in ids}
         return [replace(each, resident=each.resident or each.id in resident) for each in page]
 
-    async def own_totals(self) -> dict[str, int]:
+    async def own_totals(self, tenant: str | None) -> dict[str, int]:
         metrics = self._service.metrics
-        return vars(await self._service.engine.stats()) | {
-            "generated_tokens": metrics.generated_tokens,
-            "prompt_tokens": metrics.prompt_tokens,
-            "cached_tokens": metrics.cached_tokens,
-        }
+        if tenant is not None:
+            return asdict(metrics.tokens[tenant])
+        return vars(await self._service.engine.stats()) | asdict(metrics.all_tokens())
 
     async def own_metrics(self) -> list[Metric]:
         return self._service.metrics.read(await self._service.engine.stats())
@@ -71,7 +74,7 @@ def _require_some(answers: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(answers)
 
 
-def routes(service: Service, status: Status) -> APIRouter:
+def routes(service: Service, status: Status, access: Access) -> APIRouter:
     router = APIRouter(tags=["status"])
 
     @router.head("/healthz", include_in_schema=False)
@@ -83,12 +86,17 @@ def routes(service: Service, status: Status) -> APIRouter:
         return Json({"status": "ok"})
 
     @router.get("/v1/stats")
-    async def stats() -> Response:
-        """Totals for the whole server."""
-        return Json({"model": service.name, "chat": service.is_chat, **await status.totals()})
+    async def stats(request: Request) -> Response:
+        """Totals for the whole server. A tenant among others gets only its own tokens."""
+        tenant = context_of(request).tenant
+        totals = await status.totals(None if access.sees_all(tenant) else tenant)
+        return Json({"model": service.name, "chat": service.is_chat, **totals})
 
     @router.get("/metrics", response_class=Response)
-    async def prometheus() -> Response:
+    async def prometheus(request: Request) -> Response:
+        if not access.sees_all(context_of(request).tenant):
+            message = f"metrics cover all tenants; use a key listed as `{OPERATOR}: KEY`"
+            raise Refusal(403, "not_operator", message)
         return Response(render(await status.metrics()), media_type=CONTENT_TYPE_LATEST)
 
     return router

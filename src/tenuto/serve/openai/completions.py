@@ -12,11 +12,12 @@ from starlette.responses import Response
 from tenuto.media.audio import Audio
 from tenuto.models.speech.reply import SpokenReply
 from tenuto.ops.reply import Piece, Reply
-from tenuto.serve.http.bodies import Message, OpenAIBody, Sampling, Tool, example
+from tenuto.serve.http.bodies import ListOf, Message, OpenAIBody, Sampling, Tool, example
 from tenuto.serve.http.context import RequestContext, context_of
 from tenuto.serve.http.errors import Json, invalid, to_json
-from tenuto.serve.http.wire import DONE, Emit, EventStream, JsonRoute, event
-from tenuto.serve.openai.audio import AudioOptions, as_text, reference_to
+from tenuto.serve.http.events import DONE, Emit, EventStream, event
+from tenuto.serve.http.json_body import JsonRoute
+from tenuto.serve.openai.audio import AudioOptions
 from tenuto.serve.openai.logprobs import LogprobWriter
 from tenuto.serve.service import Service
 
@@ -26,15 +27,15 @@ MAX_CHOICES = 128
 class NewCompletion(OpenAIBody):
     model_config = example(messages=[{"role": "user", "content": "Name a river."}], max_tokens=32)
 
-    messages: list[Message] = Field(min_length=1)
-    tools: list[Tool] | None = None
+    messages: ListOf[Message] = Field(min_length=1)
+    tools: ListOf[Tool] | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     logprobs: bool = False
     response_format: dict[str, Any] | None = None
     store: Literal[False] = False
-    modalities: list[Literal["text", "audio"]] = Field(["text"])
+    modalities: ListOf[Literal["text", "audio"]] = Field(["text"])
     audio: AudioOptions | None = None
     reasoning_effort: Literal["none"] = "none"
     verbosity: Literal["medium"] = "medium"
@@ -51,7 +52,7 @@ class NewCompletion(OpenAIBody):
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
         return self.given(Sampling) | {
-            "messages": list(map(as_text, self.messages)),
+            "messages": self.messages,
             "max_tokens": self.max_completion_tokens or self.max_tokens,
             "top_logprobs": (self.top_logprobs or 0) if self.logprobs else None,
             "tools": self.tools,
@@ -67,7 +68,7 @@ def routes(service: Service) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def create_chat_completion(request: Request, body: NewCompletion) -> Response:
         completion = _Completion(service, context_of(request), body)
-        return EventStream(completion.stream) if body.stream else Json(await completion.whole())
+        return EventStream(completion.stream) if body.stream else await completion.whole()
 
     return router
 
@@ -83,18 +84,31 @@ class _Completion:
             "model": service.choose_model(body),
         }
 
-    async def whole(self) -> dict[str, Any]:
+    async def whole(self) -> Response:
         replies = await self._all_choices(None)
-        choices = [
-            {
-                "index": index,
-                "message": await _message(reply, self._body.speech),
-                "logprobs": self._logprobs and {"content": self._logprobs.of_reply(reply)},
-                "finish_reason": reply.finish_reason,
-            }
-            for index, reply in enumerate(replies)
-        ]
-        return self._head | {"choices": choices, "usage": _usage(replies)}
+        # Encoding holds the interpreter's lock, so the choices take turns with other streams.
+        choices = [to_json(await self._described(*each)) for each in enumerate(replies)]
+        rest = to_json(self._head | {"usage": _usage(replies)})
+        return Response(
+            f'{rest[:-1]},"choices":[{",".join(choices)}]}}', media_type=Json.media_type
+        )
+
+    async def _described(self, index: int, reply: Reply) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": reply.text}
+        if reply.tool_calls:
+            message |= {"content": reply.text or None, "tool_calls": reply.tool_calls}
+        if (speech := self._body.speech) and isinstance(reply, SpokenReply) and reply.audio:
+            audio = {"transcript": reply.text, "data": await speech.encode(reply.audio)}
+            message |= {"content": None, "audio": self._reference_to(reply) | audio}
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": self._logprobs and {"content": await self._logprobs.of_reply(reply)},
+            "finish_reason": reply.finish_reason,
+        }
+
+    def _reference_to(self, reply: Reply) -> dict[str, Any]:
+        return self._service.audio_ids.reference_to(reply.text, self._context.tenant)
 
     async def stream(self, emit: Emit) -> None:
         usage = _usage(await self._all_choices(emit))
@@ -104,7 +118,9 @@ class _Completion:
     async def _all_choices(self, emit: Emit | None) -> list[Reply]:
         service, body = self._service, self._body
         with service.queue_slots(body.n):
-            arguments = await service.prepare(body.arguments(), speak=bool(body.speech))
+            arguments = await service.prepare(
+                self._context, body.arguments(), speak=bool(body.speech)
+            )
             if body.logprobs:
                 self._logprobs = await service.logprob_writer()
             try:
@@ -130,7 +146,7 @@ class _Completion:
         async with await service.engine.session(tenant=context.tenant) as session:
             reply = await service.turn(context, session, arguments, on_output)
             if emit:
-                await emit(chunks.ending(reply))
+                await emit(await chunks.ending(reply, self._reference_to(reply) if speech else {}))
         return reply
 
 
@@ -159,11 +175,11 @@ class _Chunks:
     def audio(self, scores: list[Any] | None = None, **fields: Any) -> str:
         return self._take_opening() + self._chunk(to_json({"audio": fields}), scores)
 
-    def ending(self, reply: Reply) -> str:
+    async def ending(self, reply: Reply, audio_reference: dict[str, Any]) -> str:
         calls = [{"index": index, **call} for index, call in enumerate(reply.tool_calls)]
-        scores = self._logprobs.of_reply(reply, self._tokens_sent) if self._logprobs else None
+        scores = await self._logprobs.of_reply(reply, self._tokens_sent) if self._logprobs else None
         return (
-            (self.audio(**reference_to(reply.text)) if self._spoken else self._take_opening())
+            (self.audio(**audio_reference) if self._spoken else self._take_opening())
             + "".join(self._chunk(to_json({"tool_calls": [call]})) for call in calls)
             + self._chunk("{}", scores, f'"{reply.finish_reason}"')
         )
@@ -176,16 +192,6 @@ class _Chunks:
     def _chunk(self, delta: str, scores: list[Any] | None = None, finish: str = "null") -> str:
         logprobs = to_json({"content": scores}) if scores else "null"
         return f'{self._start}{delta},"logprobs":{logprobs},"finish_reason":{finish}}}]}}\n\n'
-
-
-async def _message(reply: Reply, speech: AudioOptions | None) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
-    if reply.tool_calls:
-        message |= {"content": reply.text or None, "tool_calls": reply.tool_calls}
-    if speech and isinstance(reply, SpokenReply) and reply.audio:
-        audio = {"transcript": reply.text, "data": await speech.encode(reply.audio)}
-        message |= {"content": None, "audio": reference_to(reply.text) | audio}
-    return message
 
 
 def _usage(replies: list[Reply]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Logprobs in OpenAI's shape, which spells out each token."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,9 +17,9 @@ class LogprobWriter:
             for token, logprob, top in tokens
         ]
 
-    def of_reply(self, reply: Reply, start: int = 0) -> list[dict[str, Any]]:
+    async def of_reply(self, reply: Reply, start: int = 0) -> list[dict[str, Any]]:
         tokens = map(Scored, reply.token_ids, reply.logprobs, reply.top_logprobs)
-        return self.of_tokens(list(tokens)[start:])
+        return await asyncio.to_thread(self.of_tokens, list(tokens)[start:])
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         spelt = self._bytes_of([token])

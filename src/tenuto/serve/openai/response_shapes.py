@@ -7,7 +7,7 @@ from pydantic import Field
 
 from tenuto.models.chat.messages import Message, tool_call
 from tenuto.ops.reply import Reply
-from tenuto.serve.http.bodies import Body, OpenAIBody, Sampling, example
+from tenuto.serve.http.bodies import Body, ListOf, OpenAIBody, Sampling, example
 from tenuto.serve.http.errors import Refusal, invalid, to_json
 
 Item = dict[str, Any]
@@ -27,14 +27,14 @@ class Reasoning(Body):
 class NewResponse(OpenAIBody):
     model_config = example(input="Name a river.", max_output_tokens=32)
 
-    input: str | list[dict[str, Any]] = ""
+    input: str | ListOf[dict[str, Any]] = ""
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
     store: bool = True
-    include: list[_Includable] = Field([])
+    include: ListOf[_Includable] = Field([])
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
 

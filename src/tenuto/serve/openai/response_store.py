@@ -1,6 +1,7 @@
 """Stored responses. Each is a session that never changes; continuing one is a fork."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,12 +10,19 @@ from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.engine.sessions.registry import MAX_NAME
 from tenuto.errors import CorruptSnapshot, NotFound
 
+WITHOUT_A_STORE = 1000
+"""The default limit where responses would otherwise fill the temporary folder."""
+RECOUNTS = 20
+"""Listings of the store in each `limit` responses, to count other replicas' too."""
+
 
 class ResponseStore:
-    """Each tenant's latest `limit` responses, where the sessions routes cannot reach them."""
+    """Each tenant's responses, or its latest `limit`, out of reach of the sessions routes."""
 
-    def __init__(self, engine: BaseAsyncEngine, limit: int) -> None:
-        self._engine, self._limit = engine, limit
+    def __init__(self, engine: BaseAsyncEngine, limit: int | None) -> None:
+        self._engine = engine
+        self._limit = WITHOUT_A_STORE if limit is None and engine.store is None else limit
+        self._kept: Counter[str] = Counter()
         self._ids: dict[str, dict[str, None]] = {}
         """By tenant, oldest first."""
 
@@ -39,13 +47,19 @@ class ResponseStore:
         self._ids.get(tenant, {}).pop(id, None)
 
     async def _name_and_count(self, tenant: str, session: AsyncSession, id: str) -> None:
-        if tenant not in self._ids:
+        await session.fork(id)
+        if self._limit is None:
+            return
+        self._ids.setdefault(tenant, {})[id] = None
+        is_due = self._kept[tenant] % max(self._limit // RECOUNTS, 1) == 0
+        self._kept[tenant] += 1
+        if is_due:
+            before = set(self._ids[tenant])
             stored = await self._engine.sessions(tenant=_namespace(tenant))
             stored.sort(key=lambda each: each.updated)
-            self._ids.setdefault(tenant, dict.fromkeys(each.id for each in stored))
-        await session.fork(id)
+            meanwhile = [each for each in self._ids[tenant] if each not in before]
+            self._ids[tenant] = dict.fromkeys([*(each.id for each in stored), *meanwhile])
         ids = self._ids[tenant]
-        ids[id] = None
         while len(ids) > self._limit:
             del ids[oldest := next(iter(ids))]
             with suppress(NotFound, CorruptSnapshot):  # It expired, or is another model's.
@@ -61,9 +75,10 @@ class ResponseStore:
         try:
             yield
         except NotFound:
+            old = f"is older than the latest {self._limit}" if self._limit else "has expired"
             raise NotFound(
-                f"there is no response {id!r:.80}: it was not stored, was deleted, or is older "
-                f"than the latest {self._limit}; send the conversation as input instead"
+                f"there is no response {id!r:.80}: it was not stored, was deleted, or {old}; "
+                "send the conversation as input instead"
             ) from None
 
 

@@ -8,13 +8,14 @@ from starlette.responses import Response
 from tenuto.models.speech.reply import Transcript
 from tenuto.serve.http.context import RequestContext, context_of
 from tenuto.serve.http.errors import Json, invalid
-from tenuto.serve.http.wire import Emit, EventStream, JsonRoute
+from tenuto.serve.http.events import Emit, EventStream
+from tenuto.serve.http.json_body import JsonRoute
 from tenuto.serve.openai.response_shapes import Events, NewResponse, begun, finished
 from tenuto.serve.openai.response_store import ResponseStore
 from tenuto.serve.service import Service
 
 
-def routes(service: Service, limit: int) -> APIRouter:
+def routes(service: Service, limit: int | None) -> APIRouter:
     router = APIRouter(prefix="/v1/responses", tags=["OpenAI"], route_class=JsonRoute)
     store = ResponseStore(service.engine, limit)
 
@@ -26,7 +27,7 @@ def routes(service: Service, limit: int) -> APIRouter:
         emit: Emit | None,
     ) -> dict[str, Any]:
         with service.queue_slots():
-            arguments = await service.prepare(body.arguments())
+            arguments = await service.prepare(context, await context.off_loop(body.arguments))
             scores = await service.logprob_writer() if body.wants_logprobs else None
 
             async def on_piece(piece: Any) -> None:
@@ -37,7 +38,7 @@ def routes(service: Service, limit: int) -> APIRouter:
                 context.tenant, body.previous_response_id
             ) as session:
                 reply = await service.turn(context, session, arguments, on_piece)
-                response = finished(response, reply, scores.of_reply(reply) if scores else [])
+                response = finished(response, reply, await scores.of_reply(reply) if scores else [])
                 if body.store:
                     await store.keep(context.tenant, session, response)
         return response

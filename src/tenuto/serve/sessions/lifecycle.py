@@ -13,10 +13,10 @@ from starlette.types import Receive, Scope, Send
 from tenuto.engine.aio import AsyncSession
 from tenuto.engine.stats import SessionInfo
 from tenuto.errors import CorruptSnapshot, TenutoError
-from tenuto.serve.http.bodies import FILE, Adapted, Body, Message, Tool, example
+from tenuto.serve.http.bodies import FILE, Adapted, Body, ListOf, Message, Tool, example
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Json, invalid
-from tenuto.serve.http.wire import JsonRoute, read_body
+from tenuto.serve.http.json_body import JsonRoute, read_body
 from tenuto.serve.monitoring.status import Status
 from tenuto.serve.service import Service
 
@@ -26,8 +26,8 @@ SNAPSHOT_BUDGETS = 4
 
 class Settings(Adapted):
     system: str | None = None
-    messages: list[Message] | None = None
-    tools: list[Tool] | None = None
+    messages: ListOf[Message] | None = None
+    tools: ListOf[Tool] | None = None
     window: int | None = None
     recall: int | None = None
 
@@ -55,7 +55,8 @@ def routes(service: Service, status: Status) -> APIRouter:
     async def create_session(request: Request, body: NewSession | None = None) -> Response:
         """Create a session, or resume the one with this id if its settings are the same."""
         body, tenant = body or NewSession.model_construct(), context_of(request).tenant
-        await service.fetch_images(message.get("content") for message in body.messages or ())
+        contents = (message.get("content") for message in body.messages or ())
+        await service.fetch_images(context_of(request), contents)
         session = await engine.session(
             _new_id(request, body.id), tenant=tenant, **body.given(Settings)
         )

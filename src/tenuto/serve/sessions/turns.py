@@ -1,6 +1,5 @@
 """The routes that add to a session: a turn with a reply, and frames with none."""
 
-from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import webencodings
@@ -12,11 +11,12 @@ from starlette.responses import Response
 from tenuto.media.audio import Audio
 from tenuto.models.speech.reply import SpokenReply, Transcript
 from tenuto.ops.reply import Reply
-from tenuto.serve.http.bodies import FILE, Body, Message, Part, Sampling, Tool, example
+from tenuto.serve.http.bodies import FILE, Body, ListOf, Message, Part, Sampling, Tool, example
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Json, invalid
-from tenuto.serve.http.wire import DONE, Emit, EventStream, JsonRoute, event
-from tenuto.serve.openai.audio import AudioOptions, as_text
+from tenuto.serve.http.events import DONE, Emit, EventStream, event
+from tenuto.serve.http.json_body import JsonRoute
+from tenuto.serve.openai.audio import AudioOptions
 from tenuto.serve.service import Service
 from tenuto.serve.sessions.lifecycle import describe
 
@@ -26,7 +26,7 @@ Key = Annotated[str | None, Header(alias="idempotency-key")]
 class TurnOptions(Sampling):
     max_tokens: int | None = None
     top_logprobs: int | None = None
-    tools: list[Tool] | None = None
+    tools: ListOf[Tool] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
@@ -36,8 +36,8 @@ class TurnOptions(Sampling):
 class NewTurn(TurnOptions):
     model_config = example(content="Name a river.", max_tokens=32)
 
-    content: str | list[str | Part] | None = None
-    messages: list[Message] | None = Field(None, description="Such as tool results")
+    content: str | ListOf[str | Part] | None = None
+    messages: ListOf[Message] | None = Field(None, description="Such as tool results")
     stream: bool = False
     audio: AudioOptions | None = Field(None, description="Asks for the answer spoken too")
     options: TurnOptions | None = Field(None, description="Options may stand here or beside it")
@@ -49,8 +49,7 @@ class NewTurn(TurnOptions):
                 raise invalid(f"{name} differs from options.{name}; give only one of them", name)
         if self.audio:
             self.audio.check(stream=self.stream)
-        messages = self.messages and list(map(as_text, self.messages))
-        return given | {"content": self.content, "messages": messages}
+        return given | {"content": self.content, "messages": self.messages}
 
     async def event_of(self, output: str | Transcript | Audio) -> str:
         if isinstance(output, str):
@@ -62,15 +61,15 @@ class NewTurn(TurnOptions):
 
     async def fields_of(self, reply: Reply) -> dict[str, Any]:
         if not isinstance(reply, SpokenReply):
-            return asdict(reply)
-        fields = asdict(replace(reply, audio=None))
+            return vars(reply)
+        fields = vars(reply) | {"audio": None}
         if self.audio and reply.audio and not self.stream:  # A stream has sent it already.
             fields["audio"] = await self.audio.encode(reply.audio)
         return fields
 
 
 class Frames(Body):
-    content: list[Part] = Field(min_length=1)
+    content: ListOf[Part] = Field(min_length=1)
 
 
 def routes(service: Service) -> APIRouter:
@@ -88,7 +87,7 @@ def routes(service: Service) -> APIRouter:
                     await emit(await body.event_of(output))
 
             with service.queue_slots():
-                arguments = await service.prepare(given, speak=bool(body.audio))
+                arguments = await service.prepare(context, given, speak=bool(body.audio))
                 reply = await service.turn(context, session, arguments, on_output)
                 return await body.fields_of(reply)
 
@@ -106,7 +105,7 @@ def routes(service: Service) -> APIRouter:
         """Add images as one turn with no reply. The body is image parts, or an image or video."""
         session, media = await service.find(request, id), await _frames_or_file(request)
         with service.queue_slots():
-            await service.fetch_images([media])
+            await service.fetch_images(context_of(request), [media])
             usage = await session.observe(media, idempotency_key=key, cache_salt=cache_salt)
         context_of(request).notes |= vars(usage)
         return Json(describe(session.info) | {"usage": vars(usage)})

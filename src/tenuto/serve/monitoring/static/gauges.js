@@ -9,8 +9,14 @@ let previous = null;
 let samples = [];
 
 export function showStats(stats) {
+  // A tenant among others is told only of its own tokens.
+  const seesAll = "budget_bytes" in stats;
+  for (const card of document.querySelectorAll(".gauge")) {
+    card.hidden = !seesAll && !(stats.chat && card.matches(".throughput"));
+  }
+  showThroughput(stats.chat ? stats.generated_tokens : (stats.turns ?? 0), stats.chat ? "tokens" : "turns");
+  if (!seesAll) return;
   showMemory(stats);
-  showThroughput(stats.chat ? stats.generated_tokens : stats.turns, stats.chat ? "tokens" : "turns");
   for (const cell of document.querySelectorAll("[data-stat]")) {
     cell.textContent = stats[cell.dataset.stat].toLocaleString();
   }
