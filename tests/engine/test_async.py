@@ -198,8 +198,6 @@ def test_a_close_that_fails_leaves_the_next_to_finish(tiny_model, tmp_path, monk
         monkeypatch.setattr(runtime.residency, "publish", fail_once)
         closes = [asyncio.ensure_future(engine.close()) for _ in range(2)]
         _, stuck = await asyncio.wait(closes, timeout=10)
-        runtime.finished = True  # So that a failure of this test does not hang it.
-        runtime.driver.poke()
         assert not stuck
         assert {type(each.exception()) for each in closes} == {error, type(None)}
 

@@ -5,7 +5,6 @@ import pytest
 
 from tenuto import Engine, OverBudget
 from tenuto.engine.limits import container_headroom
-from tenuto.engine.scheduling.task import RUN_AHEAD
 from tests.engine.support import GREEDY, PAGE, assert_empty, bits, cold, watched
 
 LONG = GREEDY | {"max_tokens": 400}
@@ -98,7 +97,7 @@ def test_an_unread_stream_pauses_and_holds_no_one_up(tiny_model):
         slow = engine.session()
         with slow.stream("Hi", **LONG | {"max_tokens": 3000}):
             engine.session().send("Hello", **LONG)
-            assert engine.stats().computed < 400 + 4 * RUN_AHEAD + 50
+            assert engine.stats().computed < 400 + 4 * tiny_model.run_ahead + 50
         assert slow.turns == 0
 
 
@@ -161,9 +160,9 @@ def test_the_queue_moves_on_when_a_turn_that_waited_for_memory_is_dropped(tiny_m
     options = GREEDY | {"max_tokens": 700, "logit_bias": {70: 100}}
     with Engine(tiny_model, memory=24 * PAGE, prefix_cache=False) as engine:
         older, younger = (engine.session().stream(text, **options) for text in "ab")
-        while not engine._runtime.scheduler._blocked:
+        while not engine._runtime.scheduler.room.blocked:
             next(older)
-            if younger._transaction.task.outputs:
+            if younger._transaction.task.outbox.unread:
                 next(younger)
         del older, younger
         assert [bits(engine.session().send("Hi", **GREEDY))] == cold(tiny_model, ["Hi"])

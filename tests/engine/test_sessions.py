@@ -184,7 +184,7 @@ def test_another_thread_can_stop_a_stream_that_is_being_read(tiny_model):
         def stop_during_the_third_step(segments):
             if len(decoder.batches) == 3:
                 stops.append(pool.submit(stream.stop))
-                while not stream._transaction.task.stopped:
+                while stream._outbox.kept is None:
                     time.sleep(0.001)
 
         decoder.before_step = stop_during_the_third_step

@@ -96,7 +96,7 @@ def test_a_chat_gets_a_token_in_each_step_while_others_are_heard(engine):
         others = [engine.session().stream(noise(seed), **SHORT) for seed in range(3)]
         steps = engine.stats().steps
         assert "".join(typed) == 'abcdefgh"' and engine.stats().steps - steps <= 10
-        assert isinstance(others[0]._transaction.task.outputs[0].event, Transcript)
+        assert {place_of(other._transaction.task) for other in others} == {"_decode"}
 
 
 def test_the_chat_answers_the_transcript_as_if_it_were_typed(engine, tiny_model):

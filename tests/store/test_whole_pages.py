@@ -40,7 +40,7 @@ def test_every_row_comes_back_in_a_budget_with_no_page_to_spare(stored):
     threads = threading.active_count()
     with tenuto.Engine(Rows(), store=stored, memory=42 * GROUP.page_bytes) as engine:
         assert torch.equal(engine.session("a").send(), ROWS)
-        assert threading.active_count() == threads
+    assert threading.active_count() == threads
 
 
 def test_a_thread_that_outlives_the_main_one_still_wakes_a_session(stored, monkeypatch):

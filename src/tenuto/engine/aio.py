@@ -1,21 +1,19 @@
-"""The same verbs, awaited. One thread runs the scheduler, and others wait on the store."""
+"""The same verbs, awaited. The engine's threads run the steps, and wait on the store."""
 
 from __future__ import annotations
 
 import asyncio
 import os
-import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from tenuto.engine.engine import BaseEngine, raise_first, unpack_turns
-from tenuto.engine.sessions.async_stream import AsyncStream, run_turn
+from tenuto.engine.runtime import Runtime
+from tenuto.engine.sessions.async_stream import AsyncStream, in_thread, run_turn
 from tenuto.engine.sessions.session import Session
 from tenuto.engine.stats import SessionInfo, Stats
 from tenuto.store import Store
-
-CHORE_THREADS = 4
 
 Result = TypeVar("Result")
 
@@ -24,27 +22,24 @@ class BaseAsyncEngine:
     def __init__(self, engine: BaseEngine) -> None:
         self._engine = engine
         self.model, self.store = engine.model, engine.store
-        runtime = engine._runtime
-        runtime.callers_drive = False
-        drive = partial(runtime.driver.drive, lambda: runtime.finished)
-        jobs = [partial(drive, chores=False), *[partial(drive, steps=False)] * CHORE_THREADS]
-        self._threads = [threading.Thread(target=job, name="tenuto", daemon=True) for job in jobs]
-        for thread in self._threads:
-            thread.start()
+        self._runtime = engine._runtime
+        self._runtime.driver.runs_unattended = True
 
     async def session(self, id: str | None = None, **settings: Any) -> AsyncSession:
-        return AsyncSession(await _to_the_end(self._engine.session, id, **settings))
+        opening = partial(self._engine.session, id, **settings)
+        return AsyncSession(await _to_the_end(_start(self._runtime, opening, id is not None)))
 
     async def sessions(
         self, *, tenant: str = "", after: str = "", limit: int | None = None
     ) -> list[SessionInfo]:
         listing = partial(self._engine.sessions, tenant=tenant, after=after, limit=limit)
-        return await asyncio.to_thread(listing)
+        return await _start(self._runtime, listing)
 
     async def load(
         self, path: str | os.PathLike[str], id: str | None = None, *, tenant: str = ""
     ) -> AsyncSession:
-        return AsyncSession(await _to_the_end(self._engine.load, path, id, tenant=tenant))
+        loading = partial(self._engine.load, path, id, tenant=tenant)
+        return AsyncSession(await _to_the_end(_start(self._runtime, loading)))
 
     async def send_all(
         self, turns: Iterable[Sequence[Any]], *, return_exceptions: bool = False, **options: Any
@@ -55,18 +50,17 @@ class BaseAsyncEngine:
         return results if return_exceptions else raise_first(results)
 
     async def stats(self) -> Stats:
-        return await asyncio.to_thread(self._engine.stats)
+        return await _start(self._runtime, self._engine.stats, uses_store=False)
 
     def is_healthy(self, stall_after: float) -> bool:
-        """Whether it is open, its threads live, and no step or use of the store has stalled."""
-        runtime = self._engine._runtime
-        alive = not runtime.closed and all(thread.is_alive() for thread in self._threads)
+        """Whether it is open, and no step or use of the store has stalled."""
+        runtime = self._runtime
         waited = runtime.storage.open().waits.longest if runtime.storage.is_open else 0
-        return alive and max(runtime.driver.step_seconds, waited) < stall_after
+        return not runtime.closed and max(runtime.driver.step_seconds, waited) < stall_after
 
     def holds(self, tenant: str, session: SessionInfo) -> bool:
         """Whether a session that another engine listed is in this one's memory."""
-        return self._engine._runtime.registry.holds(tenant, session.id, session.updated)
+        return self._runtime.registry.holds(tenant, session.id, session.updated)
 
     def opened_store(self) -> Store | None:
         """The user's store, for a server's own notes."""
@@ -74,21 +68,17 @@ class BaseAsyncEngine:
 
     async def find_stored_prefixes(self) -> None:
         """Learn of the cached prefixes that other engines have moved to the store."""
-        await asyncio.to_thread(lambda: self._engine._runtime.storage.open().prefixes.refresh())
+        await _start(self._runtime, lambda: self._runtime.storage.open().prefixes.refresh())
 
     async def close(self) -> None:
-        await _to_the_end(self._close)
+        if not self._runtime.is_inherited:
+            await _to_the_end(_start(self._runtime, self._engine.close, uses_store=False))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
-
-    def _close(self) -> None:
-        self._engine.close()
-        for thread in self._threads:
-            thread.join()
 
 
 class AsyncSession:
@@ -123,7 +113,7 @@ class AsyncSession:
         return self._session.messages
 
     async def view(self, name: str) -> Any:
-        return await asyncio.to_thread(self._session.view, name)
+        return await self._start(partial(self._session.view, name))
 
     async def send(self, content: Any = None, **options: Any) -> Any:
         make_turn = partial(self._session._turn, content, options, streaming=False)
@@ -134,28 +124,29 @@ class AsyncSession:
         return AsyncStream(self._session, make_turn)
 
     async def fork(self, id: str | None = None, *, at: int | None = None) -> AsyncSession:
-        return AsyncSession(await _to_the_end(self._session.fork, id, at=at))
+        forking = partial(self._session.fork, id, at=at)
+        return AsyncSession(await _to_the_end(self._start(forking, uses_store=id is not None)))
 
     async def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
-        await _to_the_end(self._session.rewind, turns, to=to)
+        await _to_the_end(self._start(partial(self._session.rewind, turns, to=to)))
 
     async def reset(self) -> None:
-        await _to_the_end(self._session.reset)
+        await _to_the_end(self._start(self._session.reset))
 
     async def suspend(self) -> None:
-        await _to_the_end(self._session.suspend)
+        await _to_the_end(self._start(self._session.suspend, uses_store=True))
 
     async def save(self, path: str | os.PathLike[str]) -> None:
-        await _to_the_end(self._session.save, path)
+        await _to_the_end(self._start(partial(self._session.save, path), uses_store=True))
 
     async def delete(self) -> None:
-        await _to_the_end(self._session.delete)
+        await _to_the_end(self._start(self._session.delete))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await _to_the_end(self._session.__exit__)
+        await _to_the_end(self._start(self._session.__exit__))
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
         if name.startswith("_"):  # `copy` asks before there is a `_session`.
@@ -168,10 +159,26 @@ class AsyncSession:
     def __repr__(self) -> str:
         return f"<AsyncSession {self.id!r}>"
 
+    def _start(
+        self, call: Callable[[], Result], uses_store: bool = False
+    ) -> asyncio.Future[Result]:
+        history = self._session._entry
+        is_stored = not history.temporary or history.head is not None
+        return _start(self._session._runtime, call, uses_store or is_stored)
 
-async def _to_the_end(call: Callable[..., Result], /, *arguments: Any, **options: Any) -> Result:
+
+def _start(
+    runtime: Runtime, call: Callable[[], Result], uses_store: bool = True
+) -> asyncio.Future[Result]:
+    """Calls that wait on the store have threads of their own, and so hold up no others."""
+    runtime.require_own_process()
+    if uses_store:
+        return in_thread(runtime.store_calls, call)
+    return asyncio.ensure_future(asyncio.to_thread(call))
+
+
+async def _to_the_end(running: asyncio.Future[Result]) -> Result:
     """A thread cannot be cancelled, so its caller waits: no change lands after it has moved on."""
-    running = asyncio.ensure_future(asyncio.to_thread(call, *arguments, **options))
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:

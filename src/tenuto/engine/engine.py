@@ -2,6 +2,7 @@
 
 import os
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -24,7 +25,7 @@ from tenuto.state.state import KEEP_TURNS, check_keep_turns
 
 
 class BaseEngine:
-    """Thread-safe, with no thread of its own: concurrent calls share batches."""
+    """Thread-safe: concurrent calls share batches."""
 
     def __init__(
         self,
@@ -65,6 +66,8 @@ class BaseEngine:
             every_turn=store is not None and durability != "suspend",
             expire_after=expire_after,
         )
+        for workers in self._runtime.workers:
+            weakref.finalize(self, workers.dismiss).atexit = False
 
     def _load_model(self, model: Any, options: dict[str, Any], budget: int | None) -> Model:
         raise NotImplementedError
@@ -153,7 +156,7 @@ class BaseEngine:
                     running.pop(index, None)
                     results[index] = error
             while running:
-                self._runtime.driver.drive(lambda: finished)
+                self._runtime.driver.wait(lambda: finished)
                 if transaction := running.get(index := finished.popleft()):
                     try:
                         results[index] = transaction.commit()

@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,6 +15,7 @@ from tenuto.engine.persistence.storage import Storage
 from tenuto.engine.scheduling.driver import Driver
 from tenuto.engine.scheduling.scheduler import Scheduler
 from tenuto.engine.scheduling.task import Task
+from tenuto.engine.scheduling.workers import Workers
 from tenuto.engine.sessions.history import History, Savepoint
 from tenuto.engine.sessions.registry import Registry
 from tenuto.engine.sessions.settings import LARGE, pack_large
@@ -33,6 +35,8 @@ from tenuto.state.snapshot import Loader
 from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
 from tenuto.store.deltas import MALFORMED
 
+STALLED_SECONDS = 2
+
 
 class Runtime:
     def __init__(
@@ -50,12 +54,10 @@ class Runtime:
         self.model = model
         self.keep_turns = keep_turns
         self.closed = False
-        self.finished = False
-        """Closing can no longer fail, so the threads of an `AsyncEngine` may end."""
-        self._closing = threading.Lock()
         self._one_closer = threading.RLock()
-        self.callers_drive = True
-        """False under `AsyncEngine`, whose own threads run the scheduler."""
+        self._one_spiller = threading.RLock()
+        """What is being written is still resident, which another spill would take for the end."""
+        self._process = os.getpid()
         self.counters = Counters()
         self.pool = PagePool(*model.cache_groups, memory=memory, device=model.cache_device)
         self._pinned = None
@@ -76,41 +78,76 @@ class Runtime:
         self.scheduler = Scheduler(self.pool.budget, model.step_tokens, self.counters)
         self.driver = Driver(self.scheduler)
         self.pool.budget.relieve = self._relieve
+        self.scheduler.room.spill = self._spill
+        self.scheduler.room.is_short = self.needs_writing_ahead
+        self.store_calls = Workers("call", width=16, limit=64)
+        """For an event loop's calls. They may wait for turns, so no turn's job shares these."""
 
         self._prefixes = PrefixIndex(self.pool) if prefix_cache else None
         self._stored_prefixes = None
         if self._prefixes and model.cache_groups and (store is not None or self._pinned):
             tier = None if store is None else self.storage.open().prefixes
             self._stored_prefixes = StoredPrefixes(self._prefixes, tier, self._pinned)
+            self._stored_prefixes.may_write = lambda: not self.driver.is_stepping
         self._results: WeakValueDictionary[Hashable, Blob] = WeakValueDictionary()
         self._namespace = digest((self.residency.identity, model.arithmetic))
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which has neither the engine's threads nor its files."""
+        return os.getpid() != self._process
+
+    def require_own_process(self) -> None:
+        if self.is_inherited:
+            raise Conflict("this engine belongs to the parent process; create one after the fork")
+
     def require_open(self) -> None:
+        self.require_own_process()
         self._refuse_if_closed()
         self.registry.sweep()
 
     def enqueue(self, task: Task) -> None:
-        with self._closing:  # Nothing would run a turn that joined after `close` had looked.
-            self._refuse_if_closed()
-            self.scheduler.queue.append(task)
+        self._refuse_if_closed()
+        self.driver.submit(task)
+        if self.closed:  # `close` may have looked for turns before this one joined.
+            self.cancel(task)
+
+    def cancel(self, task: Task) -> None:
+        task.cancelled = True
+        if not self.is_inherited:
+            self.scheduler.signal(task)
 
     def _refuse_if_closed(self) -> None:
         if self.closed:
             raise Conflict("this engine is closed; create another")
 
-    def wait(self, until: Callable[[], object]) -> None:
-        self.driver.drive(until, steps=self.callers_drive, chores=self.callers_drive)
+    def _spill(self, nbytes: int) -> int | None:
+        """Make `nbytes` available, or give what was resident when nothing more could go."""
+        budget = self.pool.budget
+        exhausted_at = None
+        with self._one_spiller:
+            while exhausted_at is None and nbytes > budget.limit - (resident := budget.resident):
+                if not (self.registry.sweep() or self.residency.spill_one()):
+                    exhausted_at = resident
+            if self._stored_prefixes and self._keeps_prefixes:
+                self._stored_prefixes.evict_ahead(nbytes)
+        return exhausted_at
 
-    def _relieve(self) -> bool:
-        if self.registry.sweep() or self.residency.spill_one():
+    def _relieve(self, nbytes: int) -> bool:
+        """An allocation has outrun the plan and the margin."""
+        driver, scheduler = self.driver, self.scheduler
+        spill = partial(self._spill, nbytes)
+        if driver.is_stepping and (task := scheduler.current):
+            return driver.outside_step(spill) is None or scheduler.room.preempt_for(task)
+        if spill() is None:
             return True
-        if self.driver.is_driving:
-            return self.scheduler.preempt()
+        if driver.is_stepping or scheduler.jobs.has_this_thread:
+            return False
         # A call outside any turn, such as a rewind, outwaits the turns that hold the memory.
-        moving = [task for task in self.scheduler.active if not (task.closed or task.paused)]
+        moving = [t for t in scheduler.admission.moving.copy() if not (t.closed or t.paused)]
         if not moving:
-            return self.driver.between_steps(self.scheduler.preempt_paused)
-        self.wait(lambda: any(task.closed or task.paused for task in moving))
+            return driver.between_steps(partial(scheduler.room.preempt_for, None))
+        driver.wait(lambda: any(task.closed or task.paused for task in moving))
         return True
 
     def scope(self, tenant: str, streaming: bool) -> Scope:
@@ -139,23 +176,38 @@ class Runtime:
         return Savepoint(0, freeze(state))
 
     def needs_writing_ahead(self, nbytes: int) -> bool:
-        unstored = self.pool.cached_bytes if self._stored_prefixes else 0
-        return nbytes > self.pool.budget.available - unstored
+        available = self.pool.budget.available
+        if nbytes <= available - self.pool.cached_bytes:
+            return False
+        return nbytes > available or self._keeps_prefixes
+
+    @property
+    def _keeps_prefixes(self) -> bool:
+        """Prefixes are only a cache, so no turn waits to write them to a store that has stalled."""
+        if self._stored_prefixes is None:
+            return False
+        return self.storage.is_private or self.storage.open().waits.longest < STALLED_SECONDS
 
     def wake(self, history: History, growth: int) -> Values:
         """Load a session, and do the writing that `growth` more bytes would otherwise wait on."""
         values = self.residency.wake(history)
-        self.residency.write_ahead(growth - self.pool.budget.available)
-        if self._stored_prefixes:
-            self._stored_prefixes.evict_ahead(growth)
+        if self.needs_writing_ahead(growth):
+            with self._one_spiller:
+                self.residency.write_ahead(growth - self.pool.budget.available)
+                if self._stored_prefixes and self._keeps_prefixes:
+                    self._stored_prefixes.evict_ahead(growth)
         return values
 
     def stats(self) -> Stats:
+        self.require_own_process()
         self.registry.sweep()
-        if self.callers_drive and not self.driver.is_driving:
+        if not (self.driver.runs_unattended or self.driver.is_stepping):
             # A dropped stream holds its memory until a step, which no one else may be due to run.
-            dropped = [task for task in self.scheduler.active if task.cancelled]
-            self.wait(lambda: all(task.closed for task in dropped))
+            dropped = [task for task in self.scheduler.tasks.copy() if task.cancelled]
+            self.driver.wait(lambda: all(task.closed for task in dropped))
+        turns = [
+            task for task in self.scheduler.tasks.copy() if not (task.closed or task.cancelled)
+        ]
         other = self.pool.other_cache
         return Stats(
             **asdict(self.counters),
@@ -164,24 +216,23 @@ class Runtime:
             cached_bytes=self.pool.cached_bytes + (other.nbytes if other else 0),
             stored_prefix_bytes=self._stored_prefixes.stored_bytes if self._stored_prefixes else 0,
             resident_sessions=len(self.residency),
-            running=sum(not (task.closed or task.cancelled) for task in self.scheduler.active),
-            queued=sum(not task.cancelled for task in self.scheduler.queue.copy()),
+            running=sum(task.admitted for task in turns),
+            queued=sum(not task.admitted for task in turns),
         )
 
     def close(self) -> None:
         """Roll back running turns and store what should last. If that fails, stay open."""
+        if self.is_inherited:
+            return
         with self._one_closer:
-            with self._closing:
-                if self.closed:
-                    return
-                self.closed = True
+            if self.closed:
+                return
+            self.closed = True
             try:
                 self._wind_up()
             except BaseException:
                 self.closed = False
                 raise
-            self.finished = True
-            self.driver.poke()
             for history in self.residency.sessions():
                 with history.lock:
                     self.residency.forget(history)
@@ -189,13 +240,21 @@ class Runtime:
                 self._pinned.close()
             self.pool.trim()
             self.storage.close()
+            for workers in self.workers:
+                workers.join(timeout=0.1)  # A model's job may go on for long after its turn.
+
+    @property
+    def workers(self) -> list[Workers]:
+        jobs = self.scheduler.jobs
+        return [self.driver.workers, jobs.store, jobs.commits, jobs.model, self.store_calls]
 
     def _wind_up(self) -> None:
-        tasks = [*self.scheduler.queue.copy(), *self.scheduler.active]
+        tasks = self.scheduler.tasks.copy()
         for task in tasks:
-            task.cancelled = True
-        self.driver.poke()
-        self.driver.drive(lambda: all(task.closed for task in tasks))
+            self.cancel(task)
+        self.driver.wait(lambda: all(task.closed for task in tasks))
+        self.scheduler.jobs.store.join()
+        self.scheduler.jobs.commits.join()
         failures = []
         for history in () if self.storage.is_private else self.residency.sessions():
             try:

@@ -40,8 +40,8 @@ class Budget:
         # Reentrant, because garbage collection can release bytes inside any locked section.
         self.lock = threading.RLock()
         self._drop = drop
-        self.relieve: Callable[[], bool] = lambda: False
-        """Takes one step to shrink `resident`, such as a spill; False if there is none left."""
+        self.relieve: Callable[[int], bool] = lambda nbytes: False
+        """Shrinks `resident` towards room for this much; False if there is no way left."""
 
     @property
     def available(self) -> int:
@@ -52,7 +52,7 @@ class Budget:
         if nbytes > self.limit:
             return False
         while nbytes > self.available:
-            if not self.relieve():
+            if not self.relieve(nbytes):
                 return nbytes <= self.available
         return True
 

@@ -1,6 +1,6 @@
 """The contract between a model and the engine."""
 
 from tenuto.ops.model import Model, Turn, verb
-from tenuto.ops.work import Call
+from tenuto.ops.work import BackgroundJob, Call
 
-__all__ = ["Call", "Model", "Turn", "verb"]
+__all__ = ["BackgroundJob", "Call", "Model", "Turn", "verb"]

@@ -11,7 +11,7 @@ from tenuto.kernels.batch import Adapter, Logits, Segment
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.prefix import Lineage
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
-from tenuto.ops.work import Chore, Scope, Work
+from tenuto.ops.work import BackgroundJob, Scope, Work
 from tenuto.state import PagedKV
 
 Embed = Callable[[list[int]], NDArray[np.float32] | None]
@@ -84,7 +84,7 @@ class Forward(Work):
         self._marks.clear()
         self._kept = self._kv.sequence.window is not None
 
-    def look_up(self, scope: Scope) -> Chore | None:
+    def look_up(self, scope: Scope) -> BackgroundJob | None:
         if self._scope is None:
             self._enter(scope)
         if not (scope.prefixes and self._lineage) or self.pending == 1 or self._started_over:

@@ -40,6 +40,9 @@ class Model(ABC):
     """Where that pool is: "cpu" or "cuda:N"."""
     step_tokens: int = 256
     """How much work one step may batch, in the units of each work's `cost`."""
+    run_ahead: int = 64
+    """How many outputs a turn may make before they are read. Above 0, it must end by yielding
+    `WaitForReader`, and keep only what that says was read."""
     arithmetic: str = ""
     """The kernels and device. Results are reused only where this agrees; snapshots ignore it."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -10,12 +10,19 @@ from weakref import WeakValueDictionary
 from tenuto.identity import digest
 from tenuto.memory.pool import PagePool
 from tenuto.memory.prefix import Lineage, PrefixIndex
+from tenuto.ops.undo import undone_on_error
 from tenuto.state import PagedKV
 from tenuto.state.blob import Blob
 from tenuto.state.cache import ResultCache
 
-Chore = Callable[[], Any]
-"""Something that may wait on the store, and so runs outside the batch."""
+
+class BackgroundJob(NamedTuple):
+    """Yield this to get `function()`, or to have its error raised, with no step waiting for it.
+
+    It runs on another thread, and goes on to its end even if the turn is cancelled.
+    """
+
+    function: Callable[[], Any]
 
 
 class Scope(NamedTuple):
@@ -25,19 +32,13 @@ class Scope(NamedTuple):
     pool: PagePool
     prefixes: PrefixIndex | None
     results: WeakValueDictionary[Hashable, Blob]
-    recall: Callable[[Lineage, int], Chore | None]
-    """A chore that loads a lineage's stored pages, from the given one on, if there are any."""
+    recall: Callable[[Lineage, int], BackgroundJob | None]
+    """A job that loads a lineage's stored pages, from the given one on, if there are any."""
     streaming: bool
     """Whether someone reads the turn's output as it comes."""
 
 
-class BackgroundJob(NamedTuple):
-    """Yield this to get `function()`, or to have its error raised, with no step waiting for it."""
-
-    function: Callable[[], Any]
-
-
-class Work(ABC):
+class Work:  # Not an ABC, which would make each `isinstance` in a step several times slower.
     """Each step the scheduler calls `look_up`, then `reserve`, `run` and `finish` or `abort`."""
 
     batch: Hashable
@@ -51,8 +52,8 @@ class Work(ABC):
         """The cost of the most that one step could do; at 0, the turn takes the result."""
 
     @abstractmethod
-    def look_up(self, scope: Scope) -> Chore | None:
-        """Take whatever others have computed; a returned chore may find more."""
+    def look_up(self, scope: Scope) -> BackgroundJob | None:
+        """Take whatever others have computed; a returned job may find more."""
 
     def shared_key(self) -> Hashable | None:
         """Names what it would compute next, if `look_up` could find that once another has."""
@@ -155,7 +156,14 @@ class Call(Work):
         return self._item
 
     def run(self, items: list[Any]) -> Sequence[Any]:
-        return self._function(items)
+        if len(items) == 1:
+            return self._function(items)
+        # After an error each item runs again alone, and must be as its turn gave it.
+        with undone_on_error(items):
+            count, results = len(items), list(self._function(items))
+            if len(results) != count:
+                raise ValueError(f"a batch function gave {len(results)} results for {count} items")
+            return results
 
     def finish(self, result: Any) -> None:
         for sequence, _ in self._rows:

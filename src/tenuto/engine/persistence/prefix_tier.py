@@ -4,6 +4,7 @@ From a GPU they also go to pinned host memory, which is asked first.
 """
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -13,7 +14,7 @@ from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import Span
 from tenuto.memory.prefix import Lineage, PrefixIndex
-from tenuto.ops.work import Chore
+from tenuto.ops.work import BackgroundJob
 from tenuto.state.pages import decode_span, encode_span
 from tenuto.store.prefixes import PrefixTier
 
@@ -28,16 +29,18 @@ class StoredPrefixes:
         self._pool = index.pool
         self._tier, self._pinned = tier, pinned
         self._loading = threading.Lock()
+        self.may_write: Callable[[], bool] = lambda: True
+        """False inside a step, which drops a page sooner than wait for the store."""
         index.on_evict = self._save
 
     @property
     def stored_bytes(self) -> int:
         return 0 if self._tier is None else self._tier.nbytes
 
-    def recall(self, lineage: Lineage, first: int) -> Chore | None:
+    def recall(self, lineage: Lineage, first: int) -> BackgroundJob | None:
         pages = range(first, (len(lineage.tokens) - 1) // PAGE_TOKENS)
         if pages and self._is_stored(lineage, first):
-            return partial(self._load, lineage, pages)
+            return BackgroundJob(partial(self._load, lineage, pages))
         return None
 
     def evict_ahead(self, nbytes: int) -> None:
@@ -59,7 +62,7 @@ class StoredPrefixes:
             for group_key, span in zip(self._keys(key), spans, strict=True):
                 if self._pinned:
                     self._pinned.keep(group_key, span)
-                if self._tier is not None:
+                if self._tier is not None and self.may_write():
                     self._tier.put(group_key, partial(encode_span, span), span.ref)
 
     def _fetch(self, key: bytes) -> Span | None:

@@ -1,105 +1,218 @@
-"""Plain concurrency: whoever waits for the scheduler runs it."""
+"""Who runs the steps: a caller that has the engine to itself, or else a thread of the engine's."""
 
+import asyncio
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from tenuto.engine.scheduling.scheduler import Scheduler
-from tenuto.ops.work import Chore
+from tenuto.engine.scheduling.task import Task
+from tenuto.engine.scheduling.workers import Workers
+
+Result = TypeVar("Result")
+Until = Callable[[], object]
 
 
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
+class interrupts_deferred:
     """Hold Ctrl-C back until the block ends, so that it never lands in half-done bookkeeping."""
-    in_main = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if in_main else None
-    if not callable(handler):
-        yield
-        return
-    received = []
-    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received.pop())
+
+    def __enter__(self) -> list[Any]:
+        """Gives a list that is empty until there is one."""
+        self._received: list[Any] = []
+        in_main = threading.current_thread() is threading.main_thread()
+        self._handler = signal.getsignal(signal.SIGINT) if in_main else None
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, lambda *arguments: self._received.append(arguments))
+        return self._received
+
+    def __exit__(self, *exception: object) -> None:
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, self._handler)
+            if self._received:
+                self._handler(*self._received.pop())
 
 
 class Driver:
     def __init__(self, scheduler: Scheduler) -> None:
+        self.runs_unattended = False
+        """Whether steps run while no thread waits for them, as an event loop needs."""
+        self.wakeups: list[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = []
+        """Events to set once the step ends, with one call for each loop."""
+        self.workers = Workers("step", width=64)
         self._scheduler = scheduler
-        self._changed = threading.Condition()
-        self._step_began: float | None = None
-        self._step_is_due = False
-        self._local = threading.local()
+        scheduler.jobs.on_mail = self._poke
+        # Reentrant, because garbage collection can cancel a stream inside any locked section.
+        self._lock = threading.RLock()
+        self._owner: int | None = None
+        """The thread that began every open turn, if one did."""
+        self._stepping: int | None = None
+        self._step_began = 0.0
+        self._is_due = False
+        self._called = 0
+        """Workers that will look for another step before they go idle."""
+        self._waiters: dict[int, tuple[Until, threading.Lock]] = {}
+        self._returning: deque[tuple[int, threading.Lock]] = deque()
 
     @property
-    def is_driving(self) -> bool:
-        """Whether this thread is inside a step or a chore."""
-        return getattr(self._local, "driving", False)
+    def is_stepping(self) -> bool:
+        """Whether this thread is inside a step."""
+        return self._stepping == threading.get_ident()
 
     @property
     def step_seconds(self) -> float:
         """How long the step in progress has run."""
-        began = self._step_began
-        return 0.0 if began is None else time.monotonic() - began
+        return 0.0 if self._stepping is None else time.monotonic() - self._step_began
 
-    def poke(self) -> None:
-        """Say that a caller changed something that the scheduler may be waiting for."""
-        with self._changed:
-            self._step_is_due = True
-            self._changed.notify_all()
+    def submit(self, task: Task) -> None:
+        with self._lock:
+            if not self.runs_unattended and self._owner != (me := threading.get_ident()):
+                is_alone = all(each.closed for each in self._scheduler.tasks.copy())
+                self._owner = me if is_alone else None
+            self._scheduler.submit(task)
 
-    def drive(
-        self, until: Callable[[], object], *, steps: bool = True, chores: bool = True
-    ) -> None:
-        """Run steps and chores for everyone until `until()`; sleep while others do."""
-
-        def can_step() -> bool:
-            return steps and self._step_is_due and self._step_began is None
-
-        def has_chore() -> bool:
-            return chores and bool(self._scheduler.chores)
-
+    def wait(self, until: Until) -> None:
+        """Return once `until()`, which only a step may make true."""
+        me = threading.get_ident()
         while not until():
-            with interrupts_deferred():
-                with self._changed:
-                    chore = self._scheduler.chores.popleft() if has_chore() else None
-                    if stepping := not chore and can_step():
-                        self._step_began, self._step_is_due = time.monotonic(), False
-                if chore or stepping:
-                    self._do(chore)
-            with self._changed:
-                self._changed.wait_for(lambda: until() or has_chore() or can_step())
+            if self._owner == me and self._is_due:
+                with interrupts_deferred() as interrupts:
+                    while self._owner == me and self._try_to_enter(me):
+                        self._step()
+                        if interrupts or until():
+                            break
+                if until():
+                    return
+            self._sleep(me, until)
 
-    def between_steps(self, action: Callable[[], bool]) -> bool:
+    def outside_step(self, action: Callable[[], Result]) -> Result:
+        """Leave the step, so that others run while `action` waits, and then go on with it."""
+        task, self._scheduler.current = self._scheduler.current, None
+        is_worker = self.workers.has_this_thread
+        with self._lock:
+            self._called -= is_worker
+            self._leave(progressed=True)
+        try:
+            return action()
+        finally:
+            self._enter()
+            with self._lock:
+                self._called += is_worker
+            self._scheduler.current = task
+
+    def between_steps(self, action: Callable[[], Result]) -> Result:
         """Run `action`, which may touch the scheduler's turns, in the place of a step."""
         with interrupts_deferred():
-            with self._changed:
-                self._changed.wait_for(lambda: self._step_began is None)
-                self._step_began = time.monotonic()
+            self._enter()
             try:
                 return action()
             finally:
-                self._step_began = None
-                self.poke()
+                self._leave(progressed=True)
 
-    def _do(self, chore: Chore | None) -> None:
-        """Run the chore, or else a step."""
-        self._local.driving = True
-        progressed = True  # A chore's end, or a step that raised, may let a turn go on.
+    def _poke(self) -> None:
+        with self._lock:
+            self._is_due = True
+            self._find_stepper()
+
+    def _sleep(self, me: int, until: Until) -> None:
+        bell = _held_lock()
         try:
-            if chore:
-                chore()
-            else:
-                progressed = self._scheduler.step()
+            with self._lock:
+                if until():
+                    return
+                self._waiters[me] = until, bell
+                self._find_stepper()
+            bell.acquire()
         finally:
-            self._local.driving = False
-            with self._changed:
-                if not chore:
-                    self._step_began = None
-                self._step_is_due |= progressed
-                self._changed.notify_all()
+            with self._lock:
+                self._waiters.pop(me, None)
+                if self._owner == me:  # It may have been woken to step, and interrupted instead.
+                    self._find_stepper()
+
+    def _find_stepper(self) -> None:
+        if not self._is_due or self._stepping is not None:
+            return
+        if self._owner in self._waiters:
+            self._wake(self._owner)
+        elif not self._called and (self.runs_unattended or self._waiters):
+            self._called += 1
+            self.workers.submit(self._work)
+
+    def _work(self) -> None:
+        me = threading.get_ident()
+        while True:
+            with self._lock:
+                is_needed = self.runs_unattended or self._waiters
+                if not (is_needed and self._try_to_enter(me)):
+                    self._called -= 1
+                    return
+            self._step()
+
+    def _step(self) -> None:
+        progressed = True  # A step that raised may have let a turn go on.
+        try:
+            progressed = self._scheduler.step()
+        finally:
+            self._leave(progressed)
+
+    def _try_to_enter(self, me: int) -> bool:
+        with self._lock:
+            if not self._is_due or self._stepping is not None:
+                return False
+            self._stepping, self._step_began, self._is_due = me, time.monotonic(), False
+            return True
+
+    def _enter(self) -> None:
+        """Have the next step's place, ahead of any thread that only wants to run one."""
+        bell = _held_lock()
+        with self._lock:
+            self._returning.append((threading.get_ident(), bell))
+            if self._stepping is None:
+                self._hand_over()
+        bell.acquire()
+
+    def _leave(self, progressed: bool) -> None:
+        if self.wakeups:
+            self._wake_loops()
+        with self._lock:
+            self._stepping = None
+            self._is_due |= progressed
+            if self._returning:
+                self._hand_over()
+            if self._waiters:
+                for thread, (until, _) in self._waiters.copy().items():
+                    if until():
+                        self._wake(thread)
+            self._find_stepper()
+
+    def _hand_over(self) -> None:
+        self._stepping, bell = self._returning.popleft()
+        self._step_began = time.monotonic()
+        bell.release()
+
+    def _wake(self, thread: int) -> None:
+        if waiter := self._waiters.pop(thread, None):
+            waiter[1].release()
+
+    def _wake_loops(self) -> None:
+        events: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
+        for loop, event in self.wakeups:
+            events.setdefault(loop, []).append(event)
+        self.wakeups.clear()
+        for loop, its_events in events.items():
+            with suppress(RuntimeError):  # The loop has closed, so no one is waiting.
+                loop.call_soon_threadsafe(_set_all, its_events)
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
+
+
+def _held_lock() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock

@@ -1,47 +1,66 @@
-"""One scheduler for all work: each step fills a budget with decodes, then slices of the rest."""
+"""One scheduler for all work. A step touches only the turns that can move.
 
-from __future__ import annotations
+An admitted turn is in exactly one place: a lane of `_ready`, `room.blocked`, a batch, a
+background job, a leader's followers, a queue of turns to resume, or with its reader.
+`_place` chooses the next.
+"""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from tenuto.engine.scheduling.task import Task, Wake, drop_locals
+from tenuto.engine.scheduling.admission import Admission
+from tenuto.engine.scheduling.jobs import Jobs
+from tenuto.engine.scheduling.lanes import Lanes
+from tenuto.engine.scheduling.plan import plan
+from tenuto.engine.scheduling.room import Room
+from tenuto.engine.scheduling.task import Task, WaitForRoom, Wake
+from tenuto.engine.scheduling.workers import Workers
 from tenuto.engine.stats import Counters
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import Budget, format_size
-from tenuto.ops.model import WaitForReader
-from tenuto.ops.work import Chore, Work
+from tenuto.ops.work import BackgroundJob, Work
 
+BURST = 256
+"""The most turns that one step admits, or resumes after a job, so that running ones go on."""
 
-class Slice(NamedTuple):
-    task: Task
-    work: Work
-    item: Any
+Resumption = tuple[Task, Any, BaseException | None]
+Batch = tuple[list[Task], list[Any]]
 
 
 class Scheduler:
-    """`step` runs on one thread at a time. Other threads add to `queue` and run `chores`."""
+    """`step` runs on one thread at a time. Other threads only `submit` and `signal` turns."""
 
     def __init__(self, budget: Budget, step_tokens: int, counters: Counters) -> None:
-        self.budget = budget
-        self.step_tokens = step_tokens
-        self.counters = counters
-        self.queue: deque[Task] = deque()
-        self.active: list[Task] = []
-        """Admitted turns, oldest first."""
-        self.chores: deque[Chore] = deque()
-        self._finished_chores: deque[tuple[Task, Any, BaseException | None]] = deque()
-        self._blocked: list[Task] = []
-        self._passed_over: Task | None = None
-        """The oldest turn with work ready, if the last step had no room for it."""
-        self._local = threading.local()
+        self.tasks: set[Task] = set()
+        """From `submit` until they are closed."""
+        self.jobs = Jobs()
+        self.admission = Admission(budget, self.jobs.poke)
+        self.room = Room(budget, self.admission, self.jobs, counters)
+        self.room.on_failure = self._fail
+        self.current: Task | None = None
+        """The turn whose own code is running. Its thread may leave the step to another."""
+        self._budget, self._step_tokens, self._counters = budget, step_tokens, counters
+        self._ready: Lanes[Task] = Lanes()
+        self._leaders: dict[Hashable, tuple[Task, list[Task]]] = {}
+        """By `shared_key`, a turn in a lane that is part of the way through, and its followers."""
+        self._released: list[Task] = []
+        self._computed: deque[tuple[Task, Any]] = deque()
+        self._due: deque[Resumption] = deque()
+        self._backlog: deque[Resumption] = deque()
+
+    def submit(self, task: Task) -> None:
+        self.tasks.add(task)
+        self.jobs.post(partial(self.admission.enqueue, task))
+
+    def signal(self, task: Task) -> None:
+        """Say that the caller has cancelled or closed the turn, or that its reader has moved."""
+        self.jobs.post(partial(self._review, task))
 
     def step(self) -> bool:
-        """Move the turns on. False means that nothing will happen until a caller acts."""
+        """Move the turns on. False means that nothing will happen until there is mail."""
         try:
             return self._step()
         except BaseException as error:
@@ -49,257 +68,274 @@ class Scheduler:
             if not isinstance(error, Exception) and in_main:
                 raise  # A signal handler is ending the program.
             # No one turn is to blame, and raising would leave them all waiting for ever.
-            for task in self.active:
-                if not (task.done or task.in_chore):
-                    task.end(error)
+            self.room.blocked.clear()
+            for task in self.admission.moving.copy():
+                if not (task.done or task.running):
+                    self._fail(task, error)
             return True
-
-    def preempt(self) -> bool:
-        """Free memory for the turn that this thread is serving, at another turn's expense."""
-        victims: Callable[[], list[Task]] = getattr(self._local, "victims", list)
-        for task in reversed(victims()):
-            if task.last_work and not task.in_chore and task.last_work.preempt():
-                self.counters.preemptions += 1
-                return True
-        return False
-
-    def preempt_paused(self) -> bool:
-        with self._preempting(lambda: [task for task in self.active if task.paused]):
-            return self.preempt()
-
-    @contextmanager
-    def _preempting(self, victims: Callable[[], list[Task]]) -> Iterator[None]:
-        self._local.victims = victims
-        try:
-            yield
-        finally:
-            del self._local.victims
 
     def _step(self) -> bool:
-        if self._retire():
+        mail, room, turns = self.jobs.mail, self.room, len(self.tasks)
+        while mail:
+            mail.popleft()()
+        if len(self.tasks) < turns:
             return True  # Whoever cancelled need not wait for a batch.
-        progressed = self._resume_waiting()
-        progressed |= self._admit()
-        progressed |= self._look_up()
-        plan = self._plan(self._find_room())
-        self._run(plan)
-        # A turn that failed or was cancelled may be all that the queue was waiting for.
-        return progressed or bool(plan) or self._break_deadlock() or self._admit()
+        if not room.blocked:
+            self._backlog += [(task, None, None) for task in self.admission.admit(BURST)]
+        for _ in range(min(len(self._backlog), BURST)):
+            self._due.append(self._backlog.popleft())
+        progressed = self._settle()
 
-    def _retire(self) -> bool:
-        waiting = (*self.active, *self.queue.copy())
-        cancelled = [t for t in waiting if t.cancelled and not (t.in_chore or t.closed)]
-        for task in cancelled:
-            if not task.admitted:
-                self.queue.remove(task)
-            task.end()
-            task.result, task.closed = None, True
-            task.notify()
-        self.active = [task for task in self.active if not task.closed]
-        return bool(cancelled)
+        was_blocked = bool(room.blocked)
+        free = room.free(self._step_tokens)
+        chosen = plan(self._candidates(), free)
+        for task in chosen.blocked:
+            room.block(task)
+        released, self._released = self._released, []
+        for task in (*chosen.deferred, *released):
+            self._place(task)
+        if chosen.slices:
+            self._run(chosen.slices)
+        if was_blocked and chosen.bytes_wanted and room.blocked:
+            self._finish_computed()
+            progressed |= bool(room.blocked) and room.make(chosen)
+        else:
+            progressed |= was_blocked or bool(room.blocked)
+        progressed |= self._settle()
+        if room.blocked or self.admission.queued:
+            progressed |= self.admission.give_up_on_readers()
+        return progressed or bool(chosen.slices or released or self._backlog)
 
-    def _resume_waiting(self) -> bool:
-        progressed = False
-        while self._finished_chores:
-            task, result, error = self._finished_chores.popleft()
-            task.in_chore, progressed = False, True
-            if isinstance(error, OverBudget) and len(self.active) > 1:
-                continue  # Another turn took the room meanwhile, so this one asks again.
-            if error:
-                task.end(error)
-            elif isinstance(task.awaiting, Wake):
-                self._resume(task, result)
-        for task in self.active:
-            if isinstance(task.awaiting, WaitForReader) and not task.paused:
-                self._resume(task, task.said - len(task.outputs))
-                progressed = True
-        return progressed
+    def _candidates(self) -> Iterator[Task]:
+        """The turns with work, in the order of service, each with its demand up to date."""
+        if self.room.blocked:
+            first, *others = self.room.unblock()
+            for task in others:
+                self._place(task)
+            if self._look_up(first):
+                yield first
+        for task in self._ready:
+            if self._look_up(task):
+                yield task
 
-    def _admit(self) -> bool:
-        """First come, first served, while the turns' expected peaks fit together."""
-        if not self.queue or self._blocked:
+    def _look_up(self, task: Task) -> bool:
+        """False if the turn needs no room in this step after all."""
+        work = task.awaiting
+        if task.shared_key is not None and self._leaders.get(task.shared_key, (None,))[0] is task:
+            self._released += self._leaders.pop(task.shared_key)[1]
+        try:
+            if isinstance(work, Work):
+                if job := work.look_up(task.scope):
+                    self._start_job(task, self.jobs.store, job.function)
+                    return False
+                task.cost = work.pending
+                if not task.cost:
+                    self._due.append((task, work.take_result(), None))
+                    return False
+                task.divisible, task.shared_key = work.divisible, work.shared_key()
+                if task.shared_key is not None and self._follow(task):
+                    return False
+            elif isinstance(work, Wake):
+                task.cost, task.divisible, task.shared_key = 0, True, None
+            else:
+                return False  # It ended while it was in its lane.
+            task.bytes_needed = work.bytes_needed()
+            if task.bytes_needed:
+                self._check_peak(work.peak_bytes() if isinstance(work, Work) else task.bytes_needed)
+                if job := self.room.write_ahead(task):
+                    self._start_job(task, self.jobs.store, job.function)
+                    return False
+        except Exception as error:
+            self._fail(task, error)
             return False
-        moving = [task for task in self.active if not task.paused]
-        if any(task.gave_way for task in moving):
-            return False
-        state = sum(task.state_bytes for task in moving)
-        growth = sum(task.growth + task.headroom for task in moving)
-        before = len(moving)
-        while self.queue:
-            task = self.queue[0]
-            state, growth = state + task.state_bytes, growth + task.growth + task.headroom
-            # `state` counts shared pages again for each holder, hence the second test.
-            fits = state + growth <= self.budget.limit
-            if moving and not (fits or task.state_bytes + growth <= self.budget.available):
-                break
-            task.admitted = True
-            moving.append(task)
-            self.active.append(task)
-            self.queue.popleft()  # Only now, so that `close` finds it in one or the other.
-            self._resume(task)
-        if len(moving) == before:
-            return False
-        for task in self.active:
-            task.gave_way = False
         return True
 
-    def _runnable(self) -> Iterator[tuple[Task, Work | Wake]]:
-        for task in self.active:
-            if isinstance(task.awaiting, Work | Wake) and not (task.in_chore or task.paused):
-                yield task, task.awaiting
-
-    def _look_up(self) -> bool:
-        progressed = False
-        for task, _ in self._runnable():
-            work = None
-            # Work that is found whole lets its turn yield the next, which needs looking up too.
-            while task.awaiting is not work and isinstance(work := task.awaiting, Work):
-                try:
-                    chore = work.look_up(task.scope)
-                except Exception as error:
-                    task.end(error)
-                else:
-                    if chore:
-                        self._start_chore(task, chore)
-                    elif not work.pending:
-                        self._resume(task, work.take_result())
-                progressed |= task.awaiting is not work
-        return progressed
-
-    def _find_room(self) -> list[tuple[Task, Work]]:
-        """The work that fits. Older turns ask first, and may preempt younger or paused ones."""
-        ready: list[tuple[Task, Work]] = []
-        self._blocked = []
-        loading = [task.awaiting for task in self.active if task.in_chore]
-        promised = sum(each.bytes_needed() for each in loading if isinstance(each, Wake))
-        for task, work in self._runnable():
-            try:
-                if work.bytes_needed() and not self._make_room(task, work, promised):
-                    self._blocked.append(task)
-                    continue
-                promised += work.bytes_needed()
-            except Exception as error:
-                task.end(error)
-                continue
-            if isinstance(work, Wake):
-                self._start_chore(task, work.load)
-            else:
-                ready.append((task, work))
-        return ready
-
-    def _make_room(self, task: Task, work: Work | Wake, promised: int) -> bool:
-        peak = work.bytes_needed() if isinstance(work, Wake) else work.peak_bytes()
-        if peak > self.budget.limit:
-            raise OverBudget(
-                f"this turn needs {format_size(peak)} of state, but the whole budget is "
-                f"{format_size(self.budget.limit)}; raise `memory` or send less"
-            )
-        # Behind a blocked turn, only work that cannot be preempted goes on, to get out of its way.
-        if self._blocked and (isinstance(work, Wake) or work.divisible):
+    def _follow(self, task: Task) -> bool:
+        """Wait for a turn that has begun the same work, so that it is not handed back and forth."""
+        leader, followers = self._leaders.get(task.shared_key, (None, []))
+        if leader is None or leader.priority > task.priority:
             return False
+        followers.append(task)
+        return True
 
-        def victims() -> list[Task]:
-            rank = self.active.index(task)
-            return [t for i, t in enumerate(self.active) if i > rank or t.paused]
+    def _check_peak(self, nbytes: int) -> None:
+        if nbytes > self._budget.limit:
+            raise OverBudget(
+                f"this turn needs {format_size(nbytes)} of state, but the whole budget is "
+                f"{format_size(self._budget.limit)}; raise `memory` or send less"
+            )
 
-        with self._preempting(victims):
-            # What others let go of changes the need: it saves a copy, or is more to load.
-            while (needed := promised + work.bytes_needed()) > self.budget.available:
-                if needed > self.budget.limit or not self.budget.relieve():
-                    break
-        return promised + work.bytes_needed() <= self.budget.available
-
-    def _plan(self, ready: list[tuple[Task, Work]]) -> list[Slice]:
-        plan: list[Slice] = []
-        left = self.step_tokens
-        # A decode costs 1, so this order keeps long prompts from stalling it.
-        order = sorted(ready, key=lambda r: (r[0] is not self._passed_over, r[1].pending > 1))
-        for task, work in order:
-            cost = min(work.pending, left) if work.divisible else work.pending
-            if left <= 0 or (cost > left and plan):
-                break
-            if task.awaiting is not work or _would_repeat(work, plan):
-                continue
-            try:
-                plan.append(Slice(task, work, work.reserve(cost)))
-                left -= cost
-            except OverBudget:
-                work.abort()
-                self._blocked.append(task)
-            except Exception as error:
-                task.end(error)
-        planned = {piece.task for piece in plan}
-        self._passed_over = next((task for task, _ in ready[:1] if task not in planned), None)
-        self.counters.computed += self.step_tokens - left
-        return plan
-
-    def _run(self, plan: list[Slice]) -> None:
-        batches: dict[Hashable, list[Slice]] = {}
-        for piece in plan:
-            batches.setdefault(piece.work.batch, []).append(piece)
+    def _run(self, slices: list[tuple[Task, int]]) -> None:
+        batches: dict[Hashable, Batch] = {}
+        computed = 0
         try:
-            outcomes = [pair for batch in batches.values() for pair in self._compute(batch)]
+            for task, cost in slices:
+                work = task.awaiting
+                if not isinstance(work, Work):
+                    assert isinstance(work, Wake)
+                    self.room.promise(task, work)
+                    self._start_job(task, self.jobs.store, work.load)
+                    continue
+                try:
+                    tasks, items = batches.get(work.batch) or ([], [])
+                    items.append(work.reserve(cost))
+                except Exception as error:
+                    self._refused(task, work, error)
+                else:
+                    if not tasks:
+                        batches[work.batch] = tasks, items
+                    tasks.append(task)
+                    task.running = True
+                    computed += cost
+            for tasks, items in batches.values():
+                self._compute(tasks, items)
         except BaseException:
-            for piece in plan:
-                piece.work.abort()
+            self._computed.clear()
+            for task, _ in slices:
+                if task.running and task.last_work:
+                    task.running = False
+                    task.last_work.abort()
+                    self._place(task)
             raise
-        for (task, work, _), result in outcomes:
+        if batches:
+            self._counters.computed += computed
+            self._counters.steps += 1
+            self.room.keep_margin()
+
+    def _refused(self, task: Task, work: Work, error: Exception) -> None:
+        if isinstance(error, OverBudget):
+            work.abort()
+            if work.bytes_needed() > self._budget.available:  # Another thread has taken the room.
+                self.room.block(task)
+                return
+        self._fail(task, error)
+
+    def _compute(self, tasks: list[Task], items: list[Any]) -> None:
+        work = tasks[0].last_work
+        assert work
+        try:
+            self._computed += list(zip(tasks, work.run(items.copy()), strict=True))
+            self.room.holders.update(tasks)
+            return
+        except Exception as error:
+            if len(tasks) == 1:
+                self._fail(tasks[0], error)
+                return
+        # Alone, only the turn that caused the failure fails.
+        for task, item in zip(tasks, items, strict=True):
+            self._compute([task], [item])
+
+    def _finish_computed(self) -> None:
+        computed, ready = self._computed, self._ready
+        while computed:
+            task, result = computed.popleft()
+            self.current, work = task, task.last_work
+            assert work
             try:
                 work.finish(result)
+                if not (pending := work.pending):
+                    self._due.append((task, work.take_result(), None))
+                elif task.cancelled:
+                    self.signal(task)
+                else:
+                    ready.add((task.priority, pending > 1), task)
+                    if task.shared_key is not None:
+                        task.shared_key = work.shared_key()
+                        if task.shared_key is not None:
+                            self._leaders.setdefault(task.shared_key, (task, []))
             except Exception as error:
-                task.end(error)
-        # Resuming may preempt, which is safe only once nothing is in flight.
-        for task, work in [(t, w) for t, w, _ in plan if not t.done and not w.pending]:
-            self._resume(task, work.take_result())
-        self.counters.steps += bool(plan)
+                self._fail(task, error)
+            finally:
+                self.current, task.running = None, False
 
-    def _compute(self, batch: list[Slice]) -> list[tuple[Slice, Any]]:
-        try:
-            results = batch[0].work.run([piece.item for piece in batch])
-            return list(zip(batch, results, strict=True))
-        except Exception as error:
-            if len(batch) == 1:
-                batch[0].task.end(error)
-                return []
-        # Alone, only the turn that caused the failure fails.
-        return [pair for piece in batch for pair in self._compute([piece])]
+    def _settle(self) -> bool:
+        """Run the turns' own code. If a thread leaves the step meanwhile, the next goes on here."""
+        due = self._due
+        # Resuming may preempt, which can take nothing that is still in flight.
+        self._finish_computed()
+        progressed = bool(due)
+        for _ in range(len(due)):
+            if not due:
+                break
+            task, value, error = due.popleft()
+            if task.done:
+                continue
+            if not task.cancelled:
+                self.current, task.running, task.awaiting = task, True, None
+                task.resume(value, error)
+                self.current, task.running = None, False
+                task.is_awake = not isinstance(task.awaiting, Wake)
+            self._place(task)
+        return progressed
 
-    def _resume(self, task: Task, value: Any = None) -> None:
-        # Its own rows go last: turns that wait to commit may hold all the rest.
-        with self._preempting(lambda: sorted(self.active, key=lambda other: other is not task)):
-            task.resume(value)
+    def _place(self, task: Task) -> None:
+        awaiting = task.awaiting
+        if task.cancelled:
+            self._retire(task)
+        elif isinstance(awaiting, Work):
+            try:
+                self._ready.add((task.priority, awaiting.pending > 1), task)
+            except Exception as error:
+                self._fail(task, error)
+        elif isinstance(awaiting, Wake):
+            self._ready.add((task.priority, False), task)
+        elif isinstance(awaiting, BackgroundJob):
+            self._start_job(task, self.jobs.model, awaiting.function)
+        elif task.waits_for_reader:
+            task.paused = True
+            self.admission.pause(task)
+            self.room.holders.add(task)
+            # A reader signals only a paused turn, and may have moved a moment ago.
+            if not task.waits_for_reader:
+                self.signal(task)
+        elif task.outbox and isinstance(awaiting, WaitForRoom):
+            self._due.append((task, task.outbox.kept is None, None))
+        elif not task.done:
+            self._due.append((task, task.outbox.settle() if task.outbox else task.discarded, None))
 
-    def _start_chore(self, task: Task, chore: Chore) -> None:
-        task.in_chore = True
-        self.chores.append(partial(self._do_chore, task, chore))
+    def _review(self, task: Task) -> None:
+        if task.closed or task.cancelled:
+            if task.done or not task.running:
+                self._retire(task)
+        elif task.paused and not task.waits_for_reader:
+            task.paused = False
+            self.admission.add(task)
+            self._place(task)
 
-    def _do_chore(self, task: Task, chore: Chore) -> None:
-        try:
-            self._finished_chores.append((task, chore(), None))
-        except BaseException as error:
-            drop_locals(error)
-            self._finished_chores.append((task, None, error))
+    def _retire(self, task: Task) -> None:
+        if task not in self.tasks:
+            return
+        if not task.done:
+            task.end()
+        task.close()
+        self.admission.discard(task)
+        self.room.forget(task)
+        self.tasks.remove(task)
+        task.notify()
 
-    def _break_deadlock(self) -> bool:
-        """Nothing ran. Unless a chore or a commit may yet free memory, waiting cannot help."""
-        if not self._blocked or any(
-            task.in_chore or (task.done and not task.paused) for task in self.active
-        ):
-            return False
-        task = self._blocked.pop(0)
-        work = task.awaiting
-        assert isinstance(work, Work | Wake)
-        if isinstance(work, Work) and work.start_over():
-            return True
-        if self._blocked and not task.gave_way:
-            # Younger turns hold what cannot be preempted. They go first, and no new one joins.
-            task.gave_way = True
-            self.active = [*(other for other in self.active if other is not task), task]
+    def _fail(self, task: Task, error: BaseException) -> None:
+        task.running = False
+        task.end(error)
+        self._place(task)
+        self.jobs.poke()  # The queue may have been waiting for this turn.
+
+    def _start_job(self, task: Task, workers: Workers, function: Callable[[], Any]) -> None:
+        task.in_job = True
+        report = partial(self._job_ended, task)
+        self.jobs.start(workers, lambda: None if task.cancelled else function(), report)
+
+    def _job_ended(self, task: Task, result: Any, error: BaseException | None) -> None:
+        task.in_job = False
+        self.room.promise(task, None)
+        if task.done:
+            return
+        if isinstance(task.awaiting, BackgroundJob):
+            self._backlog.append((task, result, error))
+        elif isinstance(error, OverBudget) and len(self.tasks) > 1:
+            self._place(task)  # Another turn took the room meanwhile, so this one asks again.
+        elif error:
+            self._fail(task, error)
+        elif isinstance(task.awaiting, Wake):
+            self._backlog.append((task, result, None))
         else:
-            task.end(self.budget.refusal(work.bytes_needed()))
-        return True
-
-
-def _would_repeat(work: Work, plan: list[Slice]) -> bool:
-    key = work.shared_key()
-    return key is not None and any(key == piece.work.shared_key() for piece in plan)
+            self._place(task)

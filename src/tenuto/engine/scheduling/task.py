@@ -3,34 +3,42 @@
 from __future__ import annotations
 
 import traceback
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tenuto.engine.scheduling.outbox import Outbox
+from tenuto.engine.scheduling.plan import Demand
 from tenuto.ops.model import Turn, WaitForReader
-from tenuto.ops.work import Chore, Scope, Work
-
-RUN_AHEAD = 64
-"""Outputs that may wait for a slow reader before its turn is paused."""
+from tenuto.ops.work import BackgroundJob, Scope, Work
 
 
 @dataclass
 class Wake:
-    """Yielded by the engine, before the model's turn, to load state."""
+    """Yielded by the engine, before the model's turn, to load state once there is room."""
 
-    load: Chore
+    load: Callable[[], Any]
     bytes_needed: Callable[[], int]
     """It rises when a session that shares the state spills."""
 
 
-class Task:
-    """The caller reads `outputs` and sets the last four flags; the scheduler does the rest."""
+class WaitForRoom:
+    """What a turn awaits at an output's `yield`, while it may not run further ahead."""
 
-    def __init__(self, generator: Turn[Any], scope: Scope, streaming: bool) -> None:
+
+_AWAITED = (Work, BackgroundJob, WaitForReader, Wake)
+
+
+class Task(Demand):
+    """The caller reads the `outbox`, and cancels or closes it. The scheduler does the rest."""
+
+    def __init__(self, generator: Turn[Any], scope: Scope, outbox: Outbox | None) -> None:
+        super().__init__()
         self.generator = generator
         self.scope = scope
-        self.streaming = streaming
+        self.outbox = outbox
+        """None if no one reads the turn's output."""
+        self.priority = 0
         self.state_bytes = 0
         """The session's size before the turn."""
         self.growth = 0
@@ -39,34 +47,34 @@ class Task:
         """What its worst case adds to that. It is waited for, but nothing is written out for it."""
         self.notify: Callable[[], object] = lambda: None
 
-        self.awaiting: Work | Wake | WaitForReader | None = None
+        self.awaiting: Work | BackgroundJob | WaitForReader | Wake | WaitForRoom | None = None
         self.last_work: Work | None = None
+        self.wrote_ahead = False
+        """The cached prefixes that its work would push out have been moved to the store."""
         self.admitted = False
-        self.gave_way = False
-        """It has let the younger turns go first, and none has joined since."""
-        self.in_chore = False
-        self.outputs: deque[Any] = deque()
-        self.said = 0
+        self.is_awake = False
+        self.running = False
+        """Its work is in flight or its generator is executing, so nothing else may touch it."""
+        self.in_job = False
+        self.discarded = 0
+        """How many outputs it has made with no reader."""
 
         self.done = False
         self.result: Any = None
         self.error: BaseException | None = None
 
-        self.pulling = False
-        """The reader is waiting for an output, so it will commit if there is none left."""
         self.cancelled = False
-        self.stopped = False
         self.closed = False
         """The caller has committed or discarded the turn, so it holds no memory of its own."""
 
     @property
-    def paused(self) -> bool:
-        """Only its reader can move it on."""
-        if self.stopped or not self.streaming:
+    def waits_for_reader(self) -> bool:
+        if self.outbox is None:
             return False
-        if self.done or isinstance(self.awaiting, WaitForReader):
-            return bool(self.outputs) or not self.pulling
-        return len(self.outputs) >= RUN_AHEAD
+        if isinstance(self.awaiting, WaitForRoom):
+            return not self.outbox.has_room
+        at_end = self.done or isinstance(self.awaiting, WaitForReader)
+        return at_end and not self.outbox.is_drained
 
     @property
     def pins_session(self) -> bool:
@@ -74,27 +82,42 @@ class Task:
         work = self.last_work
         return self.admitted and not self.closed and (work is None or work.holds_committed)
 
-    def resume(self, value: Any = None) -> None:
+    def resume(self, value: Any, error: BaseException | None = None) -> None:
         """Run the generator until it has something to wait for."""
+        generator, outbox = self.generator, self.outbox
         try:
-            yielded = self.generator.send(value)
-            while not isinstance(yielded, Work | Wake | WaitForReader):
-                if yielded is not None:
-                    self.said += 1
-                    if self.streaming:
-                        self.outputs.append(yielded)
+            yielded = generator.throw(error) if error else generator.send(value)
+            while not isinstance(yielded, _AWAITED):
+                if outbox is None:
+                    self.discarded += yielded is not None
+                elif yielded is not None:
+                    outbox.put(yielded)
+                    if outbox.pulling:
                         self.notify()
-                yielded = self.generator.send(not self.stopped)
+                    if not outbox.has_room:
+                        yielded = WaitForRoom()
+                        break
+                    if outbox.kept is not None and outbox.overran:
+                        self.end()
+                        return
+                yielded = generator.send(outbox is None or outbox.kept is None)
         except StopIteration as returned:
             # The caller may commit and delete at once, and the exception would keep the state.
             self.result, returned.value, returned.args = returned.value, None, ()
             self.end()
-        except BaseException as error:
-            self.end(error)
+        except BaseException as raised:
+            self.end(raised)
         else:
             self.awaiting = yielded
             if isinstance(yielded, Work):
+                self.wrote_ahead &= yielded is self.last_work
                 self.last_work = yielded
+
+    def preempt(self) -> bool:
+        """Let go of something that the turn can do without, or compute again."""
+        if self.outbox and self.outbox.drop_earlier_states():
+            return True
+        return self.last_work is not None and self.last_work.preempt()
 
     def end(self, error: BaseException | None = None) -> None:
         try:
@@ -106,6 +129,11 @@ class Task:
         self.error, self.awaiting, self.last_work = error, None, None
         self.done = True
         self.notify()
+
+    def close(self) -> None:
+        if self.outbox:
+            self.outbox.clear()
+        self.result, self.closed = None, True
 
 
 def drop_locals(error: BaseException | None) -> None:

@@ -1,23 +1,27 @@
 """A turn as an event loop sees it: begun, read and committed without blocking the loop."""
 
 import asyncio
+import contextvars
 from collections.abc import AsyncIterator, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
+from tenuto.engine.scheduling.workers import Workers
 from tenuto.engine.sessions.session import Session
-from tenuto.engine.sessions.stream import StreamBase, as_event
+from tenuto.engine.sessions.stream import END, PASSED_OVER, StreamBase
 from tenuto.engine.sessions.transaction import Transaction
-from tenuto.ops.model import SideEvent
+
+Result = TypeVar("Result")
 
 
 class AsyncStream(StreamBase):
     """The turn begins when the stream is entered, awaited or first read."""
 
     def __init__(self, session: Session, make_turn: Callable[[], Transaction]) -> None:
-        self._session = session
+        super().__init__()
+        self._session, self._runtime = session, session._runtime
         self._make_turn = make_turn
         self._changed = asyncio.Event()
         self._finishing = asyncio.Lock()  # `stop` may come while another task reads.
@@ -27,36 +31,36 @@ class AsyncStream(StreamBase):
         return self
 
     async def __anext__(self) -> Any:
-        while isinstance(output := await self._next_output(), SideEvent):
-            pass
-        return output
+        return await self._next(events=False)
 
     async def events(self) -> AsyncIterator[Any]:
         """Iterate over all output as it comes: the text, and such things as audio beside it."""
         with suppress(StopAsyncIteration):
             while True:
-                yield as_event(await self._next_output())
+                yield await self._next(events=True)
 
-    async def _next_output(self) -> Any:
+    async def _next(self, events: bool) -> Any:
         if self._ended:
             raise StopAsyncIteration
+        output = PASSED_OVER
         try:
-            transaction = await self._begin()
-            task = transaction.task
-            transaction.pull()
-            await self._wait(lambda: task.outputs or task.done)
-            if task.outputs and not (task.cancelled or task.stopped):
-                return transaction.read()
+            transaction = self._transaction or await self._begin()
+            while output is PASSED_OVER:
+                await self._wait(self._pull(transaction))
+                output = self._take(transaction, events)
         except BaseException:
             await self.close()
             raise
-        await self._finish()
-        raise StopAsyncIteration
+        if output is END:
+            await self._finish()
+            raise StopAsyncIteration
+        return output
 
-    async def stop(self) -> Any:
-        """End the turn here, keep what was read so far, and return the reply."""
+    async def stop(self, *, at: int | None = None) -> Any:
+        """End the turn, keep the first `at` items read or else all, and return the reply."""
+        self._check_at(at)
         if not self._ended:
-            (await self._begin()).stop()
+            self._stop(await self._begin(), at)
             await self._finish()
         return self.reply
 
@@ -81,8 +85,10 @@ class AsyncStream(StreamBase):
 
     async def _begin(self) -> Transaction:
         if self._transaction is None:
-            transaction = await asyncio.to_thread(self._make_turn)
-            transaction.task.notify = partial(_set, asyncio.get_running_loop(), self._changed)
+            self._runtime.require_own_process()
+            transaction = await in_thread(self._runtime.scheduler.jobs.model, self._make_turn)
+            wakeup = asyncio.get_running_loop(), self._changed
+            transaction.task.notify = partial(self._runtime.driver.wakeups.append, wakeup)
             async with self._session_lock():
                 if self._transaction is None:
                     transaction.begin()
@@ -103,10 +109,7 @@ class AsyncStream(StreamBase):
 
     async def _publish(self, transaction: Transaction) -> Any:
         if transaction.writes_on_commit and not transaction.task.error:
-            # Not in the loop's pool, which may be full of calls that wait for this turn's memory.
-            thread = ThreadPoolExecutor(1, "tenuto-commit")
-            self._commit = asyncio.wrap_future(thread.submit(transaction.commit))
-            thread.shutdown(wait=False)
+            self._commit = in_thread(self._runtime.scheduler.jobs.commits, transaction.commit)
             return await asyncio.shield(self._commit)
         # On the loop itself, so that no cancellation can fall between commit and return.
         async with self._session_lock():
@@ -114,6 +117,7 @@ class AsyncStream(StreamBase):
 
     async def _wait(self, until: Callable[[], object]) -> None:
         while not until():
+            self._runtime.require_own_process()
             await self._changed.wait()
             self._changed.clear()
 
@@ -136,6 +140,16 @@ async def run_turn(session: Session, make_turn: Callable[[], Transaction]) -> An
     return stream.reply
 
 
-def _set(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
-    with suppress(RuntimeError):  # The loop has closed, so no one is waiting.
-        loop.call_soon_threadsafe(event.set)
+def in_thread(workers: Workers, call: Callable[[], Result]) -> asyncio.Future[Result]:
+    """As `asyncio.to_thread`, but leaves the loop's own pool free."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+    workers.submit(partial(contextvars.copy_context().run, run))
+    return asyncio.wrap_future(future)

@@ -133,10 +133,9 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._entry.temporary and not self._runtime.closed:
+        if self._entry.temporary and not (self._runtime.closed or self._runtime.is_inherited):
             if task := self._history.task:
-                task.cancelled = True
-                self._runtime.driver.poke()
+                self._runtime.cancel(task)
             self.delete()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

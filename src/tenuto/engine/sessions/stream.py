@@ -1,13 +1,16 @@
 """A turn whose output is read as it comes."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
+from tenuto.engine.scheduling.outbox import Outbox
 from tenuto.engine.sessions.transaction import Transaction
-from tenuto.errors import Conflict
+from tenuto.errors import Conflict, InvalidInput
 from tenuto.ops.model import SideEvent
+
+END, PASSED_OVER = object(), object()
 
 
 class StreamBase:
@@ -15,6 +18,11 @@ class StreamBase:
     _ended = False
     _reply: tuple[Any] | None = None
     """In a tuple, since a model's reply may itself be None."""
+
+    def __init__(self) -> None:
+        self._given: list[int] = []
+        """For each item that iteration gave, how many of the turn's outputs had been read."""
+        self._reading = threading.RLock()  # `stop` may come while another thread reads.
 
     @property
     def reply(self) -> Any:
@@ -28,6 +36,51 @@ class StreamBase:
         if self._transaction:
             self._transaction.cancel()
 
+    @property
+    def _outbox(self) -> Outbox:
+        assert self._transaction and self._transaction.task.outbox
+        return self._transaction.task.outbox
+
+    def _pull(self, transaction: Transaction) -> Callable[[], object]:
+        """Ask for an output, and give what to wait for."""
+        task, outbox = transaction.task, self._outbox
+        outbox.pulling = True
+        transaction.reader_moved()
+        return lambda: outbox.unread or task.done
+
+    def _take(self, transaction: Transaction, events: bool) -> Any:
+        """The reader's next item, `PASSED_OVER` for an event that it does not want, or `END`."""
+        outbox = self._outbox
+        with self._reading:
+            if not outbox.unread or transaction.task.cancelled or outbox.kept is not None:
+                return END
+            output = outbox.take()
+            if isinstance(output, SideEvent):
+                output = output.event if events else PASSED_OVER
+            if output is not PASSED_OVER:
+                self._given.append(outbox.read)
+        transaction.reader_moved()
+        return output
+
+    def _check_at(self, at: int | None) -> None:
+        given = len(self._given)
+        if at is not None and not (type(at) is int and 0 <= at <= given):
+            raise InvalidInput(
+                f"at must be a count from 0 to {given}, the items read so far, not {at!r:.80}"
+            )
+        is_short = at is not None and at < given
+        if self._reply and is_short and self._outbox.kept != self._outputs_in(at or 0):
+            raise Conflict("the turn has committed, and cannot be cut; rewind it instead")
+
+    def _stop(self, transaction: Transaction, at: int | None) -> None:
+        with self._reading:
+            if self._outbox.kept is None:
+                self._outbox.stop(self._outbox.read if at is None else self._outputs_in(at))
+        transaction.reader_moved()
+
+    def _outputs_in(self, items: int) -> int:
+        return self._given[items - 1] if items else 0
+
 
 class Stream(StreamBase):
     """Iterate to advance the turn. It commits when the iteration ends."""
@@ -35,9 +88,10 @@ class Stream(StreamBase):
     _transaction: Transaction
 
     def __init__(self, transaction: Transaction, session: object) -> None:
+        super().__init__()
         self._transaction = transaction
         self._session = session  # A temporary session lasts only as long as its handle.
-        self._finishing = threading.Lock()  # `stop` may come while another thread reads.
+        self._finishing = threading.Lock()
         try:
             transaction.begin()
         except BaseException:  # A Ctrl-C lands once the turn has begun, and no one gets the stream.
@@ -48,35 +102,35 @@ class Stream(StreamBase):
         return self
 
     def __next__(self) -> Any:
-        while isinstance(output := self._next_output(), SideEvent):
-            pass
-        return output
+        return self._next(events=False)
 
     def events(self) -> Iterator[Any]:
         """Iterate over all output as it comes: the text, and such things as audio beside it."""
         with suppress(StopIteration):
             while True:
-                yield as_event(self._next_output())
+                yield self._next(events=True)
 
-    def _next_output(self) -> Any:
+    def _next(self, events: bool) -> Any:
         if self._ended:
             raise StopIteration
-        task = self._transaction.task
+        output = PASSED_OVER
         try:
-            self._transaction.pull()
-            self._transaction.wait(lambda: task.outputs or task.done)
-            if task.outputs and not (task.cancelled or task.stopped):
-                return self._transaction.read()
+            while output is PASSED_OVER:
+                self._transaction.wait(self._pull(self._transaction))
+                output = self._take(self._transaction, events)
         except BaseException:
             self.close()
             raise
-        self._finish()
-        raise StopIteration
+        if output is END:
+            self._finish()
+            raise StopIteration
+        return output
 
-    def stop(self) -> Any:
-        """End the turn here, keep what was read so far, and return the reply."""
+    def stop(self, *, at: int | None = None) -> Any:
+        """End the turn, keep the first `at` items read or else all, and return the reply."""
+        self._check_at(at)
         if not self._ended:
-            self._transaction.stop()
+            self._stop(self._transaction, at)
             self._finish()
         return self.reply
 
@@ -99,7 +153,3 @@ class Stream(StreamBase):
                     self._reply = (self._transaction.commit(),)
             finally:
                 self.close()
-
-
-def as_event(output: Any) -> Any:
-    return output.event if isinstance(output, SideEvent) else output

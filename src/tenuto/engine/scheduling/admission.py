@@ -1,0 +1,115 @@
+"""Which turns are under way: they join while their expected peaks fit the budget together."""
+
+import threading
+import time
+from collections.abc import Callable
+from itertools import count
+from math import inf
+
+from tenuto.engine.scheduling.lanes import Lanes
+from tenuto.engine.scheduling.task import Task
+from tenuto.memory.budget import Budget
+
+READER_SECONDS = 0.5
+"""How long others wait for the memory of a turn that moves in step with its reader."""
+
+
+class Admission:
+    def __init__(self, budget: Budget, poke: Callable[[], None]) -> None:
+        self.moving: set[Task] = set()
+        """The admitted turns whose memory is worth waiting for: no reader holds them up."""
+        self.growth = 0
+        """What those are expected to add."""
+        self._state_bytes = self._headroom = 0
+        self._budget, self._poke = budget, poke
+        self._queue: Lanes[Task] = Lanes()
+        self.queued = 0
+        self._numbers = count()
+        self._preempted: set[Task] = set()
+        """No newcomer outranks these, so that urgent turns cannot preempt one for ever."""
+        self._demoted: set[Task] = set()
+        """They have let the others go first, and no one joins until they have had their turn."""
+        self._waking: set[Task] = set()
+        """Those whose sessions may not be in memory yet."""
+        self._paused_at: dict[Task, float] = {}
+        self._next_poke = 0.0
+
+    def enqueue(self, task: Task) -> None:
+        self._queue.add((task.priority, False), task)
+        self.queued += 1
+
+    def admit(self, most: int) -> list[Task]:
+        admitted: list[Task] = []
+        if not self.queued or self._demoted:
+            return admitted
+        floor = max((task.rank[0] for task in self._preempted), default=-inf)
+        for task in self._queue:
+            if not task.done:
+                if len(admitted) == most or (self.moving and not self._fits(task)):
+                    break
+                task.admitted, task.rank = True, (max(task.priority, floor), next(self._numbers))
+                self.add(task)
+                self._waking.add(task)
+                admitted.append(task)
+            self.queued -= 1
+        return admitted
+
+    def add(self, task: Task) -> None:
+        if self._paused_at.pop(task, None) is None:
+            self.moving.add(task)
+            self._count(task, 1)
+
+    def discard(self, task: Task) -> None:
+        if task in self.moving:
+            self.moving.remove(task)
+            self._count(task, -1)
+            for tasks in (self._preempted, self._demoted, self._waking):
+                tasks.discard(task)
+            self._paused_at.pop(task, None)
+
+    def pause(self, task: Task) -> None:
+        """A turn that never runs ahead pauses at every output, however quick its reader."""
+        if task.outbox and not task.outbox.ahead:
+            self._paused_at[task] = time.monotonic()
+        else:
+            self.discard(task)
+
+    def give_up_on_readers(self) -> bool:
+        """Stop waiting for turns that have been paused too long, and say if there were any."""
+        now, before = time.monotonic(), len(self.moving)
+        while oldest := next(iter(self._paused_at), None):
+            if now - self._paused_at[oldest] < READER_SECONDS:
+                if now >= self._next_poke:
+                    self._next_poke = now + READER_SECONDS
+                    timer = threading.Timer(READER_SECONDS, self._poke)
+                    timer.daemon = True
+                    timer.start()
+                break
+            self.discard(oldest)
+        return len(self.moving) < before
+
+    def protect(self, preempted: Task) -> None:
+        if preempted in self.moving:
+            self._preempted.add(preempted)
+
+    def demote(self, task: Task) -> bool:
+        """Give a turn the last rank, unless that has been tried."""
+        if task in self._demoted:
+            return False
+        self._demoted.add(task)
+        task.rank = (max(other.rank[0] for other in self.moving), next(self._numbers))
+        return True
+
+    def _fits(self, task: Task) -> bool:
+        growth = self.growth + self._headroom + task.growth + task.headroom
+        if self._state_bytes + task.state_bytes + growth <= self._budget.limit:
+            return True
+        # That sum counts shared pages again for each holder.
+        self._waking = {each for each in self._waking if not each.is_awake}
+        loading = task.state_bytes + sum(each.state_bytes for each in self._waking)
+        return loading + growth <= self._budget.available
+
+    def _count(self, task: Task, sign: int) -> None:
+        self._state_bytes += sign * task.state_bytes
+        self.growth += sign * task.growth
+        self._headroom += sign * task.headroom
