@@ -79,11 +79,11 @@ def after_batch(engine, number, act):
     scheduler, batches = engine._runtime.scheduler, count()
     compute = scheduler._compute
 
-    def computing(batch):
-        work = batch[0].work
+    def computing(tasks, items):
+        work = tasks[0].last_work
         run = work.run
         with patch.object(work, "run", lambda items: (run(items), act_if_due())[0]):
-            return compute(batch)
+            return compute(tasks, items)
 
     def act_if_due():
         if next(batches) == number:
