@@ -70,3 +70,7 @@ class Watched:
 def watch(store, around):
     store.backend = Watched(store.backend, around)
     return store
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

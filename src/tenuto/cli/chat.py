@@ -4,14 +4,24 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 import webencodings
 
 from tenuto.cli.conversation import Conversation
 from tenuto.cli.loading import open_chat_engine
-from tenuto.cli.options import Device, Memory, Revision, SessionId, Store, System, Weights
+from tenuto.cli.options import (
+    Device,
+    Memory,
+    Migrate,
+    Revision,
+    SessionId,
+    Store,
+    StoreCache,
+    System,
+    Weights,
+)
 from tenuto.cli.terminal import note, out, printable, report
 from tenuto.errors import InvalidInput, TenutoError
 
@@ -23,6 +33,8 @@ def chat(
     system: System = None,
     store: Store = None,
     session: SessionId = "main",
+    store_cache: StoreCache = None,
+    migrate: Migrate = False,
     memory: Memory = None,
     weights: Weights = None,
     device: Device = None,
@@ -59,7 +71,13 @@ def chat(
         "seed": seed,
         "adapter": adapter,
     }
-    settings = {"store": store, "memory": memory, "weights": weights, "device": device}
+    settings: dict[str, Any] = {
+        "store": store,
+        "memory": memory,
+        "weights": weights,
+        "device": device,
+    }
+    settings |= {"store_cache": store_cache, "migrate": migrate}
     with open_chat_engine(model, revision=revision, **settings) as engine:
         engine.model.prepare("", **options)  # Refuses a bad option before anything is typed.
         conversation = Conversation(engine, engine.session(session, system=system), options)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import Device, Memory, Revision
+from tenuto.cli.options import Device, Memory, Migrate, Revision, StoreCache
 from tenuto.errors import InvalidInput, import_extra
 
 
@@ -73,6 +73,8 @@ def serve(
     expire_after: Annotated[
         float | None, Option(metavar="SECONDS", help="Delete sessions unchanged for this long.")
     ] = None,
+    store_cache: StoreCache = None,
+    migrate: Migrate = False,
     prefix_cache: Annotated[bool, Option(help="Share prefixes between requests.")] = True,
     max_queue: Annotated[int, Option(min=1, help="Turns running or waiting, before 429.")] = 256,
     max_responses: Annotated[
@@ -125,6 +127,8 @@ def serve(
         "durability": durability,
         "keep_turns": keep_turns,
         "expire_after": expire_after,
+        "store_cache": store_cache,
+        "migrate": migrate,
         "prefix_cache": prefix_cache,
     }
     app_options = {

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import Device, Memory, Revision, SessionId, Store, System, Weights
+from tenuto.cli.options import (
+    Device,
+    Memory,
+    Migrate,
+    Revision,
+    SessionId,
+    Store,
+    StoreCache,
+    System,
+    Weights,
+)
 from tenuto.cli.terminal import count, note, printable
 from tenuto.errors import InvalidInput, NotFound
 
@@ -34,6 +44,8 @@ def talk(
     system: System = None,
     store: Store = None,
     session: SessionId = "main",
+    store_cache: StoreCache = None,
+    migrate: Migrate = False,
     memory: Memory = None,
     weights: Weights = None,
     device: Device = None,
@@ -57,6 +69,8 @@ def talk(
 
     settings: dict[str, Any] = {
         "store": store,
+        "store_cache": store_cache,
+        "migrate": migrate,
         "memory": memory,
         "weights": weights,
         "device": device,

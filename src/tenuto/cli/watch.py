@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tenuto.cli.loading import open_chat_engine
-from tenuto.cli.options import Device, Revision
+from tenuto.cli.options import Device, Migrate, Revision, StoreCache
 from tenuto.cli.terminal import count, err, note, printable
 from tenuto.errors import InvalidInput, NotFound
 
@@ -74,6 +74,8 @@ def watch(
     session: Annotated[
         str, typer.Option(help="The one to start or add to.", rich_help_panel=KEEPING)
     ] = "main",
+    store_cache: StoreCache = None,
+    migrate: Migrate = False,
     memory: Annotated[
         str | None, typer.Option(help="The budget, such as 2GiB.", rich_help_panel=KEEPING)
     ] = None,
@@ -99,7 +101,7 @@ def watch(
         if (first := next(frames, None)) is None:
             raise InvalidInput(f"{source.name} has no frame between --start and --end")
         where = {"store": store, "memory": memory, "device": device, "revision": revision}
-        with open_chat_engine(model, **where) as engine:
+        with open_chat_engine(model, store_cache=store_cache, migrate=migrate, **where) as engine:
             viewer = _open(engine, session, ask or [], options, settings)
             watcher = _Watcher(viewer, source, ask or [], options)
             watcher.run(itertools.chain([first], frames), every, end)

@@ -38,14 +38,18 @@ class BaseEngine:
         store: str | os.PathLike[str] | None = None,
         durability: Literal["turn", "suspend"] | None = None,
         expire_after: float | None = None,
+        store_cache: bool | None = None,
+        migrate: bool = False,
         **model_options: Any,
     ) -> None:
         # Checked first, since loading a model takes a while.
         check_keep_turns(keep_turns)
         limit = None if memory is None else parse_size(memory)
         pinned = None if host_memory is None else parse_size(host_memory, "host_memory", least=0)
-        if not isinstance(prefix_cache, bool):
-            raise InvalidInput(f"prefix_cache must be True or False, not {prefix_cache!r}")
+        switches = {"prefix_cache": prefix_cache, "migrate": migrate, "store_cache": store_cache}
+        for name, value in switches.items():
+            if not isinstance(value, bool) and (name, value) != ("store_cache", None):
+                raise InvalidInput(f"{name} must be True or False, not {value!r}")
         if durability not in (None, "turn", "suspend"):
             raise InvalidInput(f'durability must be "turn" or "suspend", not {durability!r}')
         if durability and store is None:
@@ -65,6 +69,8 @@ class BaseEngine:
             store=store,
             every_turn=store is not None and durability != "suspend",
             expire_after=expire_after,
+            store_cache=self.model.store_cache if store_cache is None else store_cache,
+            migrate=migrate,
         )
         for workers in self._runtime.workers:
             weakref.finalize(self, workers.dismiss).atexit = False
@@ -77,7 +83,8 @@ class BaseEngine:
     ) -> Session:
         """The session with this id, new or resumed; with no id, a temporary one.
 
-        Each `tenant` has its own ids and shares no cached prefix with another.
+        Each `tenant` has its own ids and shares no cached prefix with another. Without `create`,
+        another model's session opens too, to be read, saved or deleted.
         """
         runtime, settings = self._runtime, as_json(settings)
         runtime.require_open()
@@ -95,6 +102,8 @@ class BaseEngine:
                 runtime.residency.replace(history, (first,))
                 return Session(runtime, history)
             return self.session(id, create=False, tenant=tenant, **settings)
+        for present in history.savepoints[-1:] if create else ():
+            runtime.residency.require_usable(present.record, f"session {id!r}")
         for name, value in settings.items():
             if not agrees(history.info["settings"].get(name), value):
                 raise Conflict(

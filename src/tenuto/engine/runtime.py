@@ -2,13 +2,15 @@
 
 import os
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from tenuto.engine.limits import default_host_memory
+from tenuto.engine.persistence.derived import DerivedState
+from tenuto.engine.persistence.migration import Migration
 from tenuto.engine.persistence.prefix_tier import StoredPrefixes
 from tenuto.engine.persistence.residency import Residency
 from tenuto.engine.persistence.storage import Storage
@@ -50,6 +52,8 @@ class Runtime:
         store: str | os.PathLike[str] | None,
         every_turn: bool,
         expire_after: float | None,
+        store_cache: bool,
+        migrate: bool,
     ) -> None:
         self.model = model
         self.keep_turns = keep_turns
@@ -70,9 +74,15 @@ class Runtime:
             item.budget = self.pool.budget
 
         self.storage = Storage(store)
-        loader = Loader(objects_of(self.template), freeze(self.template), self._check_loaded)
+        objects, initial = objects_of(self.template), freeze(self.template)
         self.residency = Residency(
-            self.storage, loader, model.identity, self.counters, self._pinned, every_turn=every_turn
+            self.storage,
+            Loader(objects, initial, self._check_loaded),
+            DerivedState(objects, initial, None if store_cache else self._find_derived),
+            Migration(model, objects, self._first_state, asked=migrate),
+            self.counters,
+            self._pinned,
+            every_turn=every_turn,
         )
         self.registry = Registry(self.residency, expire_after)
         self.scheduler = Scheduler(self.pool.budget, model.step_tokens, self.counters)
@@ -85,12 +95,13 @@ class Runtime:
 
         self._prefixes = PrefixIndex(self.pool) if prefix_cache else None
         self._stored_prefixes = None
-        if self._prefixes and model.cache_groups and (store is not None or self._pinned):
-            tier = None if store is None else self.storage.open().prefixes
+        on_disk = store is not None and store_cache
+        if self._prefixes and model.cache_groups and (on_disk or self._pinned):
+            tier = self.storage.open().prefixes if on_disk else None
             self._stored_prefixes = StoredPrefixes(self._prefixes, tier, self._pinned)
             self._stored_prefixes.may_write = lambda: not self.driver.is_stepping
         self._results: WeakValueDictionary[Hashable, Blob] = WeakValueDictionary()
-        self._namespace = digest((self.residency.identity, model.arithmetic))
+        self._namespace = digest((self.residency.migration.identity, model.arithmetic))
 
     @property
     def is_inherited(self) -> bool:
@@ -168,12 +179,18 @@ class Runtime:
                 f"the stored state is not one that this model makes ({error}); save it again"
             ) from error
 
+    def _find_derived(self, values: Values) -> Collection[str]:
+        return self.model.derived(self.working_copy(values))
+
     def first_savepoint(self, settings: Mapping[str, Any]) -> Savepoint:
+        return Savepoint(0, freeze(self._first_state(settings)))
+
+    def _first_state(self, settings: Mapping[str, Any]) -> State:
         state = self.template.fork()
         self.model.start(state, **settings)
         objects_of(state)[LARGE].commit(pack_large(settings))
         commit_all(state)
-        return Savepoint(0, freeze(state))
+        return state
 
     def needs_writing_ahead(self, nbytes: int) -> bool:
         available = self.pool.budget.available

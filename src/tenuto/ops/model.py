@@ -1,11 +1,13 @@
 """What a model tells the engine: its state, and its turn as a generator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tenuto.errors import InvalidInput
+from tenuto.ops.fingerprint import CODE, WEIGHTS, fingerprint
+from tenuto.ops.migration import StoredState, copy_inputs
 from tenuto.state import CacheGroup, PagePool, State
 
 Result = TypeVar("Result")
@@ -45,11 +47,22 @@ class Model(ABC):
     `WaitForReader`, and keep only what that says was read."""
     arithmetic: str = ""
     """The kernels and device. Results are reused only where this agrees; snapshots ignore it."""
+    store_cache: bool = True
+    """Whether what is `derived` is worth writing, where the engine's option does not say."""
 
     @property
     def identity(self) -> Mapping[str, str]:
         """What stored state depends on, by name. State stored under another is refused."""
-        return {"model": type(self).__qualname__}
+        return {"model": type(self).__qualname__, **fingerprint(self)}
+
+    def was_identified_as(self, identity: Mapping[str, str], /) -> bool:
+        """Whether state stored under another identity is this model's own, cache and all."""
+        # Release 0.1.0 knew a model only by its name.
+        return identity == {k: v for k, v in self.identity.items() if k not in (CODE, WEIGHTS)}
+
+    def migrates_from(self, identity: Mapping[str, str], /) -> bool:
+        """Whether that was this model with another kind of cache, whose sessions always move."""
+        return False
 
     @abstractmethod
     def new_state(self, pool: PagePool) -> State:
@@ -61,6 +74,14 @@ class Model(ABC):
 
     def check_state(self, state: Any, /) -> None:  # noqa: B027 (optional)
         """Raise ValueError if state from a store or a snapshot is not what `turn` can rely on."""
+
+    def derived(self, state: Any, /) -> Collection[str]:
+        """The objects that `turn` could rebuild from the rest, should it find them all empty."""
+        return ()
+
+    def migrate(self, state: Any, stored: StoredState, /) -> None:
+        """Fill a new session's state from another model's, or raise ValueError to refuse it."""
+        copy_inputs(stored, state, self.derived, same_weights=stored.changed == {CODE})
 
     def prepare(self, content: Any, /, **options: Any) -> Any:
         """Check the arguments of `send`, on the caller's thread. `turn` gets the result."""

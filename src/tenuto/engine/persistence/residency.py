@@ -1,18 +1,20 @@
 """Where savepoints are: publishes them to the store, spills them and wakes them."""
 
+import copy
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
 from typing import Any
 
+from tenuto.engine.persistence.derived import DerivedState, written
+from tenuto.engine.persistence.migration import Migration, is_foreign
 from tenuto.engine.persistence.storage import Storage
 from tenuto.engine.sessions.history import History, Savepoint, Savepoints
-from tenuto.engine.sessions.settings import trimmed
 from tenuto.engine.stats import Counters
-from tenuto.errors import Conflict, CorruptSnapshot, StoreError
+from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, StoreError
 from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import Span
 from tenuto.state.base import Value, Values
@@ -32,7 +34,8 @@ class Residency:
         self,
         storage: Storage,
         loader: Loader,
-        identity: Mapping[str, str],
+        derived: DerivedState,
+        migration: Migration,
         counters: Counters,
         pinned: PinnedPages | None,
         *,
@@ -40,12 +43,14 @@ class Residency:
     ) -> None:
         self.storage = storage
         self.loader = loader
-        self.identity = dict(identity)
+        self.derived, self.migration = derived, migration
         self._counters = counters
         self._host_copies = pinned
         self._every_turn = every_turn
         self._resident: OrderedDict[History, None] = OrderedDict()
         """Sessions with anything in memory, least recently used first."""
+        self._with_old_caches: OrderedDict[History, None] = OrderedDict()
+        """Those among them whose history holds derived objects."""
         self._order = threading.RLock()
 
     @property
@@ -67,6 +72,7 @@ class Residency:
 
         For a fork, `parent` is the head of the session that it came from.
         """
+        savepoints = self._to_keep(savepoints, history.savepoints)
         unprotected = history.head is None and not all(each.resident for each in savepoints)
         if self.is_durable(history) or unprotected:
             self._write(history, savepoints, parent)
@@ -80,6 +86,9 @@ class Residency:
             self._resident.pop(history, None)
             if any(each.resident for each in history.savepoints):
                 self._resident[history] = None
+            self._with_old_caches.pop(history, None)
+            if any(map(self.derived.can_drop, history.savepoints[:-1])):
+                self._with_old_caches[history] = None
 
     def publish(self, history: History) -> None:
         with history.lock:
@@ -105,6 +114,8 @@ class Residency:
 
     def spill_one(self) -> bool:
         """Spill the least recently used session that has anything to give: its history first."""
+        if self._drop_old_caches():
+            return True
         for history in self._oldest_first():
             # A session that lost to another writer has nowhere to go, and stays.
             with history.lock, suppress(Conflict):
@@ -134,7 +145,12 @@ class Residency:
     def missing_bytes(self, savepoint: Savepoint) -> int:
         if savepoint.resident or savepoint.record is None:
             return 0
-        return self.loader.missing_bytes(savepoint.record)
+        if is_foreign(savepoint.record):
+            inputs = (e for e in savepoint.record.objects.values() if e.kind != PagedKV.kind)
+            return sum(ref.size for each in inputs for ref in each.chunks)
+        with suppress(CorruptSnapshot):  # The load reports it.
+            return self.loader.missing_bytes(savepoint.record)
+        return 0
 
     @contextmanager
     def reading(self, history: History) -> Iterator[None]:
@@ -152,7 +168,7 @@ class Residency:
                     history.savepoints = tuple(held)[::-1]
                     outcome = "go on without this copy's older history"
                 else:
-                    self._follow_store(history)
+                    self.follow_store(history)
                     outcome = "continue from what is stored"
             raise Conflict(
                 f"session {history.id!r} was changed or deleted by another writer; try again to "
@@ -163,21 +179,40 @@ class Residency:
         if savepoint.values is not None:
             return savepoint.values
         assert savepoint.record
+        if is_foreign(savepoint.record):
+            settings, what = history.info.get("settings", {}), f"session {history.id!r}"
+            with self.reading(history):
+                return self.migration.convert(savepoint.record, settings, self.store.get_all, what)
         # Held until the load is over, which then reads only the rest from the store.
         _recalled = self._host_copies and self.loader.recall(
             savepoint.record, PagedKV.kind, self._host_copies.recall
         )
         with self.reading(history):
-            return self.loader.load(savepoint.record, self.store.get_all, self.store.fill)
+            return self.loader.load(written(savepoint.record), self.store.get_all, self.store.fill)
 
     def load_object(self, history: History, name: str) -> Value | None:
         """For a view, which is the caller's memory: reading a session should not spill another."""
-        _, values, record = history.live[-1]
+        _, values, record, _ = history.live[-1]
         if values is not None:
             return values.get(name)
         assert record
         with self.reading(history):
-            return self.loader.peek(record, name, self.store.get_all)
+            return self.loader.peek(written(record), name, self.store.get_all)
+
+    def view(self, history: History, name: object) -> Any:
+        """The committed contents of an object of this model's, or of the model that stored it."""
+        _, values, record, _ = history.live[-1]
+        stored = written(record) if values is None and record and is_foreign(record) else None
+        foreign = stored.objects if stored else {}
+        names = [each for each in {**self.loader.objects, **foreign} if not each.startswith("_")]
+        if not isinstance(name, str) or name not in names:
+            raise InvalidInput(f"this model's state has {', '.join(names)}, but no {name!r}")
+        if stored and name in foreign:
+            with self.reading(history):
+                return self.migration.view(stored, self.store.get_all, name)
+        item = copy.copy(self.loader.objects[name])
+        item.thaw(self.load_object(history, name))
+        return item.view()
 
     def wake(self, history: History) -> Values:
         """The present state of a session that a turn has claimed, in memory."""
@@ -190,23 +225,23 @@ class Residency:
             self.touch(history)
         return values
 
-    def read(self, tenant: str, id: str) -> Head | None:
-        head = self.store.read(tenant, id) if self.storage.is_open else None
-        if head:
-            self.check(head.manifest, f"session {id!r}")
-        return head
+    def follow_store(self, history: History) -> None:
+        """Become what the store holds, whichever model stored it."""
+        head = self.store.read(*history.key) if self.storage.is_open else None
+        history.follow(head, self.records(head.manifest, f"session {history.id!r}") if head else ())
+        self.touch(history)
 
-    def check(self, manifest: Manifest, what: str) -> None:
-        names = sorted({*manifest.model, *self.identity})
-        if differing := [n for n in names if manifest.model.get(n) != self.identity.get(n)]:
-            raise CorruptSnapshot(
-                f"{what} was stored by a model with different {' and '.join(differing)}; "
-                "open it with the model and options that made it"
-            )
+    def records(self, manifest: Manifest, what: str) -> tuple[SavepointRecord, ...]:
         if not isinstance(manifest.info.get("settings", {}), Mapping):
             raise CorruptSnapshot(f"the settings in {what} are malformed; save it again")
-        for savepoint in manifest.checkpoints:
-            self.loader.check_names(savepoint)
+        return self.migration.records(manifest)
+
+    def require_usable(self, record: SavepointRecord | None, what: str) -> None:
+        """Refuse a savepoint that no turn of this model could go on from."""
+        if record and is_foreign(record):
+            self.migration.check(record, what)
+        elif record:
+            self.loader.check_names(record)
 
     def catch_up(self, history: History) -> None:
         """Follow what another writer has published, unless that would lose turns of our own."""
@@ -214,7 +249,7 @@ class Residency:
             if history.head is None or history.dirty:
                 return
             if not self.store.is_current(*history.key, history.head):
-                self._follow_store(history)
+                self.follow_store(history)
 
     def delete(self, history: History) -> None:
         """If another writer has changed the session, drop only this copy, and say so."""
@@ -224,7 +259,7 @@ class Residency:
                 if history.head:
                     self.store.delete(*history.key, history.head)
             except Conflict:
-                self._follow_store(history)
+                self.follow_store(history)
                 raise
             self.forget(history)
 
@@ -232,8 +267,24 @@ class Residency:
         history.follow(None)
         self.touch(history)
 
-    def manifest(self, info: Mapping[str, Any], records: Iterable[SavepointRecord]) -> Manifest:
-        return Manifest(self.identity, info, tuple(records))
+    def _to_keep(self, savepoints: Savepoints, before: Savepoints) -> Savepoints:
+        """What has been migrated is this model's from now on, and what is new is measured."""
+        kept, previous = [], before[-1] if before else None
+        for each in savepoints:
+            own = each._replace(record=None) if each.resident and is_foreign(each.record) else each
+            kept.append(previous := self.derived.measure(own, previous))
+        return tuple(kept)
+
+    def _drop_old_caches(self) -> bool:
+        """Only a rewind misses them, and nothing is written, so they go before any spill."""
+        with self._order:
+            if not self._with_old_caches:
+                return False
+            history, _ = self._with_old_caches.popitem(last=False)
+        with history.lock:
+            earlier = map(self.derived.dropped, history.savepoints[:-1])
+            history.savepoints = (*earlier, *history.savepoints[-1:])
+        return True
 
     def _oldest_first(self) -> Iterator[History]:
         """Most searches end among the first few, and need no list of every idle session."""
@@ -250,10 +301,6 @@ class Residency:
                     if isinstance(chunk, Span) and chunk.ref:
                         self._host_copies.keep(chunk.ref.digest, chunk)
 
-    def _follow_store(self, history: History) -> None:
-        history.follow(self.read(*history.key))
-        self.touch(history)
-
     def _settle(self, history: History) -> None:
         """A write of ours that landed unseen is ours to replace, not another writer's."""
         if history.unsettled:
@@ -268,22 +315,26 @@ class Residency:
                 writer.start_from(parent)
             recorder, records = Recorder(self.loader.objects, writer), []
             # With keep_turns=0, the savepoint that the turn began from is not among the new ones.
-            for _, values, record in history.savepoints[-1:]:
-                if values and record:
-                    recorder.follow(values, record)
-            for turn, values, record in savepoints:
-                if values and record:
-                    recorder.follow(values, record)
-                records.append(record or trimmed(recorder.record(turn, values or {})))
+            for each in history.savepoints[-1:]:
+                _follow(recorder, each)
+            for each in savepoints:
+                _follow(recorder, each)
+                records.append(each.record or self.derived.record(recorder, each))
+            manifest = self.migration.manifest(history.info, records)
             try:
                 # A record from a parent, or from before a write in doubt, may name lost chunks.
-                head = writer.commit(self.manifest(history.info, records), recorder.recover)
+                head = writer.commit(manifest, recorder.recover)
             except Unsettled as error:
                 history.unsettled.add(error.version)
                 raise
         for chunk, (kind, ref) in recorder.added.items():
             self.loader.register(kind, chunk, writer.placed(ref))
         # The head's records are the true ones: the writer may have moved a chunk.
-        pairs = zip(savepoints, head.manifest.checkpoints, strict=True)
+        pairs = zip(savepoints, self.migration.records(head.manifest), strict=True)
         history.head, history.dirty, history.unsettled = head, False, set()
         history.savepoints = tuple(each._replace(record=record) for each, record in pairs)
+
+
+def _follow(recorder: Recorder, savepoint: Savepoint) -> None:
+    if savepoint.values and savepoint.record and not is_foreign(savepoint.record):
+        recorder.follow(savepoint.values, savepoint.record)

@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable
 from functools import partial
 
+from tenuto.engine.persistence.derived import written
+from tenuto.engine.persistence.migration import is_foreign
 from tenuto.engine.persistence.residency import Residency
-from tenuto.engine.sessions.history import History, Savepoint
-from tenuto.engine.sessions.settings import trimmed
+from tenuto.engine.sessions.history import History
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import format_size
 from tenuto.state.snapshot import Recorder
@@ -22,10 +23,10 @@ def save(residency: Residency, history: History, path: str | os.PathLike[str]) -
         records = [
             each.record.with_refs(copy)
             if not each.resident and each.record
-            else trimmed(recorder.record(each.turn, each.values or {}))
+            else residency.derived.record(recorder, each)
             for each in history.live
         ]
-        writer.commit(residency.manifest(history.info, records))
+        writer.commit(residency.migration.manifest(history.info, records))
 
 
 def load(
@@ -39,8 +40,8 @@ def load(
     what = f"the snapshot {os.fspath(path)!r}"
     with open_snapshot(path) as snapshot:
         manifest = snapshot.manifest
-        residency.check(manifest, what)
-        present = manifest.checkpoints[-1]
+        records = residency.records(manifest, what)[-keep_turns - 1 :]
+        residency.require_usable(present := records[-1], what)
         # Each mention counts, since a view copies a chunk as often as it is named. Stored chunks
         # have headers, so the budget itself judges what is anywhere near it.
         if (size := sum(ref.size for ref in present.refs())) > 2 * budget_bytes:
@@ -48,17 +49,23 @@ def load(
                 f"{what} holds {format_size(size)} of state, but the whole budget is "
                 f"{format_size(budget_bytes)}; raise `memory`"
             )
-        values = residency.loader.load(present, snapshot.get_all)
-        history.info = {**history.info, "settings": manifest.info.get("settings", {})}
+        settings = manifest.info.get("settings", {})
+        if is_foreign(present):
+            values = residency.migration.convert(present, settings, snapshot.get_all, what)
+        else:
+            values = residency.loader.load(written(present), snapshot.get_all)
+        history.info = {**history.info, "settings": settings}
         with residency.store.writing(*history.key, None, temporary=history.temporary) as writer:
             # Copying checks every chunk, so a file cannot name one that it does not hold.
             copy = _copier(snapshot.get, writer)
-            records = [each.with_refs(copy) for each in manifest.checkpoints[-keep_turns - 1 :]]
-            history.follow(writer.commit(residency.manifest(history.info, records)))
-    *earlier, (turn, _, record) = history.savepoints
-    assert record
-    residency.loader.register_chunks(values, record)
-    history.savepoints = (*earlier, Savepoint(turn, values, record))
+            copies = (each.with_refs(copy) for each in records)
+            head = writer.commit(residency.migration.manifest(history.info, copies))
+            history.follow(head, residency.records(head.manifest, what))
+    *earlier, last = history.savepoints
+    assert last.record
+    if not is_foreign(last.record):  # Or its first turn migrates it again, from the store's chunks.
+        residency.loader.register_chunks(values, last.record)
+        history.savepoints = (*earlier, last._replace(values=values))
     residency.touch(history)
 
 

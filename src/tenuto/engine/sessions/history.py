@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tenuto.engine.scheduling.task import Task
@@ -20,6 +20,8 @@ class Savepoint(NamedTuple):
     turn: int
     values: Values | None
     record: SavepointRecord | None = None
+    derived: Mapping[str, int] | None = None
+    """The objects that are dropped rather than written, and the memory that each takes."""
 
     @property
     def resident(self) -> bool:
@@ -106,11 +108,10 @@ class History:
         target = rewind_target(live[-1].turn, live[0].turn, turns, to)
         return live[: target - live[0].turn + 1]
 
-    def follow(self, head: Head | None) -> None:
+    def follow(self, head: Head | None, records: Iterable[SavepointRecord] = ()) -> None:
         """Become what the store holds, with nothing in memory."""
         self.head, self.dirty, self.unsettled = head, False, set()
         self.follows += 1
-        records = head.manifest.checkpoints if head else ()
         self.savepoints = tuple(Savepoint(record.turn, None, record) for record in records)
         if head:
             self.info, self.updated = head.manifest.info, head.updated

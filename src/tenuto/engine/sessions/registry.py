@@ -40,9 +40,12 @@ class Registry:
             if history.savepoints:
                 self._residency.catch_up(history)
             else:
-                history.follow(self._residency.read(tenant, id))
-            if history.savepoints and self._has_expired(history.updated) and not history.busy:
-                self._residency.delete(history)
+                self._residency.follow_store(history)
+            has_ended = self._has_expired(history.updated) and not history.busy
+            for present in history.savepoints[-1:] if has_ended else ():
+                # Another model's session is not ours to expire.
+                if not self._residency.migration.refuses(present.record):
+                    self._residency.delete(history)
         return history if history.savepoints else None
 
     @contextmanager
@@ -119,7 +122,7 @@ class Registry:
             ages |= {(each.tenant, each.id): each.updated for each in held}
             for (tenant, id), updated in ages.items():
                 if self._has_expired(updated):
-                    with suppress(TenutoError):  # Another model's session is not ours to expire.
+                    with suppress(TenutoError):
                         self.find(tenant, id)
 
     def _collect(self) -> None:

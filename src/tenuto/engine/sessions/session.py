@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import weakref
 from collections.abc import Callable
@@ -16,8 +15,7 @@ from tenuto.engine.sessions.settings import LARGE, restored
 from tenuto.engine.sessions.stream import Stream
 from tenuto.engine.sessions.transaction import Body, Transaction
 from tenuto.engine.stats import SessionInfo
-from tenuto.errors import Conflict, InvalidInput, NotFound
-from tenuto.state.state import declared_in
+from tenuto.errors import Conflict, NotFound
 
 
 class Session:
@@ -61,12 +59,7 @@ class Session:
     def view(self, name: str) -> Any:
         """The committed contents of one of the model's state objects. Loads no other."""
         self._runtime.require_open()
-        objects = declared_in(self._runtime.template)
-        if not isinstance(name, str) or name not in objects:
-            raise InvalidInput(f"this model's state has {', '.join(objects)}, but no {name!r}")
-        item = copy.copy(objects[name])
-        item.thaw(self._runtime.residency.load_object(self._history, name))
-        return item.view()
+        return self._runtime.residency.view(self._history, name)
 
     def send(self, content: Any = None, **options: Any) -> Any:
         """Take a turn and return its reply."""

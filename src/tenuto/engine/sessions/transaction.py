@@ -40,6 +40,7 @@ class Transaction:
         with interrupts_deferred(), history.lock:
             history.require_idle()
             self.task.state_bytes = history.state_bytes
+            self.task.growth += runtime.residency.derived.rebuild_bytes(history.live[-1])
             history.task, self._follows = self.task, history.follows
             try:
                 runtime.enqueue(self.task)
