@@ -45,7 +45,7 @@ class Networks:
         self.image_encoder = ImageEncoder(weights)
         self.vae = VideoVAE(weights)
         self.device = device
-        self._dtype, self._weights_digest = dtype, weights.digest()
+        self.dtype, self._weights_digest = dtype, weights.digest()
 
     def identity(self, kv_dtype: torch.dtype, **options: object) -> dict[str, str]:
         """What a session's state depends on, by content, with the `options` that shape it."""
@@ -54,7 +54,7 @@ class Networks:
             "weights": self._weights_digest.hex(),
             "config": digest([asdict(self.config), prompts, options]).hex(),
             "tokenizer": self.prompts.tokenizer_digest.hex(),
-            "dtype": digest([str(self._dtype), str(kv_dtype)]).hex(),
+            "dtype": digest([str(self.dtype), str(kv_dtype)]).hex(),
         }
 
     @property
@@ -65,7 +65,7 @@ class Networks:
 
     def buffer_bytes(self, streaming_vae: bool) -> int:
         """At most what one call adds to a session besides attention rows."""
-        config, itemsize = self.config, self._dtype.itemsize
+        config, itemsize = self.config, self.dtype.itemsize
         height, width, _ = self.frame_shape
         frames = torch.zeros(RECENT_FRAMES + 1, height, width, 3, dtype=torch.uint8)
         # Two texts, CLIP's features, and all latents, these as float32.
@@ -82,7 +82,7 @@ class Networks:
     def condition_bytes(self) -> int:
         """What cross-attention's keys and values take for as long as a call runs."""
         tokens = 2 * self.config.text_tokens + IMAGE_TOKENS
-        return 2 * len(self.dit.blocks) * tokens * self.dit.width * self._dtype.itemsize
+        return 2 * len(self.dit.blocks) * tokens * self.dit.width * self.dtype.itemsize
 
     def upload(self, tensor: Tensor) -> Tensor:
         if self.device == CPU or not tensor.is_cpu:

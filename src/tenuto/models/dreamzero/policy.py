@@ -21,6 +21,7 @@ from tenuto.models.dreamzero.observation import RECENT_FRAMES, Observation
 from tenuto.models.dreamzero.state import RobotState, can_replay, check
 from tenuto.models.dreamzero.vae import CHUNK_FRAMES
 from tenuto.models.dreamzero.window import Window
+from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Model, Turn, prepared_by, refuse_unknown, verb
 from tenuto.ops.work import Call
 from tenuto.state import CacheGroup, FixedState, LatentBuffer, PagedKV, PagePool
@@ -104,6 +105,16 @@ class DreamZero(Model):
 
     def derived(self, state: RobotState, /) -> Collection[str]:
         return ("kv", "negative_kv") if can_replay(state, self._config) else ()
+
+    def migrate(self, state: RobotState, stored: StoredState, /) -> None:
+        if stored.changed != {"dtype"}:
+            raise ValueError("other networks encoded its observations, so only a dtype can change")
+        super().migrate(state, stored)
+        if state.progress.view():
+            dtype = self._networks.dtype
+            for text in (state.text, state.negative_text):
+                text.commit(text.view().to(dtype))
+            state.anchor.commit(tuple(each.to(dtype) for each in state.anchor.view()))
 
     def prepare(self, content: Any, /, **options: Any) -> Request:
         refuse_unknown("option", options, ["seed"])
