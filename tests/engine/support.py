@@ -1,6 +1,8 @@
 import copy
 
 import tenuto
+from tenuto.ops import Model
+from tenuto.state import FixedState, LatentBuffer, State
 
 PAGE = 8192
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -60,3 +62,25 @@ def assert_empty(engine):
     assert (stats.resident_bytes, stats.running, stats.queued) == (0, 0, 0)
     assert runtime.pool.held_pages == 0
     runtime.pool.audit()
+
+
+class Scripted(Model):
+    """Each turn is the function, or the generator function, that was sent."""
+
+    step_tokens = 100
+    run_ahead = 0
+
+    def new_state(self, pool):
+        return State(log=LatentBuffer(), carry=FixedState())
+
+    def prepare(self, script, priority=0, nbytes=0):
+        return script, priority, nbytes
+
+    def priority(self, request):
+        return request[1]
+
+    def turn_bytes(self, request):
+        return request[2]
+
+    def turn(self, state, request):
+        return request[0](state)

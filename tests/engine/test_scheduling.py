@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tenuto import Engine, OverBudget
-from tenuto.engine.limits import container_headroom
 from tests.engine.support import GREEDY, PAGE, assert_empty, bits, cold, watched
 
 LONG = GREEDY | {"max_tokens": 400}
@@ -140,20 +139,6 @@ def test_threads_that_chat_fork_and_hang_up_under_a_small_budget(tiny_model):
         assert_empty(engine)
     for texts, reply in results:
         assert reply == cold(tiny_model, texts)[-1]
-
-
-def test_container_limits_count_up_the_tree_and_leave_out_droppable_cache(tmp_path):
-    files = {
-        "proc/self/cgroup": "0::/pod/app\n",
-        "sys/fs/cgroup/pod/app/memory.max": "max\n",
-        "sys/fs/cgroup/pod/memory.max": "1000\n",
-        "sys/fs/cgroup/pod/memory.current": "700\n",
-        "sys/fs/cgroup/pod/memory.stat": "anon 500\ninactive_file 200\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert container_headroom(tmp_path) == [500]
 
 
 def test_the_queue_moves_on_when_a_turn_that_waited_for_memory_is_dropped(tiny_model):

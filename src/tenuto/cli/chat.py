@@ -20,6 +20,7 @@ from tenuto.cli.options import (
     Store,
     StoreCache,
     System,
+    Threads,
     Weights,
 )
 from tenuto.cli.terminal import note, out, printable, report
@@ -38,6 +39,7 @@ def chat(
     memory: Memory = None,
     weights: Weights = None,
     device: Device = None,
+    threads: Threads = None,
     revision: Revision = None,
     adapter: Annotated[
         str | None, typer.Option(help="A LoRA adapter for this run: a folder or a hub name.")
@@ -77,7 +79,7 @@ def chat(
         "weights": weights,
         "device": device,
     }
-    settings |= {"store_cache": store_cache, "migrate": migrate}
+    settings |= {"store_cache": store_cache, "migrate": migrate, "threads": threads}
     with open_chat_engine(model, revision=revision, **settings) as engine:
         engine.model.prepare("", **options)  # Refuses a bad option before anything is typed.
         conversation = Conversation(engine, engine.session(session, system=system), options)

@@ -18,6 +18,9 @@ StoreCache = Annotated[
     bool | None, Option(help="Store what the model could rebuild. By default the model decides.")
 ]
 System = Annotated[str | None, Option(help="The system prompt of a new session.")]
+Threads = Annotated[
+    int | None, Option(min=1, help="Compute threads; otherwise the cores that it may use.")
+]
 Weights = Annotated[
     str | None, Option(help="int8 to quantise; otherwise the checkpoint's precision.")
 ]

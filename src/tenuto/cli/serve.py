@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import Device, Memory, Migrate, Revision, StoreCache
+from tenuto.cli.options import Device, Memory, Migrate, Revision, StoreCache, Threads
 from tenuto.errors import InvalidInput, import_extra
 
 
@@ -56,6 +56,7 @@ def serve(
         bool, Option("--actions-map", help='Answer a robot with {"actions": ...}, not the array.')
     ] = False,
     device: Device = None,
+    threads: Threads = None,
     host_memory: Annotated[
         str | None, Option(help="On a GPU, the host memory for state that has left it.")
     ] = None,
@@ -120,6 +121,7 @@ def serve(
         "keep_video": keep_video,
         "streaming_vae": streaming_vae or None,
         "device": device,
+        "threads": threads,
         "host_memory": host_memory,
         "cuda_graphs": cuda_graphs or None,
         "weights": weights,

@@ -18,6 +18,7 @@ from tenuto.cli.options import (
     Store,
     StoreCache,
     System,
+    Threads,
     Weights,
 )
 from tenuto.cli.terminal import count, note, printable
@@ -49,6 +50,7 @@ def talk(
     memory: Memory = None,
     weights: Weights = None,
     device: Device = None,
+    threads: Threads = None,
     revision: Revision = None,
     temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.3,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
@@ -74,6 +76,7 @@ def talk(
         "memory": memory,
         "weights": weights,
         "device": device,
+        "threads": threads,
         "revision": revision,
     }
     given = {name: value for name, value in settings.items() if value is not None}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tenuto.cli.loading import open_chat_engine
-from tenuto.cli.options import Device, Migrate, Revision, StoreCache
+from tenuto.cli.options import Device, Migrate, Revision, StoreCache, Threads
 from tenuto.cli.terminal import count, err, note, printable
 from tenuto.errors import InvalidInput, NotFound
 
@@ -42,6 +42,7 @@ def watch(
         float | None, typer.Option(help="Also ask after each such stretch, in seconds.")
     ] = None,
     device: Device = None,
+    threads: Threads = None,
     revision: Revision = None,
     fps: Annotated[
         float, typer.Option(help="Frames to take from each second.", rich_help_panel=FRAMES)
@@ -101,7 +102,8 @@ def watch(
         if (first := next(frames, None)) is None:
             raise InvalidInput(f"{source.name} has no frame between --start and --end")
         where = {"store": store, "memory": memory, "device": device, "revision": revision}
-        with open_chat_engine(model, store_cache=store_cache, migrate=migrate, **where) as engine:
+        keeping = {"store_cache": store_cache, "migrate": migrate}
+        with open_chat_engine(model, threads=threads, **keeping, **where) as engine:
             viewer = _open(engine, session, ask or [], options, settings)
             watcher = _Watcher(viewer, source, ask or [], options)
             watcher.run(itertools.chain([first], frames), every, end)

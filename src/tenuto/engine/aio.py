@@ -127,6 +127,10 @@ class AsyncSession:
         forking = partial(self._session.fork, id, at=at)
         return AsyncSession(await _to_the_end(self._start(forking, uses_store=id is not None)))
 
+    async def adopt(self, fork: AsyncSession) -> None:
+        source = fork._session if isinstance(fork, AsyncSession) else fork
+        await _to_the_end(self._start(partial(self._session.adopt, source), uses_store=True))
+
     async def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
         await _to_the_end(self._start(partial(self._session.rewind, turns, to=to)))
 

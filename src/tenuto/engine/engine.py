@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self
 
-from tenuto.engine.limits import default_budget
+from tenuto.engine.limits import default_budget, use_threads
 from tenuto.engine.persistence import snapshots
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.scheduling.driver import interrupts_deferred
@@ -40,6 +40,7 @@ class BaseEngine:
         expire_after: float | None = None,
         store_cache: bool | None = None,
         migrate: bool = False,
+        threads: int | None = None,
         **model_options: Any,
     ) -> None:
         # Checked first, since loading a model takes a while.
@@ -58,6 +59,7 @@ class BaseEngine:
             isinstance(expire_after, int | float) and expire_after > 0
         ):
             raise InvalidInput(f"expire_after must be seconds above 0, not {expire_after!r}")
+        use_threads(threads)
         self.model = self._load_model(model, model_options, limit)
         self.store = store
         self._runtime = Runtime(

@@ -1,10 +1,12 @@
-"""How much memory this process can really have."""
+"""How much memory, and how many threads, this process can really have."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
+import torch
 
+from tenuto.engine.container import container_headroom, cpu_quotas
 from tenuto.errors import InvalidInput
 from tenuto.memory.budget import format_size
 from tenuto.memory.devices import CPU, choose_device
@@ -14,11 +16,17 @@ from tenuto.memory.slab import room_for_pages
 LARGEST_GPU_SHARE = 0.95
 """Of its free memory, for pages. A step's activations need the rest."""
 
-# For cgroup v2 and v1: the folder under the mount, the limit, the use, and its droppable part.
-_CONTROLLERS = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
+MOST_THREADS = 1024
+
+
+def use_threads(threads: int | None) -> None:
+    """PyTorch and the kernels share one count for the process, which ignores a container."""
+    if threads is None:
+        threads = min([torch.get_num_threads(), *cpu_quotas(Path("/"))])
+    elif type(threads) is not int or not 1 <= threads <= MOST_THREADS:
+        raise InvalidInput(f"threads must be a count from 1 to {MOST_THREADS}, not {threads!r:.80}")
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
 
 
 def default_budget(device: str = "cpu", groups: Sequence[CacheGroup] = ()) -> int:
@@ -50,25 +58,3 @@ def default_host_memory(budget: int) -> int:
 
 def _free_on_host() -> int:
     return min([psutil.virtual_memory().available, *container_headroom(Path("/"))])
-
-
-def container_headroom(root: Path) -> list[int]:
-    """The room under each limit of this process's control groups and their ancestors."""
-    membership = root / "proc/self/cgroup"
-    found = []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controller, path = line.split(":", 2)
-        if controller not in _CONTROLLERS:
-            continue
-        limit, usage, droppable = _CONTROLLERS[controller]
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controller / g for g in (group, *group.parents)):
-            try:
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stat = dict(
-                    row.split() for row in (folder / "memory.stat").read_text().splitlines()
-                )
-            except (OSError, ValueError):  # No such group inside the container, or "max".
-                continue
-            found.append(room + int(stat.get(droppable, 0)))
-    return found

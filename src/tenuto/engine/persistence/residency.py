@@ -73,7 +73,8 @@ class Residency:
         For a fork, `parent` is the head of the session that it came from.
         """
         savepoints = self._to_keep(savepoints, history.savepoints)
-        unprotected = history.head is None and not all(each.resident for each in savepoints)
+        is_borrowed = history.head is None or parent is not None
+        unprotected = is_borrowed and not all(each.resident for each in savepoints)
         if self.is_durable(history) or unprotected:
             self._write(history, savepoints, parent)
         else:

@@ -15,7 +15,8 @@ from tenuto.engine.sessions.settings import LARGE, restored
 from tenuto.engine.sessions.stream import Stream
 from tenuto.engine.sessions.transaction import Body, Transaction
 from tenuto.engine.stats import SessionInfo
-from tenuto.errors import Conflict, NotFound
+from tenuto.errors import Conflict, InvalidInput, NotFound
+from tenuto.store import Head
 
 
 class Session:
@@ -84,6 +85,23 @@ class Session:
             runtime.residency.replace(twin, savepoints, history.head)
             return Session(runtime, twin)
 
+    def adopt(self, fork: Session) -> None:
+        """Take the committed state and the history of `fork`, which stays as it is."""
+        runtime, history = self._runtime, self._history
+        runtime.require_open()
+        if not isinstance(fork, Session) or fork._runtime is not runtime:
+            raise InvalidInput(f"a session adopts another of the same engine, not {fork!r:.80}")
+        source = fork._history
+        if source.tenant != history.tenant or source.info["settings"] != history.info["settings"]:
+            raise Conflict(
+                f"session {fork.id!r} has another tenant or other settings than {self.id!r}; "
+                "adopt a fork of this session"
+            )
+        with runtime.residency.reading(source):
+            with source.lock:
+                savepoints, head = source.live, source.head
+            self._replace(savepoints, source.info.get("forked_at") or 0, head)
+
     def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
         """Undo the last `turns` turns (one by default), or all after turn `to`."""
         self._runtime.require_open()
@@ -95,14 +113,14 @@ class Session:
         with self._history.lock:
             if self._history.updated != updated:
                 raise Conflict(f"session {self.id!r} changed during the rewind; try again")
-            self._replace((*self._history.up_to(None, target.turn)[:-1], target))
+            self._replace((*self._history.up_to(None, target.turn)[:-1], target), target.turn)
 
     def reset(self) -> None:
         """Start again as a new session with the same id and settings, and no history."""
         runtime, history = self._runtime, self._history
         runtime.require_open()
         settings = restored(history.info["settings"], runtime.residency.load_object(history, LARGE))
-        self._replace((runtime.first_savepoint(settings),))
+        self._replace((runtime.first_savepoint(settings),), 0)
 
     def suspend(self) -> None:
         """Move to the store and free the memory. The next turn wakes the session."""
@@ -173,16 +191,17 @@ class Session:
         self._runtime.require_open()
         return Transaction(self._runtime, self._history, body, streaming=streaming)
 
-    def _replace(self, savepoints: Savepoints) -> None:
+    def _replace(self, savepoints: Savepoints, turn: int, source: Head | None = None) -> None:
+        """They agree with its own up to `turn`. `source` is the head that they came from."""
         history, residency = self._history, self._runtime.residency
         with interrupts_deferred(), history.lock:
             history.require_idle()
             history.require_live()
-            info, turn = history.info, savepoints[-1].turn
+            info = history.info
             if turn < (info.get("forked_at") or 0):
                 history.info = {**info, "forked_at": turn}
             try:
-                residency.replace(history, savepoints)
+                residency.replace(history, savepoints, source)
             except BaseException:
                 history.info = info
                 raise

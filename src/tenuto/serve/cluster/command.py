@@ -4,12 +4,10 @@ import logging
 import os
 import signal
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-import psutil
-
+from tenuto.engine.container import usable_cores
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.serve import process
 from tenuto.serve.cluster.local import local_ray
@@ -27,7 +25,7 @@ def run(
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         if address is None:
             Store(recipe.engine["store"]).close()  # A bad one fails here sooner than in a replica.
-            cores = cores or max(_cores_here() // replicas, 1)
+            cores = cores or max(usable_cores() // replicas, 1)
             stack.enter_context(local_ray(replicas * cores, logging_level=logging.ERROR))
         else:
             stack.enter_context(_connected(address))
@@ -42,12 +40,6 @@ def run(
         running = deployments.deployed(application, name, is_shared=address is not None)
         front = deployments.front_of(recipe, stack.enter_context(running))
         process.run(front, listener, recipe.drain, front.close)
-
-
-def _cores_here() -> int:
-    """As many as one server would use."""
-    physical = psutil.cpu_count(logical=False) or 1
-    return min(physical, len(os.sched_getaffinity(0))) if sys.platform == "linux" else physical
 
 
 @contextmanager
