@@ -68,6 +68,7 @@ def test_no_turn_starves_and_no_plan_passes_the_budget(seed):
         asking = blocked[:1]
         chosen = plan((task for source in (asking, lanes) for task in source), Free(tokens, memory))
         blocked = blocked[1:] + chosen.blocked
+        keys = {task.shared_key for task, _ in chosen.slices} - {None}
         costs = [cost for _, cost in chosen.slices]
         assert costs and (sum(costs) <= tokens or len(costs) == 1)
         assert sum(task.bytes_needed for task, _ in chosen.slices) <= memory
@@ -76,6 +77,10 @@ def test_no_turn_starves_and_no_plan_passes_the_budget(seed):
             served[task], task.cost = step, task.cost - cost
             if not task.cost:
                 next_work(task)
+        for task in chosen.deferred:
+            assert task.shared_key in keys  # So this step has computed what it needs.
+            served[task] = step
+            next_work(task)
         for task in (*chosen.deferred, *dict(chosen.slices)):
             lanes.add((task.rank[0], task.cost > 1), task)
         assert step - min(served.values()) <= 2 * PATIENCE * turns

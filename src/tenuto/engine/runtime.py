@@ -18,7 +18,7 @@ from tenuto.engine.scheduling.driver import Driver
 from tenuto.engine.scheduling.scheduler import Scheduler
 from tenuto.engine.scheduling.task import Task
 from tenuto.engine.scheduling.workers import Workers
-from tenuto.engine.sessions.history import History, Savepoint
+from tenuto.engine.sessions.history import Savepoint
 from tenuto.engine.sessions.registry import Registry
 from tenuto.engine.sessions.settings import LARGE, pack_large
 from tenuto.engine.stats import Counters, Stats
@@ -89,12 +89,14 @@ class Runtime:
         self.driver = Driver(self.scheduler)
         self.pool.budget.relieve = self._relieve
         self.scheduler.room.spill = self._spill
-        self.scheduler.room.is_short = self.needs_writing_ahead
+        self.scheduler.room.is_short = self._is_short
         self.store_calls = Workers("call", width=16, limit=64)
         """For an event loop's calls. They may wait for turns, so no turn's job shares these."""
 
         self._prefixes = PrefixIndex(self.pool) if prefix_cache else None
         self._stored_prefixes = None
+        self._spare_bytes = 2 * sum(group.page_bytes for group in model.cache_groups)
+        """Kept clear of prefixes, for what a turn allocates beside its planned work."""
         on_disk = store is not None and store_cache
         if self._prefixes and model.cache_groups and (on_disk or self._pinned):
             tier = self.storage.open().prefixes if on_disk else None
@@ -141,7 +143,7 @@ class Runtime:
                 if not (self.registry.sweep() or self.residency.spill_one()):
                     exhausted_at = resident
             if self._stored_prefixes and self._keeps_prefixes:
-                self._stored_prefixes.evict_ahead(nbytes)
+                self._stored_prefixes.evict_ahead(nbytes + self._spare_bytes)
         return exhausted_at
 
     def _relieve(self, nbytes: int) -> bool:
@@ -192,11 +194,11 @@ class Runtime:
         commit_all(state)
         return state
 
-    def needs_writing_ahead(self, nbytes: int) -> bool:
-        available = self.pool.budget.available
-        if nbytes <= available - self.pool.cached_bytes:
-            return False
-        return nbytes > available or self._keeps_prefixes
+    def _is_short(self, nbytes: int) -> bool:
+        available, cached = self.pool.budget.available, self.pool.cached_bytes
+        if nbytes > available:
+            return True
+        return cached > max(available - nbytes - self._spare_bytes, 0) and self._keeps_prefixes
 
     @property
     def _keeps_prefixes(self) -> bool:
@@ -204,16 +206,6 @@ class Runtime:
         if self._stored_prefixes is None:
             return False
         return self.storage.is_private or self.storage.open().waits.longest < STALLED_SECONDS
-
-    def wake(self, history: History, growth: int) -> Values:
-        """Load a session, and do the writing that `growth` more bytes would otherwise wait on."""
-        values = self.residency.wake(history)
-        if self.needs_writing_ahead(growth):
-            with self._one_spiller:
-                self.residency.write_ahead(growth - self.pool.budget.available)
-                if self._stored_prefixes and self._keeps_prefixes:
-                    self._stored_prefixes.evict_ahead(growth)
-        return values
 
     def stats(self) -> Stats:
         self.require_own_process()
@@ -263,15 +255,15 @@ class Runtime:
     @property
     def workers(self) -> list[Workers]:
         jobs = self.scheduler.jobs
-        return [self.driver.workers, jobs.store, jobs.commits, jobs.model, self.store_calls]
+        return [self.driver.workers, jobs.model, *jobs.for_store, self.store_calls]
 
     def _wind_up(self) -> None:
         tasks = self.scheduler.tasks.copy()
         for task in tasks:
             self.cancel(task)
         self.driver.wait(lambda: all(task.closed for task in tasks))
-        self.scheduler.jobs.store.join()
-        self.scheduler.jobs.commits.join()
+        for workers in self.scheduler.jobs.for_store:
+            workers.join()
         failures = []
         for history in () if self.storage.is_private else self.residency.sessions():
             try:

@@ -14,7 +14,7 @@ from tenuto.engine.persistence.migration import Migration, is_foreign
 from tenuto.engine.persistence.storage import Storage
 from tenuto.engine.sessions.history import History, Savepoint, Savepoints
 from tenuto.engine.stats import Counters
-from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, StoreError
+from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput
 from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import Span
 from tenuto.state.base import Value, Values
@@ -131,17 +131,6 @@ class Residency:
                     self.suspend(history)
                     return True
         return False
-
-    def write_ahead(self, nbytes: int) -> None:
-        """Publish the sessions that freeing `nbytes` would spill, so that no step waits on it."""
-        for history in self._oldest_first():
-            if nbytes <= 0:
-                return
-            if not history.pinned:
-                nbytes -= history.nbytes
-                # If the spill is really needed, it meets the same error and reports it.
-                with suppress(Conflict, StoreError):
-                    self.publish(history)
 
     def missing_bytes(self, savepoint: Savepoint) -> int:
         if savepoint.resident or savepoint.record is None:

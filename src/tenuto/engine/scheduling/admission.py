@@ -18,9 +18,8 @@ class Admission:
     def __init__(self, budget: Budget, poke: Callable[[], None]) -> None:
         self.moving: set[Task] = set()
         """The admitted turns whose memory is worth waiting for: no reader holds them up."""
-        self.growth = 0
-        """What those are expected to add."""
-        self._state_bytes = self._headroom = 0
+        self._state_bytes = self._growth = 0
+        """The sizes of their sessions, and what they may add at worst."""
         self._budget, self._poke = budget, poke
         self._queue: Lanes[Task] = Lanes()
         self.queued = 0
@@ -101,7 +100,7 @@ class Admission:
         return True
 
     def _fits(self, task: Task) -> bool:
-        growth = self.growth + self._headroom + task.growth + task.headroom
+        growth = self._growth + task.growth + task.headroom
         if self._state_bytes + task.state_bytes + growth <= self._budget.limit:
             return True
         # That sum counts shared pages again for each holder.
@@ -111,5 +110,4 @@ class Admission:
 
     def _count(self, task: Task, sign: int) -> None:
         self._state_bytes += sign * task.state_bytes
-        self.growth += sign * task.growth
-        self._headroom += sign * task.headroom
+        self._growth += sign * (task.growth + task.headroom)

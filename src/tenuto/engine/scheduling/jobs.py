@@ -18,14 +18,16 @@ class Jobs:
         self.model = Workers("job", width=4, limit=32)
         # Each of these has buffers outside the budget, and a stalled store would stall any more.
         self.store = Workers("store", width=4, limit=4)
+        self.spills = Workers("spill", width=1, limit=1)
         self.commits = Workers("commit", width=64)
+        self.for_store = self.store, self.spills, self.commits
         self.mail: deque[Callable[[], None]] = deque()
         """What other threads have left for the next step to do."""
         self.on_mail: Callable[[], None] = lambda: None
 
     @property
     def has_this_thread(self) -> bool:
-        return self.model.has_this_thread or self.store.has_this_thread
+        return any(each.has_this_thread for each in (self.model, self.store, self.spills))
 
     def post(self, action: Callable[[], None]) -> None:
         self.mail.append(action)

@@ -151,7 +151,7 @@ class Room:
             self._is_spilling = True
             # Twice the margin, so that one spill serves many steps.
             spill = partial(self.spill, nbytes + 2 * self._margin)
-            self._jobs.start(self._jobs.store, spill, partial(self._spilled, self._releases))
+            self._jobs.start(self._jobs.spills, spill, partial(self._spilled, self._releases))
 
     def _spilled(self, releases: int, resident: int | None, error: BaseException | None) -> None:
         self._is_spilling = False

@@ -143,7 +143,7 @@ class Scheduler:
             if task.bytes_needed:
                 self._check_peak(work.peak_bytes() if isinstance(work, Work) else task.bytes_needed)
                 if job := self.room.write_ahead(task):
-                    self._start_job(task, self.jobs.store, job.function)
+                    self._start_job(task, self.jobs.spills, job.function)
                     return False
         except Exception as error:
             self._fail(task, error)

@@ -44,7 +44,7 @@ class Task(Demand):
         self.growth = 0
         """The model's estimate of what the turn adds."""
         self.headroom = 0
-        """What its worst case adds to that. It is waited for, but nothing is written out for it."""
+        """What its worst case adds to that."""
         self.notify: Callable[[], object] = lambda: None
 
         self.awaiting: Work | BackgroundJob | WaitForReader | Wake | WaitForRoom | None = None

@@ -153,10 +153,9 @@ def _freeze_staged(state: State) -> Values:
 
 
 def _wake(runtime: Runtime, history: History) -> Turn[Values]:
-    growth = runtime.scheduler.admission.growth
     present = history.live[-1]
-    if present.values is not None and not runtime.needs_writing_ahead(growth):
+    if present.values is not None:
         return present.values
     missing = partial(runtime.residency.missing_bytes, present)
-    values: Values = yield Wake(lambda: runtime.wake(history, growth), missing)
+    values: Values = yield Wake(partial(runtime.residency.wake, history), missing)
     return values
