@@ -61,6 +61,17 @@ class Pool(unittest.TestCase):
             state.load(path)
             assert contents(state.kv) == contents(fork.kv)
 
+    def test_reserved_rows_are_zero_in_a_page_that_was_used_before(self):
+        pool = PagePool(*GROUPS, memory="1MiB", device="cuda")
+        filled(pool, 64)
+        kv = filled(pool, 5)
+        before = contents(kv)
+        kv.sequence.reserve(40)
+        kv.sequence.advance()
+        assert not any(part[5:].any() for layer in kv.view() for part in layer)
+        kv.truncate(5)
+        assert contents(kv) == before
+
     def test_either_group_can_fill_the_one_budget(self):
         groups = [CacheGroup(layers, 2, 8) for layers in (1, 3)]
         pool = PagePool(*groups, memory=12 * 4096, device="cuda")

@@ -20,6 +20,8 @@ Rows = tuple[int, slice]
 """A page, and some rows of it."""
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if hasattr(mmap, "MADV_HUGEPAGE") else 0)
+# macOS takes MADV_DONTNEED as a hint, and frees nothing.
+_FREE = "MADV_FREE_REUSABLE" if hasattr(mmap, "MADV_FREE_REUSABLE") else "MADV_DONTNEED"
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ class BaseArena(ABC):
         """Fill these rows of one layer from dense tensors on any device."""
 
     @abstractmethod
+    def clear(self, rows: Sequence[Rows]) -> None:
+        """Set these rows to zero in every layer."""
+
+    @abstractmethod
     def read(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
         """Dense copies of one layer of whole pages."""
 
@@ -137,6 +143,11 @@ class Arena(BaseArena):
             self.keys[page, layer, :, :, each] = keys[:, :, source]
             self.values[page, layer, :, each] = values[:, source]
 
+    def clear(self, rows: Sequence[Rows]) -> None:
+        for page, each in rows:
+            for bits in self._bits(page, each):
+                bits[...] = 0
+
     def read(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
         index = torch.tensor(pages, dtype=torch.long)
         keys = self.keys[index, layer].permute(0, 3, 1, 2)
@@ -150,12 +161,17 @@ class Arena(BaseArena):
         for target, source in zip(self._bits(page, rows), (keys, values), strict=True):
             target[...] = source.view(target.dtype).reshape(target.shape)
 
+    def take(self) -> int:
+        page = super().take()
+        self._advise("MADV_FREE_REUSE", page * self.group.page_bytes, self.group.page_bytes)
+        return page
+
     def give_back(self, page: int) -> None:
         """Return a page's memory to the system."""
         if not self._given_back:
             # The system would fill the hole again to rebuild a huge page.
             self._advise("MADV_NOHUGEPAGE")
-        self._advise("MADV_DONTNEED", page * self.group.page_bytes, self.group.page_bytes)
+        self._advise(_FREE, page * self.group.page_bytes, self.group.page_bytes)
         super().give_back(page)
 
     def memory(self, page: int) -> memoryview:
@@ -165,5 +181,5 @@ class Arena(BaseArena):
         return self.key_bits[page, ..., rows], self.value_bits[page, :, :, rows]
 
     def _advise(self, advice: str, *extent: int) -> None:
-        with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        with suppress(AttributeError, OSError):  # Each system knows only some advice.
             self._mapping.madvise(getattr(mmap, advice), *extent)

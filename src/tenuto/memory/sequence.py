@@ -108,8 +108,12 @@ class SequenceDescriptor:
             for index, group in enumerate(self.pool.groups)
         )
 
-    def reserve(self, tokens: int) -> None:
-        """Put `tokens` more in flight, in every group or, on an error, in none."""
+    def reserve(self, tokens: int, *, clear: bool = True) -> None:
+        """Put `tokens` more in flight, in every group or, on an error, in none.
+
+        Recycled pages hold other sessions' rows. Only a caller that fills every layer of the new
+        rows, or gives them back, may leave them uncleared.
+        """
         if self.max_context is not None and self.end + tokens > self.max_context:
             raise ContextOverflow(
                 f"{self.end + tokens} tokens do not fit a context of {self.max_context}"
@@ -119,6 +123,8 @@ class SequenceDescriptor:
         for table, tail in zip(self.tables, tails, strict=True):
             table[-1 if replaces_last else len(table) :] = tail
         self.in_flight += tokens
+        for group, arena in enumerate(self.pool.arenas if clear else ()):
+            arena.clear(list(self.rows(group, self.end - tokens, self.end)))
 
     def advance(self, slack: int = 0) -> None:
         """The forward pass has finished: tokens in flight are seen, and windows slide.

@@ -100,6 +100,14 @@ class DeviceArena(BaseArena):
         keys, values = both.view(2, heads, len(pages) * PAGE_TOKENS, size).transpose(1, 2)
         return keys, values
 
+    def clear(self, rows: Sequence[Rows]) -> None:
+        if not rows:
+            return
+        pages, counts = [page for page, _ in rows], [each.stop - each.start for _, each in rows]
+        slots = np.repeat(self.slots[pages], counts, axis=0)
+        within = np.concatenate([np.arange(each.start, each.stop) for _, each in rows])
+        self.slab.data[self._index(slots), :, :, self._index(within[:, None])] = 0
+
     def export(self, page: int, rows: slice) -> tuple[Tensor, Tensor]:
         keys, values = self.gather(page)[:, :, :, rows].unbind(1)
         return keys.transpose(2, 3).contiguous().cpu(), values.contiguous().cpu()

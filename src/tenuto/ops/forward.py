@@ -114,7 +114,7 @@ class Forward(Work):
 
     def reserve(self, cost: int) -> Segment:
         sequence = self._kv.sequence
-        sequence.reserve(min(cost, SLICE_TOKENS) if self._slides else cost)
+        sequence.reserve(min(cost, SLICE_TOKENS) if self._slides else cost, clear=False)
         end = sequence.end - self._skipped
         tokens = self.tokens[sequence.seen - self._skipped : end]
         return Segment(

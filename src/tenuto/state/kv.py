@@ -64,7 +64,7 @@ class PagedKV(StateObject):
             tokens = None
         if tokens is None or len(layers[0]) != 2:
             raise InvalidInput(f"give (keys, values), each with {len(places)} layers")
-        sequence.reserve(tokens)
+        sequence.reserve(tokens, clear=False)
         try:
             for place, (keys, values) in zip(places, layers, strict=True):
                 write(sequence, place, keys, values)
