@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -16,7 +17,8 @@ import psutil
 import tenuto
 from tenuto.api import load_model
 from tenuto.store import Store, inspection
-from tests.store.chats import OPTIONS, say, store_of
+from tests.store.chats import OPTIONS, Hybrid, say, store_of
+from tests.store.small_disk import fill_with_litter, small_disk, used_by
 
 
 def run(function, *arguments):
@@ -73,8 +75,11 @@ def crowd(model, budget, chats):
         }
 
 
-def kills(model, folder, count):
-    """Fork a process that chats, kill it, and see what is left; over and over."""
+def kills(model, folder, count, disk_bytes=None):
+    """Fork a process that chats, kill it, and see what is left; over and over.
+
+    With `disk_bytes`, each turn finds its quota used up by prefixes and garbage.
+    """
     model, moments, length = load_model(model), random.Random(0), 6
     texts = [f"This is turn number {turn} of a short chat." for turn in range(length)]
     with tenuto.Engine(model) as engine:
@@ -87,6 +92,8 @@ def kills(model, folder, count):
         engine = tenuto.Engine(model, store=folder, keep_turns=1, memory="1MiB")
         os.write(acknowledge, b".")
         while True:
+            if disk_bytes:
+                fill_with_litter(store_of(engine), int(disk_bytes) - used_by(folder))
             chat = engine.session(str(done // length))
             assert say(chat, texts[chat.turns]) == replies[done % length]
             os.write(acknowledge, b".")
@@ -104,7 +111,12 @@ def kills(model, folder, count):
         acknowledgements, acknowledge = os.pipe()
         if not (child := os.fork()):
             try:
-                work(done, acknowledge)
+                with (
+                    small_disk(folder, int(disk_bytes), is_quota=True)
+                    if disk_bytes
+                    else nullcontext()
+                ):
+                    work(done, acknowledge)
             finally:
                 traceback.print_exc()
                 os._exit(1)
@@ -132,6 +144,24 @@ def kills(model, folder, count):
                 chats.append(engine.load(f"{folder}.tenuto"))
             assert all(chat.messages == messages[: 2 * chat.turns] for chat in chats)
     return {"turns": done, "mid_write": mid_write}
+
+
+def never_closes(location):
+    never_closes.engine = tenuto.Engine(Hybrid(), store=location, durability="suspend")
+    for seed in range(2):
+        never_closes.engine.session("a").send(seed)
+
+
+def forks_and_exits():
+    with tenuto.Engine(Hybrid()) as engine:
+        session = engine.session("a")
+        session.send(1)
+        session.suspend()
+        if not (child := os.fork()):
+            sys.exit(0)
+        os.waitpid(child, 0)
+        session.send(2)
+        return session.turns
 
 
 if __name__ == "__main__":

@@ -89,6 +89,9 @@ def s3_server(weed):
                 "AWS_ACCESS_KEY_ID": KEY["accessKey"],
                 "AWS_SECRET_ACCESS_KEY": KEY["secretKey"],
                 "AWS_METADATA_ENDPOINT": f"http://127.0.0.1:{port}",
+                "AWS_EC2_METADATA_DISABLED": "true",
+                "AWS_CONFIG_FILE": os.devnull,
+                "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             }
         finally:
             process.kill()

@@ -58,6 +58,7 @@ class Watched:
 
     def __init__(self, backend, around):
         self.backend, self.around = backend, around
+        self.batch_bytes, self.space = backend.batch_bytes, backend.space
 
     def map(self, function, items):
         return [function(item) for item in items]

@@ -15,7 +15,6 @@ from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, StoreError
 from tenuto.store import Store, collector
 from tenuto.store.backend import CHUNKS, CLAIMS, CONDEMNED, HEADS, OWNERS
 from tenuto.store.head import head_key
-from tenuto.store.writer import BUFFER_BYTES
 from tests.store.support import (
     chunk_names,
     contents,
@@ -191,13 +190,14 @@ def test_no_order_of_writers_and_collectors_loses_a_chunk(folder, seed):
 def test_a_stalled_writer_keeps_its_chunks_or_cannot_commit(location, exists, monkeypatch):
     monkeypatch.setattr(collector, "CLAIM_SECONDS", -10)
     store = Store(location)
+    store.backend.batch_bytes = 1
     head = write(store, "a", None, b"before") if exists else None
     with store.writing("t", "a", head) as writer:
-        manifest = following(head, [writer.add(lambda: page(1, BUFFER_BYTES))])
+        manifest = following(head, [writer.add(lambda: page(1))])
         removed = Store(location).gc().chunks_removed
         if isinstance(location, Path):  # a lock shows that the writer is alive
             writer.commit(manifest)
-            assert (removed, contents(store, "a")) == (0, [page(1, BUFFER_BYTES)])
+            assert (removed, contents(store, "a")) == (0, [page(1)])
         else:
             with pytest.raises(Conflict):
                 writer.commit(manifest)
@@ -211,9 +211,10 @@ import os
 from tenuto.store import Store
 from tests.store.support import page, write
 store = Store({str(location)!r})
+store.backend.batch_bytes = 1
 write(store, "temporary", None, page(1), temporary=True)
 with store.writing("t", "a", None) as writer:
-    writer.add(lambda: page(2, {BUFFER_BYTES}))
+    writer.add(lambda: page(2))
     os._exit(0)
 """
     subprocess.run([sys.executable, "-c", crash], check=True, cwd=Path(__file__).parents[2])

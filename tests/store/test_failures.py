@@ -14,6 +14,7 @@ from tenuto.store import Store, Unsettled, inspection, open_snapshot, writing_sn
 from tenuto.store.backend import CHUNKS
 from tests.store import elsewhere
 from tests.store.chats import TEXTS, Hybrid, say, store_of
+from tests.store.small_disk import no_space, writes_through
 from tests.store.support import flip, overwrite, watch
 
 
@@ -21,6 +22,10 @@ def test_killed_at_100_moments_it_loses_no_turn_and_shows_no_half(tiny_folder, f
     seen = elsewhere.run(elsewhere.kills, tiny_folder, folder, 100)
     assert seen["turns"] > 60
     assert seen["mid_write"] > 0
+
+
+def test_killed_while_it_makes_room_on_a_full_disk_it_loses_no_turn(tiny_folder, folder):
+    assert elsewhere.run(elsewhere.kills, tiny_folder, folder, 25, 2**20)["turns"] > 12
 
 
 def fork(engine, held):
@@ -135,6 +140,19 @@ def test_a_failure_of_every_sync_and_rename_loses_nothing(tiny_model, folder, la
 
     place = lambda name: f"{folder}/{name}"  # noqa: E731
     assert run_with_faults(tiny_model, place, in_system, STEPS[:2], lands=False, lasts=lasts) >= 9
+
+
+@pytest.mark.parametrize("lasts", [False, True])
+def test_a_disk_that_fills_at_every_write_loses_nothing(tiny_model, folder, lasts):
+    faults = []
+
+    def write(call, nbytes):
+        return faults[-1](call, no_space()) if faults and nbytes else call()
+
+    place = lambda name: f"{folder}/{name}"  # noqa: E731
+    with writes_through(folder, write):
+        install = lambda engine, fault: faults.append(fault)  # noqa: E731
+        assert run_with_faults(tiny_model, place, install, STEPS, lands=True, lasts=lasts) >= 15
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, NotFound, Sto
 from tenuto.store import ChunkRef, Manifest, ObjectRecord, SavepointRecord, Store, deltas
 from tenuto.store.backend import CHUNKS, HEADS
 from tenuto.store.head import head_key
-from tenuto.store.writer import BUFFER_BYTES, DELTA_BYTES
+from tenuto.store.writer import DELTA_BYTES
 from tests.store.support import (
     IDS,
     chunk_names,
@@ -89,7 +89,7 @@ def test_a_large_write_is_not_buffered_whole(folder):
     store = Store(folder, sync=False)
     with store.writing("t", "a", None) as writer:
         for seed in range(9):
-            writer.add(lambda seed=seed: page(seed, BUFFER_BYTES // 4))
+            writer.add(lambda seed=seed: page(seed, store.backend.batch_bytes // 4))
         assert len(chunk_names(store)) == 8
 
 

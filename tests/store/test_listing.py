@@ -1,9 +1,11 @@
 import time
+from itertools import islice
 
 import pytest
 
 import tenuto
-from tenuto.store import Store
+from tenuto.store import Store, directory
+from tenuto.store.backend import HEADS
 from tests.store.support import watch, write
 
 
@@ -22,6 +24,27 @@ def test_a_page_reads_its_own_heads_and_new_ones_and_sees_other_writers(location
     assert [next(listings)[1:3] for _ in range(3)] == [("c", 2), ("ca", 1), ("e", 1)]
     assert sum(loads) == 3
     assert [each.id for each in listings] == list("fghijkl")
+
+
+def test_later_pages_do_not_list_every_head_again(location, monkeypatch):
+    other, calls = Store(location), []
+    for id in "acdeg":
+        write(other, id, None, b"x")
+    store = watch(Store(location), lambda name, arguments, call: calls.append(arguments) or call())
+
+    def page(after):
+        return "".join(each.id for each in islice(store.listings("t", after, 2), 2))
+
+    assert page("") == "ac"
+    write(store, "f", None, b"x")
+    write(other, "b", None, b"x")
+    other.delete("t", "d")
+    assert [page("c"), page("f"), page("g")] == ["ef", "g", ""]
+    assert calls.count((HEADS,)) == 1
+    assert page("") == "ab"
+    write(other, "bb", None, b"x")
+    monkeypatch.setattr(directory, "PAGING_SECONDS", 0)
+    assert page("b") == "bbc"
 
 
 def test_pages_join_memory_and_the_store_and_pass_over_what_expired(

@@ -397,8 +397,11 @@ def test_with_no_store_spills_are_private_and_go_with_the_engine(tiny_model, tmp
         (private,) = tmp_path.iterdir()
         assert private.stat().st_mode & 0o077 == 0
         of_a_killed_engine = Path(shutil.copytree(private, f"{private}-killed"))
+        of_another_host = Path(shutil.copytree(private, tmp_path / "tenuto-spill-00000000-a"))
         later.session().suspend()
         assert not of_a_killed_engine.exists()
+        assert of_another_host.exists()
+        shutil.rmtree(of_another_host)
         assert engine.session("a").messages[0]["content"] == "Secret."
     assert not any(tmp_path.iterdir())
 

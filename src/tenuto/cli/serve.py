@@ -77,6 +77,9 @@ def serve(
     store_cache: StoreCache = None,
     migrate: Migrate = False,
     prefix_cache: Annotated[bool, Option(help="Share prefixes between requests.")] = True,
+    prefix_disk: Annotated[
+        str | None, Option(help="The store's room for cached prefixes: 4GiB, or 0 for none.")
+    ] = None,
     max_queue: Annotated[int, Option(min=1, help="Turns running or waiting, before 429.")] = 256,
     max_responses: Annotated[
         int | None,
@@ -132,6 +135,7 @@ def serve(
         "store_cache": store_cache,
         "migrate": migrate,
         "prefix_cache": prefix_cache,
+        "prefix_disk": prefix_disk,
     }
     app_options = {
         "name": name,

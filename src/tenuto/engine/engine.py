@@ -22,6 +22,7 @@ from tenuto.errors import Conflict, InvalidInput, NotFound
 from tenuto.memory.budget import parse_size
 from tenuto.ops.model import Model
 from tenuto.state.state import KEEP_TURNS, check_keep_turns
+from tenuto.store.store import PREFIX_BYTES
 
 
 class BaseEngine:
@@ -36,6 +37,7 @@ class BaseEngine:
         keep_turns: int = KEEP_TURNS,
         prefix_cache: bool = True,
         store: str | os.PathLike[str] | None = None,
+        prefix_disk: int | str = PREFIX_BYTES,
         durability: Literal["turn", "suspend"] | None = None,
         expire_after: float | None = None,
         store_cache: bool | None = None,
@@ -47,6 +49,7 @@ class BaseEngine:
         check_keep_turns(keep_turns)
         limit = None if memory is None else parse_size(memory)
         pinned = None if host_memory is None else parse_size(host_memory, "host_memory", least=0)
+        prefix_bytes = parse_size(prefix_disk, "prefix_disk", least=0)
         switches = {"prefix_cache": prefix_cache, "migrate": migrate, "store_cache": store_cache}
         for name, value in switches.items():
             if not isinstance(value, bool) and (name, value) != ("store_cache", None):
@@ -69,6 +72,7 @@ class BaseEngine:
             keep_turns=keep_turns,
             prefix_cache=prefix_cache,
             store=store,
+            prefix_disk=prefix_bytes,
             every_turn=store is not None and durability != "suspend",
             expire_after=expire_after,
             store_cache=self.model.store_cache if store_cache is None else store_cache,
@@ -76,6 +80,8 @@ class BaseEngine:
         )
         for workers in self._runtime.workers:
             weakref.finalize(self, workers.dismiss).atexit = False
+        if store is not None:
+            weakref.finalize(self, self._runtime.let_go)
 
     def _load_model(self, model: Any, options: dict[str, Any], budget: int | None) -> Model:
         raise NotImplementedError

@@ -9,12 +9,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from tenuto.engine.limits import default_host_memory
+from tenuto.engine.persistence import closing
 from tenuto.engine.persistence.derived import DerivedState
 from tenuto.engine.persistence.migration import Migration
 from tenuto.engine.persistence.prefix_tier import StoredPrefixes
 from tenuto.engine.persistence.residency import Residency
 from tenuto.engine.persistence.storage import Storage
-from tenuto.engine.scheduling.driver import Driver
+from tenuto.engine.scheduling.driver import Driver, interrupts_deferred
 from tenuto.engine.scheduling.scheduler import Scheduler
 from tenuto.engine.scheduling.task import Task
 from tenuto.engine.scheduling.workers import Workers
@@ -22,7 +23,7 @@ from tenuto.engine.sessions.history import Savepoint
 from tenuto.engine.sessions.registry import Registry
 from tenuto.engine.sessions.settings import LARGE, pack_large
 from tenuto.engine.stats import Counters, Stats
-from tenuto.errors import Conflict, CorruptSnapshot, TenutoError
+from tenuto.errors import Conflict, CorruptSnapshot
 from tenuto.identity import digest
 from tenuto.memory.devices import CPU
 from tenuto.memory.pinned import PinnedPages
@@ -50,6 +51,7 @@ class Runtime:
         keep_turns: int,
         prefix_cache: bool,
         store: str | os.PathLike[str] | None,
+        prefix_disk: int,
         every_turn: bool,
         expire_after: float | None,
         store_cache: bool,
@@ -73,7 +75,7 @@ class Runtime:
         for item in objects_of(self.template).values():
             item.budget = self.pool.budget
 
-        self.storage = Storage(store)
+        self.storage = Storage(store, prefix_disk)
         objects, initial = objects_of(self.template), freeze(self.template)
         self.residency = Residency(
             self.storage,
@@ -100,7 +102,9 @@ class Runtime:
         on_disk = store is not None and store_cache
         if self._prefixes and model.cache_groups and (on_disk or self._pinned):
             tier = self.storage.open().prefixes if on_disk else None
-            self._stored_prefixes = StoredPrefixes(self._prefixes, tier, self._pinned)
+            self._stored_prefixes = StoredPrefixes(
+                self._prefixes, tier if prefix_disk else None, self._pinned
+            )
             self._stored_prefixes.may_write = lambda: not self.driver.is_stepping
         self._results: WeakValueDictionary[Hashable, Blob] = WeakValueDictionary()
         self._namespace = digest((self.residency.migration.identity, model.arithmetic))
@@ -247,6 +251,8 @@ class Runtime:
                     self.residency.forget(history)
             if self._pinned:
                 self._pinned.close()
+            if self._stored_prefixes:
+                self._stored_prefixes.evict_ahead(self.pool.budget.limit)
             self.pool.trim()
             self.storage.close()
             for workers in self.workers:
@@ -264,12 +270,12 @@ class Runtime:
         self.driver.wait(lambda: all(task.closed for task in tasks))
         for workers in self.scheduler.jobs.for_store:
             workers.join()
-        failures = []
-        for history in () if self.storage.is_private else self.residency.sessions():
-            try:
-                if not history.temporary:
-                    self.residency.publish(history)
-            except TenutoError as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
+        with interrupts_deferred() as interrupts:
+            closing.write_all(self.residency, is_impatient=lambda: len(interrupts) > 1)
+
+    def let_go(self) -> None:
+        """The engine was dropped, or the process is ending, so no `close` will come."""
+        if not self.is_inherited:
+            self.residency.every_turn = True  # Its sessions' handles may outlive it.
+            with interrupts_deferred() as interrupts:
+                closing.write_or_rescue(self.residency, is_impatient=lambda: bool(interrupts))

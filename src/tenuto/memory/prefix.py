@@ -85,8 +85,8 @@ class PrefixIndex:
             siblings = self._children.setdefault(parent, [])
             siblings.insert(bisect_left(siblings, tokens, key=_TOKENS), entry)
 
-    def evict(self) -> bool:
-        """Forget the least recently used page that no session holds."""
+    def evict(self, save: Callable[[bytes, list[Span]], None] | None = None) -> bool:
+        """Forget the least recently used page that no session holds. `save` replaces `on_evict`."""
         with self.pool.lock:
             oldest = next(iter(self.pool.cached), None)
             if oldest is None or oldest.entry is None:
@@ -94,8 +94,8 @@ class PrefixIndex:
             entry = oldest.entry
             spans = entry.hold(len(entry.tokens))
             self._remove(entry)
-        if self.on_evict and len(entry.tokens) == PAGE_TOKENS:
-            self.on_evict(page_key(entry.parent, entry.tokens), spans)
+        if (save := save or self.on_evict) and len(entry.tokens) == PAGE_TOKENS:
+            save(page_key(entry.parent, entry.tokens), spans)
         return True
 
     def _closest(self, parent: bytes, tokens: tuple[int, ...]) -> tuple[int, Entry | None]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, Self, TypeVar
 
-from tenuto.errors import InvalidInput
+from tenuto.errors import InvalidInput, StoreError
 from tenuto.store.records import Bytes, ChunkRef, Target
 
 HEADS = "heads"
@@ -38,11 +38,16 @@ NAMES = {
 # Where a collection deletes what no session needs.
 COLLECTED = (CHUNKS, CLAIMS, OWNERS, CONDEMNED, TALLIES)
 
-# A bucket cannot delete on a condition, so it overwrites a head with this and a nonce.
+# Not every bucket can delete on a condition, so it overwrites a head with this and a nonce.
 TOMBSTONE = b"deleted "
+TOMBSTONE_BYTES = len(TOMBSTONE) + 32
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+class NotSwapped(StoreError):
+    """A swap failed before it could change the head."""
 
 
 def refuse_to_adopt(place: object, areas: Collection[str]) -> None:
@@ -60,6 +65,11 @@ class Entry(NamedTuple):
     modified: float
 
 
+class Space(NamedTuple):
+    free: int
+    total: int
+
+
 class Slot(NamedTuple):
     """A head's bytes, or None where there is no session, and the tag that `swap` compares."""
 
@@ -75,6 +85,12 @@ class Slot(NamedTuple):
 class Backend(Protocol):
     """Objects by area and name. Any method may raise StoreError; absence is never an error."""
 
+    batch_bytes: int
+    """How much is worth writing, or reading into buffers, at once."""
+
+    def space(self) -> Space | None:
+        """That of the disk, if there is one. Never fails."""
+
     def entries(self, area: str) -> list[Entry]: ...
 
     def names(self, area: str) -> list[str]:
@@ -86,7 +102,10 @@ class Backend(Protocol):
     def size(self, area: str, name: str) -> int | None: ...
 
     def put(self, area: str, objects: Mapping[str, Bytes], *, durable: bool = False) -> None:
-        """Write new objects. A reader may see part of one until this returns."""
+        """Write new objects. A reader may see part of one until this returns.
+
+        After a failure, the same objects may be put again.
+        """
 
     def copy(self, area: str, name: str, to_area: str, to_name: str) -> bool:
         """Copy without reading, if that can be done."""
@@ -110,7 +129,8 @@ class Backend(Protocol):
     def swap(self, key: str, data: bytes | None, tag: str | None) -> bool:
         """Durably replace or delete a head, if its tag is still `tag`.
 
-        Only True is certain: after False or an error, this very write may have landed.
+        Only True is certain: after False, or any error but NotSwapped, this very write may have
+        landed.
         """
 
     def hold(self, area: str, name: str, data: bytes) -> None:
@@ -125,6 +145,9 @@ class Backend(Protocol):
         Where only `patience` seconds of silence can tell, the holder may yet be alive, so
         `fence` is called first to make it harmless.
         """
+
+    def remove_tombstones(self, before: float) -> None:
+        """Remove those written before that time, and never a head that has replaced one."""
 
     def tidy(self) -> None:
         """Make the heads that were read durable, and clear away the backend's own litter."""

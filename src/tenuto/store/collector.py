@@ -1,6 +1,5 @@
 """Garbage collection beside live writers. docs/storage.md argues why it is safe."""
 
-import errno
 import json
 import math
 import secrets
@@ -21,6 +20,7 @@ from tenuto.store.backend import (
     Slot,
 )
 from tenuto.store.deltas import kept_range, to_json
+from tenuto.store.disk import is_full
 from tenuto.store.head import Head, HeadFile, read_head, rewrite
 from tenuto.store.records import NO_SAVEPOINT, NewerFormat, new_refs
 
@@ -29,6 +29,8 @@ WRITER_DIGITS = 8
 # How long a bucket waits on a silent writer, and on the silent owner of temporary sessions.
 CLAIM_SECONDS = 3600
 OWNER_SECONDS = 7 * 24 * 3600
+# S3 refuses a request signed over 15 minutes ago, so by now none that it shuts out can arrive.
+TOMBSTONE_SECONDS = 3600
 LIST_END = b"\nend\n"
 
 
@@ -112,6 +114,7 @@ class Collector:
         left = sizes.keys() - garbage
         spent = [name for name, doomed in earlier.items() if doomed and left.isdisjoint(doomed)]
         backend.remove(CONDEMNED, spent)
+        backend.remove_tombstones(time.time() - TOMBSTONE_SECONDS)
         removed = sum(sizes[name] for name in garbage)
         return Collected(
             sessions_expired=len(self._expired),
@@ -142,7 +145,7 @@ class Collector:
             self._backend.hold(CONDEMNED, name, "\n".join(self._unmarked).encode() + LIST_END)
         except StoreError as error:
             # A full disk is when collecting matters most, and it still takes an empty file.
-            if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+            if not is_full(error):
                 raise
             self._backend.hold(CONDEMNED, name, b"")
 
@@ -157,7 +160,8 @@ class Collector:
 
     def _fence(self, name: str) -> None:
         if claim := Claim.read(self._backend, name):
-            while (slot := self._backend.load(claim.key)).tag == claim.tag:
+            # A writer whose tombstone has been removed goes on as if there had been none.
+            while (slot := self._backend.load(claim.key)).tag in (claim.tag, None):
                 rewrite(self._backend, claim.key, slot)
 
     def _mark(self) -> None:

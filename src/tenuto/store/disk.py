@@ -1,5 +1,7 @@
 """What a folder's store and a snapshot file both need of the disk."""
 
+import errno
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +21,29 @@ def disk_errors(path: Path | str) -> Iterator[None]:
         ) from error
 
 
+def is_full(error: BaseException | None) -> bool:
+    """Whether the cause of an error is a full disk or quota."""
+    while error and not isinstance(error, OSError):
+        error = error.__cause__
+    return error is not None and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def sync(descriptor: int) -> None:
+    """Make a file durable, with all that `fsync` has been asked for before."""
+    # On macOS, fsync leaves the bytes in the drive's cache. Some file systems offer no more.
+    if command := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(descriptor, command)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.ENOTTY, errno.EINVAL):
+                raise
+    os.fsync(descriptor)
+
+
 def sync_folder(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)

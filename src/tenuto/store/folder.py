@@ -3,15 +3,16 @@
 import fcntl
 import os
 import secrets
+import shutil
+import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from io import FileIO
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-from tenuto.errors import NotFound
+from tenuto.errors import NotFound, StoreError
 from tenuto.store.backend import (
     CHUNKS,
     COLLECTED,
@@ -19,18 +20,25 @@ from tenuto.store.backend import (
     NAMES,
     NONCE,
     SERVER,
+    TOMBSTONE_BYTES,
     Entry,
+    NotSwapped,
     R,
     Slot,
+    Space,
     T,
     refuse_to_adopt,
 )
-from tenuto.store.disk import disk_errors, sync_folder
+from tenuto.store.disk import disk_errors, is_full, sync, sync_folder
 from tenuto.store.records import Bytes, ChunkRef, Target, checksum
+from tenuto.store.threads import side_by_side
 
 STAGING = "staging"
 STAGING_SECONDS = 3600
-FILES_AT_ONCE = 32
+# The lock is held for a rename or a listing, so a holder that takes this long has been stopped.
+LOCK_SECONDS = 20.0
+# Once one wait has run out, the calls that queued behind it do not each wait as long again.
+STUCK_LOCK_SECONDS = 0.2
 BYTES_WORTH_A_THREAD = 4 * 2**20
 
 
@@ -42,11 +50,14 @@ def _advise(file: BinaryIO, advice: str) -> None:
 class Folder:
     """See `Backend`."""
 
+    batch_bytes = 4 * 2**20
+
     def __init__(self, root: Path, *, sync: bool, create: bool) -> None:
         self.root = root.expanduser().absolute()
         self._sync = sync
         self._areas = {area: self.root / area for area in (*NAMES, STAGING)}
         self._held: dict[str, BinaryIO] = {}
+        self._lock_is_stuck = False
         with disk_errors(self.root):
             if not create and not self._areas[HEADS].is_dir():
                 raise NotFound(f"there is no store at {self.root}; give the folder that holds one")
@@ -64,6 +75,12 @@ class Folder:
             if sync:
                 for parent in {path.parent for path in missing + made}:
                     sync_folder(parent)
+
+    def space(self) -> Space | None:
+        with suppress(OSError):
+            usage = shutil.disk_usage(self.root)
+            return Space(usage.free, usage.total) if usage.total else None
+        return None
 
     def entries(self, area: str) -> list[Entry]:
         found = []
@@ -98,23 +115,32 @@ class Folder:
 
     def put(self, area: str, objects: Mapping[str, Bytes], *, durable: bool = False) -> None:
         durable = durable and self._sync
-        names = list(objects)
+        made: list[Path] = []
         with disk_errors(self.root):
-            for start in range(0, len(names), FILES_AT_ONCE):
-                with ExitStack() as stack:
-                    files = []
-                    for name in names[start : start + FILES_AT_ONCE]:
-                        file = stack.enter_context((self._areas[area] / name).open("xb"))
-                        file.write(objects[name])
+            try:
+                for name, data in objects.items():
+                    with (path := self._areas[area] / name).open("xb") as file:
+                        made.append(path)
+                        file.write(data)
                         file.flush()
-                        files.append(file)
                         if durable:  # On dirty pages this starts the writing and does not wait.
                             _advise(file, "POSIX_FADV_DONTNEED")
-                    # Syncing after the last write lets the files' waits overlap.
-                    for file in files if durable else ():
-                        os.fsync(file.fileno())
-            if durable and area != STAGING:
-                sync_folder(self._areas[area])
+                if durable:
+                    self._make_durable(area, made)
+            except OSError:
+                for path in made:
+                    path.unlink(missing_ok=True)
+                raise
+
+    def _make_durable(self, area: str, paths: list[Path]) -> None:
+        """After the last write, so that the waits overlap; and with one descriptor at a time."""
+        # A staged head needs no entry in its folder, whose sync would also flush the drive.
+        sync_file = sync if area == STAGING else os.fsync
+        for path in paths:
+            with path.open("r+b", 0) as file:
+                sync_file(file.fileno())
+        if area != STAGING:
+            sync_folder(self._areas[area])
 
     def copy(self, area: str, name: str, to_area: str, to_name: str) -> bool:
         try:
@@ -152,12 +178,8 @@ class Folder:
             return fill_each(refs)
         # In halves, so that the threads do not fault in the same huge pages.
         half = len(refs) // 2
-        with ThreadPoolExecutor(1) as helper:
-            try:
-                later = helper.submit(fill_each, refs[half:])
-            except RuntimeError:  # The main thread has ended, or the system has no more threads.
-                return fill_each(refs)
-            return fill_each(refs[:half]) + later.result()
+        first, second = side_by_side(fill_each, (refs[:half], refs[half:]), threading.Semaphore(1))
+        return first + second
 
     def _fill_one(self, ref: ChunkRef, target: Target) -> bool:
         header, excess = bytearray(len(target.header)), bytearray(1)
@@ -184,22 +206,28 @@ class Folder:
 
     def swap(self, key: str, data: bytes | None, tag: str | None) -> bool:
         head, staged = self._areas[HEADS] / key, self._areas[STAGING] / secrets.token_hex(16)
-        with disk_errors(self.root):
-            try:
+        is_touched = False
+        try:
+            with disk_errors(self.root):
                 if data is not None:
                     self.put(STAGING, {staged.name: data}, durable=True)
                 with self._heads_locked(fcntl.LOCK_EX):
                     if self.load(key).tag != tag:
                         return False
+                    is_touched = True
                     if data is None:
                         head.unlink(missing_ok=True)
                     else:
                         staged.replace(head)
-            finally:
-                with suppress(OSError):
-                    staged.unlink()
-            if self._sync:
-                sync_folder(head.parent)
+                if self._sync:
+                    sync_folder(head.parent)
+        except StoreError as error:
+            if is_touched and not (is_full(error) and staged.exists()):
+                raise
+            raise NotSwapped(*error.args) from error
+        finally:
+            with suppress(OSError):
+                staged.unlink()
         return True
 
     def hold(self, area: str, name: str, data: bytes) -> None:
@@ -232,6 +260,12 @@ class Folder:
             if os.fstat(file.fileno()).st_nlink:
                 path.unlink()
 
+    def remove_tombstones(self, before: float) -> None:
+        """Only a copy of a bucket has any."""
+        for key, size, _ in self.entries(HEADS):
+            if size == TOMBSTONE_BYTES and (slot := self.load(key)).data is None:
+                self.swap(key, None, slot.tag)
+
     def tidy(self) -> None:
         if self._sync:
             with disk_errors(self.root):
@@ -245,9 +279,25 @@ class Folder:
         path = self.root / "lock"
         # A store on a read-only disk can still be listed and verified.
         with path.open("rb" if kind == fcntl.LOCK_SH and path.exists() else "a+b", 0) as file:
-            fcntl.flock(file, kind)
+            self._lock(file, kind)
             try:
                 yield
             finally:
                 # Closing would not unlock it if a child process had inherited the descriptor.
                 fcntl.flock(file, fcntl.LOCK_UN)
+
+    def _lock(self, file: IO[bytes], kind: int) -> None:
+        began, pause = time.monotonic(), 0.0001
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
+                self._lock_is_stuck = False
+                return
+            patience = STUCK_LOCK_SECONDS if self._lock_is_stuck else LOCK_SECONDS
+            if time.monotonic() - began > patience:
+                self._lock_is_stuck = True
+                raise StoreError(
+                    f"another process has held {file.name} for over {LOCK_SECONDS:g} s; "
+                    "let it go on or end it, then try again"
+                )
+            time.sleep(pause := min(2 * pause, 0.005))

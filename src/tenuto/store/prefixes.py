@@ -1,14 +1,22 @@
 """Computed prefixes that have left memory: a bounded cache, where any failure is a miss."""
 
 import threading
+import time
 from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 from operator import attrgetter
 
 from tenuto.errors import StoreError
 from tenuto.store.backend import BLOCK_BYTES, CHUNKS, PREFIXES, Backend
-from tenuto.store.records import ChunkRef, Encode, checksum
+from tenuto.store.records import ChunkRef, Encode, batches, checksum
+from tenuto.store.room import shortfall
 from tenuto.store.waits import Waits
+
+# After a failed write, so that a store that is down costs one wait and not one for each page.
+REST_SECONDS = 10
 
 
 class PrefixTier:
@@ -19,9 +27,16 @@ class PrefixTier:
         self._backend, self._limit, self._waits = backend, limit, waits
         self._lock = threading.Lock()
         self._index: OrderedDict[bytes, ChunkRef] = OrderedDict()
+        self._resting_until = 0.0
+        self._deferred: dict[bytes, bytes] = {}
+        self._deferred_bytes = 0
+
+    @property
+    def batch_bytes(self) -> int:
+        return self._backend.batch_bytes
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._index
+        return key in self._index or key in self._deferred
 
     def __len__(self) -> int:
         return len(self._index)
@@ -29,24 +44,67 @@ class PrefixTier:
     def put(self, key: bytes, encode: Encode, known: ChunkRef | None = None) -> None:
         """Keep a chunk. If `known` is still in the store, its bytes are not written again."""
         with self._waits.one():
-            if self._use(key):
+            if self._use(key) or time.monotonic() < self._resting_until or not self.give_way():
                 return
             if ref := self._copy(key, known) or self._write(key, encode):
                 self._backend.touch(PREFIXES, ref.name)
                 self._enter([(key, ref)])
 
+    def put_all(self, chunks: Iterable[tuple[bytes, Encode, ChunkRef | None]]) -> None:
+        """These, and those that were deferred."""
+        with self._lock:
+            deferred = [(key, partial(bytes, data), None) for key, data in self._deferred.items()]
+            self._deferred, self._deferred_bytes = {}, 0
+        self._backend.map(lambda each: self.put(*each), [*deferred, *chunks])
+
+    def defer(self, key: bytes, encode: Callable[[], bytes]) -> None:
+        """Keep a chunk for the next `put_all`, with no I/O. Past a batch of them, let it go."""
+        if key not in self and self._deferred_bytes < self.batch_bytes:
+            data = encode()
+            with self._lock:
+                self._deferred[key] = data
+                self._deferred_bytes += len(data)
+
     def get(self, key: bytes) -> bytes | None:
         ref = self._use(key)
         if ref is None:
             return None
-        with suppress(StoreError), self._waits.one():
-            data = self._backend.get(PREFIXES, ref.name, ref.size + 1)
-            if data is not None and checksum(data) == ref.digest:
-                return data
-        with self._lock:
-            names = self._forget(key)
-        self._remove(names)
+        try:
+            with self._waits.one():
+                data = self._backend.get(PREFIXES, ref.name, ref.size + 1)
+        except StoreError:
+            return None
+        if data is not None and checksum(data) == ref.digest:
+            return data
+        self.drop([key])
         return None
+
+    def get_all(self, keys: Sequence[bytes]) -> Iterator[bytes]:
+        """In order, up to the first that is missing, and with a batch in memory at once."""
+        self.put_all(())
+        with self._lock:
+            refs = list(filter(None, takewhile(bool, map(self._index.get, keys))))
+        done = 0
+        for batch in batches(refs, self.batch_bytes):
+            for data in self._backend.map(self.get, keys[done : (done := done + len(batch))]):
+                if data is None:
+                    return
+                yield data
+
+    def drop(self, keys: Iterable[bytes]) -> None:
+        with self._lock:
+            names = [name for key in keys for name in self._forget(key)]
+        self._remove(names)
+
+    def give_way(self) -> bool:
+        """Drop the oldest until the disk has its reserve, and say whether it has."""
+        while shortfall(self._backend):
+            with self._lock:
+                oldest = next(iter(self._index), None)
+            if oldest is None:
+                return False
+            self.drop([oldest])
+        return True
 
     def refresh(self) -> None:
         """Learn what other processes have added, and enforce the bound over all of it."""
@@ -73,7 +131,7 @@ class PrefixTier:
             if self._backend.size(PREFIXES, ref.name) is None:
                 self._backend.put(PREFIXES, {ref.name: data})
         except StoreError:
-            self._remove([ref.name])
+            self._resting_until = time.monotonic() + REST_SECONDS
             return None
         return ref
 
@@ -97,6 +155,7 @@ class PrefixTier:
         self._remove(dropped)
 
     def _forget(self, key: bytes) -> list[str]:
+        self._deferred.pop(key, None)
         if (ref := self._index.pop(key, None)) is None:
             return []
         self.nbytes -= max(ref.size, BLOCK_BYTES)

@@ -35,6 +35,19 @@ class ChunkRef(NamedTuple):
         return cls(checksum(data), memoryview(data).nbytes)
 
 
+def batches(refs: Iterable[ChunkRef], nbytes: int) -> Iterator[list[ChunkRef]]:
+    """In order, each ending with the chunk that brings it to `nbytes`."""
+    batch, size = [], 0
+    for ref in refs:
+        batch.append(ref)
+        size += ref.size
+        if size >= nbytes:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 class Target(NamedTuple):
     """What a chunk is expected to begin with, and memory for the rest of it."""
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from tenuto.errors import CorruptSnapshot, InvalidInput, NotFound
 from tenuto.store import deltas
 from tenuto.store.deltas import count, parsing
-from tenuto.store.disk import disk_errors, sync_folder
+from tenuto.store.disk import disk_errors, sync, sync_folder
 from tenuto.store.records import ChunkRef, Encode, Manifest, NewerFormat, new_refs, verified
 
 SNAPSHOT_FORMAT = 1
@@ -74,7 +74,7 @@ class SnapshotWriter:
             self._file.seek(0)
             self._file.write(header)
             self._file.flush()
-            os.fsync(self._file.fileno())
+            sync(self._file.fileno())
             self._staged.replace(self._path)
             sync_folder(self._path.parent)
 

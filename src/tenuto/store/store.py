@@ -9,14 +9,15 @@ from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
-from tenuto.errors import InvalidInput, StoreError, import_extra
-from tenuto.store.backend import HEADS, OWNERS, SERVER, TALLIES, Backend
+from tenuto.errors import CorruptSnapshot, InvalidInput, StoreError, import_extra
+from tenuto.store.backend import HEADS, OWNERS, PREFIXES, SERVER, TALLIES, Backend
 from tenuto.store.collector import CLAIM_SECONDS, Collected, Collector, freed_bytes
 from tenuto.store.directory import Directory
 from tenuto.store.folder import Folder
 from tenuto.store.head import Head, Listing, head_key, read_chunk, read_head, version_in
 from tenuto.store.prefixes import PrefixTier
 from tenuto.store.records import ChunkRef, Target
+from tenuto.store.room import Room, shortfall
 from tenuto.store.waits import Waits
 from tenuto.store.writer import SessionWriter, changed
 
@@ -25,6 +26,7 @@ from tenuto.store.writer import SessionWriter, changed
 GC_BYTES = 64 * 2**20
 # Reading a session's head costs a collection about as much as this many bytes of chunks.
 SESSION_BYTES = 256 * 1024
+PREFIX_BYTES = 4 * 2**30
 
 
 def open_backend(location: str | os.PathLike[str], *, sync: bool, create: bool) -> Backend:
@@ -52,7 +54,7 @@ class Store:
         *,
         sync: bool = True,
         create: bool = True,
-        prefix_bytes: int = 4 * 2**30,
+        prefix_bytes: int = PREFIX_BYTES,
     ) -> None:
         self.backend = open_backend(location, sync=sync, create=create)
         self.waits = Waits()
@@ -65,6 +67,7 @@ class Store:
         self._garbage = 0
         self._inherited_garbage: int | None = None
         self._garbage_limit = GC_BYTES
+        self._free_bytes: int | None = None
 
     @cached_property
     def prefixes(self) -> PrefixTier:
@@ -97,12 +100,15 @@ class Store:
                 self._inherited_garbage = sum(max(size, SESSION_BYTES) for size in sizes)
             self._renew_owner(start=temporary)
             owner = self._owner if temporary else None
-            with closing(SessionWriter(self.backend, tenant, id, replaces, owner)) as writer:
+            room = Room(self._drop_prefixes, self.gc)
+            with closing(SessionWriter(self.backend, room, tenant, id, replaces, owner)) as writer:
                 try:
                     yield writer
                 finally:
-                    with self._lock:
-                        self._garbage += writer.garbage
+                    self._count_garbage(writer.garbage)
+            if replaces is None and not temporary:
+                self._directory.add(tenant, id)
+            self._restore_reserve()
 
     def get(self, ref: ChunkRef) -> bytes:
         """A chunk's bytes, verified."""
@@ -128,8 +134,10 @@ class Store:
                     raise changed(id)
                 if self.backend.swap(key, None, slot.tag):
                     break
-        with self._lock:
-            self._garbage += freed_bytes(head, None) if head else SESSION_BYTES
+        self._count_garbage(freed_bytes(head, None) if head else SESSION_BYTES)
+        if self._is_crowded():
+            with suppress(StoreError, CorruptSnapshot):
+                self.gc()
 
     def note(self, name: str, data: bytes) -> None:
         """Keep something for the servers that use this store. Of two writers, either may win."""
@@ -151,10 +159,10 @@ class Store:
 
     def gc_due(self) -> bool:
         """Does no I/O."""
-        return self._garbage + (self._inherited_garbage or 0) >= self._garbage_limit
+        return self._all_garbage >= self._garbage_limit or self._is_crowded()
 
     def gc_if_due(self) -> Collected | None:
-        if self.gc_due():
+        if self._all_garbage >= self._garbage_limit:
             # Before its first collection, a process does not know how large the store is.
             weight = len(self.backend.names(HEADS)) * SESSION_BYTES
             self._garbage_limit = max(self._garbage_limit, weight // 2)
@@ -173,6 +181,7 @@ class Store:
         # Only a process that uses the tier knows the bound that it should have.
         if "prefixes" in vars(self):
             self.prefixes.refresh()
+        self._restore_reserve()
         return report
 
     def close(self) -> None:
@@ -185,6 +194,30 @@ class Store:
                 self._garbage = 0
                 with suppress(StoreError):
                     self.backend.put(TALLIES, {f"{secrets.token_hex(16)}-{garbage}": b""})
+
+    @property
+    def _all_garbage(self) -> int:
+        return self._garbage + (self._inherited_garbage or 0)
+
+    def _count_garbage(self, nbytes: int) -> None:
+        space = self.backend.space()
+        with self._lock:
+            self._garbage += nbytes
+            self._free_bytes = space and space.free
+
+    def _is_crowded(self) -> bool:
+        """Whether a collection might double the free space, however little garbage there is."""
+        return self._free_bytes is not None and self._all_garbage > self._free_bytes
+
+    def _restore_reserve(self) -> None:
+        if shortfall(self.backend):
+            with suppress(StoreError):
+                self.prefixes.give_way()
+
+    def _drop_prefixes(self) -> None:
+        """All of them, and other processes' too: a quota does not say how much is missing."""
+        self.backend.remove(PREFIXES, self.backend.names(PREFIXES))
+        self.prefixes.refresh()
 
     def _renew_owner(self, *, start: bool) -> None:
         with self._lock:

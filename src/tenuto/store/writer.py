@@ -9,8 +9,8 @@ from operator import attrgetter
 
 from tenuto.errors import Conflict, CorruptSnapshot, StoreError
 from tenuto.store import deltas
-from tenuto.store.backend import CHUNKS, CLAIMS, Backend
-from tenuto.store.collector import WRITER_DIGITS, Claim, condemned, freed_bytes
+from tenuto.store.backend import CHUNKS, CLAIMS, Backend, NotSwapped, Slot
+from tenuto.store.collector import CLAIM_SECONDS, WRITER_DIGITS, Claim, condemned, freed_bytes
 from tenuto.store.head import Head, HeadFile, Listing, head_key, read_chunk, rewrite, version_in
 from tenuto.store.records import (
     Bytes,
@@ -20,6 +20,7 @@ from tenuto.store.records import (
     SavepointRecord,
     new_refs,
 )
+from tenuto.store.room import Room
 
 # A chunk this small rides in the manifest, which saves a file and its sync.
 INLINE_BYTES = 2048
@@ -27,7 +28,6 @@ INLINE_BYTES = 2048
 DELTA_BYTES = 32 * 1024
 # A log is compacted once it has grown by this share, which costs each write a constant.
 LOG_GROWTH = 0.25
-BUFFER_BYTES = 4 * 2**20
 RECENT_CHUNKS = 16
 VERSIONS_KEPT = 8
 
@@ -51,16 +51,24 @@ class SessionWriter:
     """The `Writer` of a stored session."""
 
     def __init__(
-        self, backend: Backend, tenant: str, id: str, replaces: Head | None, owner: str | None
+        self,
+        backend: Backend,
+        room: Room,
+        tenant: str,
+        id: str,
+        replaces: Head | None,
+        owner: str | None,
     ) -> None:
         self.garbage = 0
         """About how many bytes this write leaves for collection."""
         self._backend, self._tenant, self._id, self._owner = backend, tenant, id, owner
+        self._room = room
         self._key = head_key(tenant, id)
         self._replaces = replaces
         self._basis = replaces
         """The head that this write is a change of. None of its chunks can be collected."""
         # The tag is read before any claim is made, so fencing a claim always stops its swap.
+        self._began = time.time()
         self._slot = backend.load(self._key)
         if version_in(self._key, self._slot) != (replaces and replaces.version):
             raise changed(id)
@@ -203,9 +211,12 @@ class SessionWriter:
         self._may_land = True
         failure: Exception = changed(self._id)
         try:
-            if self._backend.swap(self._key, data, self._slot.tag):
+            if self._room.insist(partial(self._try_swap, data)):
                 self._may_land = False
                 return
+        except NotSwapped:
+            self._may_land = False
+            raise
         except StoreError as error:
             failure = error
         try:
@@ -220,6 +231,19 @@ class SessionWriter:
         self._may_land = False
         if not landed:
             raise failure
+
+    def _try_swap(self, data: bytes) -> bool:
+        # The tombstone with which a collector shut out a stalled write may be gone in its turn.
+        may_be_shut_out = self._slot.tag is None and time.time() - self._began > CLAIM_SECONDS
+        if may_be_shut_out and not all(self._backend.size(CLAIMS, name) for name in self._claims):
+            raise changed(self._id)
+        if self._backend.swap(self._key, data, self._slot.tag):
+            return True
+        was_tombstone = self._slot.data is None and self._slot.tag is not None
+        if was_tombstone and self._backend.load(self._key).tag is None:
+            self._slot = Slot(None, None)
+            return self._try_swap(data)
+        return False
 
     def _settle(self) -> bool:
         """Find out whether a swap that seemed to fail took effect, and make the answer final."""
@@ -239,7 +263,8 @@ class SessionWriter:
 
     def _claim(self, name: str, borrowed: list[str]) -> None:
         self._claims.append(name)
-        self._backend.hold(CLAIMS, name, Claim(self._key, self._slot.tag, borrowed).to_bytes())
+        claim = Claim(self._key, self._slot.tag, borrowed).to_bytes()
+        self._room.insist(partial(self._backend.hold, CLAIMS, name, claim))
 
     def _write(self, ref: ChunkRef, data: Bytes) -> ChunkRef:
         # No name is ever written twice, so a collector that is late deletes nothing new.
@@ -247,7 +272,7 @@ class SessionWriter:
         self._count += 1
         self._buffer[name] = data
         self._buffered += ref.size
-        if self._buffered >= BUFFER_BYTES:
+        if self._buffered >= self._backend.batch_bytes:
             self._flush()
         return ref._replace(name=name)
 
@@ -257,5 +282,5 @@ class SessionWriter:
         if self._nonce not in self._claims:
             self._claim(self._nonce, [])
         self.garbage += self._buffered
-        self._backend.put(CHUNKS, self._buffer, durable=True)
+        self._room.insist(partial(self._backend.put, CHUNKS, self._buffer, durable=True))
         self._buffer, self._buffered = {}, 0

@@ -4,12 +4,14 @@ From a GPU they also go to pinned host memory, which is asked first.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice, takewhile
 
 from tenuto.errors import CorruptSnapshot, OverBudget, StoreError
 from tenuto.identity import digest
+from tenuto.memory.devices import CPU
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import Span
@@ -28,10 +30,11 @@ class StoredPrefixes:
         self._index = index
         self._pool = index.pool
         self._tier, self._pinned = tier, pinned
+        self._page_bytes = sum(group.page_bytes for group in self._pool.groups)
         self._loading = threading.Lock()
         self.may_write: Callable[[], bool] = lambda: True
-        """False inside a step, which drops a page sooner than wait for the store."""
-        index.on_evict = self._save
+        """False inside a step, which must not wait for the store."""
+        index.on_evict = lambda key, spans: self._save({key: spans})
 
     @property
     def stored_bytes(self) -> int:
@@ -45,8 +48,16 @@ class StoredPrefixes:
 
     def evict_ahead(self, nbytes: int) -> None:
         """Move out the cached pages that allocating `nbytes` would, so that no step waits on it."""
-        while self._pool.budget.available - self._pool.cached_bytes < nbytes:
-            if not self._index.evict():
+        pool = self._pool
+        while (short := nbytes - pool.budget.available + pool.cached_bytes) > 0:
+            batch: dict[bytes, list[Span]] = {}
+            size = min(short, 1 if self._tier is None else self._tier.batch_bytes)
+            evicted = [
+                self._index.evict(batch.__setitem__) for _ in range(0, size, self._page_bytes)
+            ]
+            self._save(batch)
+            batch.clear()
+            if not all(evicted):
                 return
 
     def _keys(self, key: bytes) -> list[bytes]:
@@ -57,32 +68,56 @@ class StoredPrefixes:
         keys = self._keys(lineage.key_before(page + 1))
         return all(any(key in place for place in places) for key in keys)
 
-    def _save(self, key: bytes, spans: list[Span]) -> None:
-        with suppress(StoreError):
-            for group_key, span in zip(self._keys(key), spans, strict=True):
-                if self._pinned:
-                    self._pinned.keep(group_key, span)
-                if self._tier is not None and self.may_write():
-                    self._tier.put(group_key, partial(encode_span, span), span.ref)
-
-    def _fetch(self, key: bytes) -> Span | None:
-        if self._pinned and (span := self._pinned.recall(key)):
-            return span
-        document = None if self._tier is None else self._tier.get(key)
-        return decode_span(document, self._pool) if document else None
+    def _save(self, pages: dict[bytes, list[Span]]) -> None:
+        spans = [
+            pair for key, each in pages.items() for pair in zip(self._keys(key), each, strict=True)
+        ]
+        if self._pinned:
+            for key, span in spans:
+                self._pinned.keep(key, span)
+        if self._tier is None:
+            return
+        if self.may_write():
+            with suppress(StoreError):
+                self._tier.put_all(
+                    (key, partial(encode_span, span), span.ref) for key, span in spans
+                )
+        elif self._pool.device == CPU:  # A step would wait for a copy from a GPU.
+            for key, span in spans:
+                self._tier.defer(key, partial(encode_span, span))
 
     def _load(self, lineage: Lineage, pages: range) -> None:
-        held: list[list[Span]] = []  # Or a later page could evict an earlier one.
         # One at a time, so that turns with one prefix load it once.
         with self._loading, suppress(OverBudget, StoreError, CorruptSnapshot):
-            for page in pages:
+            # All are held to the end, or a later page could evict an earlier one.
+            held = {page: self._in_memory(lineage, page) for page in pages}
+            missing = (page for page in pages if not held[page])
+            wanted = list(takewhile(partial(self._is_stored, lineage), missing))
+            self.evict_ahead(len(wanted) * self._page_bytes)
+            keys = [key for page in wanted for key in self._keys(lineage.key_before(page + 1))]
+            fetched = self._fetch(keys)
+            for page in wanted:
+                held[page] = spans = list(islice(fetched, len(self._pool.groups)))
+                if len(spans) < len(self._pool.groups):
+                    return
                 end = (page + 1) * PAGE_TOKENS
-                known = self._index.match(lineage, page, end)
-                if not (known and known[0][0].stop == PAGE_TOKENS):
-                    keys = self._keys(lineage.key_before(page + 1))
-                    known = [list(filter(None, map(self._fetch, keys)))]
-                    if len(known[0]) < len(keys):
-                        return
-                    tokens = lineage.page_tokens(page, end)
-                    self._index.publish(lineage.key_before(page), tokens, known[0])
-                held += known
+                self._index.publish(lineage.key_before(page), lineage.page_tokens(page, end), spans)
+
+    def _in_memory(self, lineage: Lineage, page: int) -> list[Span]:
+        known = self._index.match(lineage, page, (page + 1) * PAGE_TOKENS)
+        return known[0] if known and known[0][0].stop == PAGE_TOKENS else []
+
+    def _fetch(self, keys: list[bytes]) -> Iterator[Span]:
+        """In order, up to the first that has gone."""
+        pinned = {key for key in keys if self._pinned and key in self._pinned}
+        stored = [key for key in keys if key not in pinned]
+        documents = iter(()) if self._tier is None else self._tier.get_all(stored)
+        for key in keys:
+            if self._pinned and key in pinned:
+                span = self._pinned.recall(key)
+            else:
+                document = next(documents, None)
+                span = decode_span(document, self._pool) if document else None
+            if span is None:
+                return
+            yield span

@@ -46,7 +46,7 @@ class Residency:
         self.derived, self.migration = derived, migration
         self._counters = counters
         self._host_copies = pinned
-        self._every_turn = every_turn
+        self.every_turn = every_turn
         self._resident: OrderedDict[History, None] = OrderedDict()
         """Sessions with anything in memory, least recently used first."""
         self._with_old_caches: OrderedDict[History, None] = OrderedDict()
@@ -65,7 +65,7 @@ class Residency:
             return list(self._resident)
 
     def is_durable(self, history: History) -> bool:
-        return self._every_turn and not history.temporary
+        return self.every_turn and not history.temporary
 
     def replace(self, history: History, savepoints: Savepoints, parent: Head | None = None) -> None:
         """Make these the session's savepoints. The caller holds its lock.
