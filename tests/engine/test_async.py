@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tenuto import AsyncEngine, Conflict, InvalidInput, StoreError
+from tenuto import AsyncEngine, Conflict, InvalidInput
 from tenuto.store import Store
 from tests.engine.support import GREEDY, PAGE, assert_empty, bits, cold, watched
 
@@ -184,7 +184,7 @@ def test_a_handle_can_be_copied(tiny_model):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("error", [StoreError, MemoryError])
+@pytest.mark.parametrize("error", [Conflict, MemoryError])
 def test_a_close_that_fails_leaves_the_next_to_finish(tiny_model, tmp_path, monkeypatch, error):
     def fail_once(history):
         time.sleep(0.1)  # For the other call to begin.

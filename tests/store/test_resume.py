@@ -305,6 +305,7 @@ def test_a_long_run_levels_off_on_disk(folder, monkeypatch):
             for seed in range(3):
                 session.send(3 * number + seed)
             session.delete()
+            engine._runtime.scheduler.jobs.store.join()  # A collection may be under way.
             sizes.append(sum(path.stat().st_size for path in folder.glob("*/*")))
     assert max(sizes) < 2**18 < sizes[0] * len(sizes) / 2
 

@@ -74,7 +74,7 @@ def test_stateless_chats_go_on_in_a_full_budget_while_the_lock_is_held(tiny_mode
             for chat in stored:
                 await chat.send(chat.id * 30, **OPTIONS)
             with lock_held(folder):
-                calls = [chat.send("More", **OPTIONS) for chat in stored[:2]]
+                calls = [stored[-3].rewind(), stored[-1].send("More", **OPTIONS)]
                 calls += [engine.session(f"new {number}") for number in range(80)]
                 waiting = asyncio.gather(*calls)
                 for letter in "abcdef":

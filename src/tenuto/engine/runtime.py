@@ -19,7 +19,7 @@ from tenuto.engine.scheduling.driver import Driver, interrupts_deferred
 from tenuto.engine.scheduling.scheduler import Scheduler
 from tenuto.engine.scheduling.task import Task
 from tenuto.engine.scheduling.workers import Workers
-from tenuto.engine.sessions.history import Savepoint
+from tenuto.engine.sessions.history import History, Savepoint
 from tenuto.engine.sessions.registry import Registry
 from tenuto.engine.sessions.settings import LARGE, pack_large
 from tenuto.engine.stats import Counters, Stats
@@ -210,6 +210,12 @@ class Runtime:
         if self._stored_prefixes is None:
             return False
         return self.storage.is_private or self.storage.open().waits.longest < STALLED_SECONDS
+
+    def wake(self, history: History) -> Values:
+        """Each page that it loads would otherwise push out one prefix, and wait for that write."""
+        if self._stored_prefixes and self._keeps_prefixes:
+            self._stored_prefixes.evict_ahead(self.residency.missing_bytes(history.live[-1]))
+        return self.residency.wake(history)
 
     def stats(self) -> Stats:
         self.require_own_process()

@@ -3,9 +3,8 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import takewhile
 from operator import attrgetter
 
@@ -28,15 +27,13 @@ class PrefixTier:
         self._lock = threading.Lock()
         self._index: OrderedDict[bytes, ChunkRef] = OrderedDict()
         self._resting_until = 0.0
-        self._deferred: dict[bytes, bytes] = {}
-        self._deferred_bytes = 0
 
     @property
     def batch_bytes(self) -> int:
         return self._backend.batch_bytes
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._index or key in self._deferred
+        return key in self._index
 
     def __len__(self) -> int:
         return len(self._index)
@@ -51,19 +48,7 @@ class PrefixTier:
                 self._enter([(key, ref)])
 
     def put_all(self, chunks: Iterable[tuple[bytes, Encode, ChunkRef | None]]) -> None:
-        """These, and those that were deferred."""
-        with self._lock:
-            deferred = [(key, partial(bytes, data), None) for key, data in self._deferred.items()]
-            self._deferred, self._deferred_bytes = {}, 0
-        self._backend.map(lambda each: self.put(*each), [*deferred, *chunks])
-
-    def defer(self, key: bytes, encode: Callable[[], bytes]) -> None:
-        """Keep a chunk for the next `put_all`, with no I/O. Past a batch of them, let it go."""
-        if key not in self and self._deferred_bytes < self.batch_bytes:
-            data = encode()
-            with self._lock:
-                self._deferred[key] = data
-                self._deferred_bytes += len(data)
+        self._backend.map(lambda each: self.put(*each), chunks)
 
     def get(self, key: bytes) -> bytes | None:
         ref = self._use(key)
@@ -81,7 +66,6 @@ class PrefixTier:
 
     def get_all(self, keys: Sequence[bytes]) -> Iterator[bytes]:
         """In order, up to the first that is missing, and with a batch in memory at once."""
-        self.put_all(())
         with self._lock:
             refs = list(filter(None, takewhile(bool, map(self._index.get, keys))))
         done = 0
@@ -155,7 +139,6 @@ class PrefixTier:
         self._remove(dropped)
 
     def _forget(self, key: bytes) -> list[str]:
-        self._deferred.pop(key, None)
         if (ref := self._index.pop(key, None)) is None:
             return []
         self.nbytes -= max(ref.size, BLOCK_BYTES)

@@ -11,7 +11,6 @@ from itertools import islice, takewhile
 
 from tenuto.errors import CorruptSnapshot, OverBudget, StoreError
 from tenuto.identity import digest
-from tenuto.memory.devices import CPU
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import Span
@@ -33,7 +32,7 @@ class StoredPrefixes:
         self._page_bytes = sum(group.page_bytes for group in self._pool.groups)
         self._loading = threading.Lock()
         self.may_write: Callable[[], bool] = lambda: True
-        """False inside a step, which must not wait for the store."""
+        """False inside a step, which drops a page sooner than wait for the store."""
         index.on_evict = lambda key, spans: self._save({key: spans})
 
     @property
@@ -75,16 +74,11 @@ class StoredPrefixes:
         if self._pinned:
             for key, span in spans:
                 self._pinned.keep(key, span)
-        if self._tier is None:
-            return
-        if self.may_write():
+        if self._tier is not None and self.may_write():
             with suppress(StoreError):
                 self._tier.put_all(
                     (key, partial(encode_span, span), span.ref) for key, span in spans
                 )
-        elif self._pool.device == CPU:  # A step would wait for a copy from a GPU.
-            for key, span in spans:
-                self._tier.defer(key, partial(encode_span, span))
 
     def _load(self, lineage: Lineage, pages: range) -> None:
         # One at a time, so that turns with one prefix load it once.

@@ -4,7 +4,7 @@ import copy
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
 from typing import Any
@@ -117,7 +117,7 @@ class Residency:
         """Spill the least recently used session that has anything to give: its history first."""
         if self._drop_old_caches():
             return True
-        for history in self._oldest_first():
+        for history in _unlocked_first(self._oldest_first()):
             # A session that lost to another writer has nowhere to go, and stays.
             with history.lock, suppress(Conflict):
                 if any(each.resident for each in history.savepoints[:-1]):
@@ -323,6 +323,18 @@ class Residency:
         pairs = zip(savepoints, self.migration.records(head.manifest), strict=True)
         history.head, history.dirty, history.unsettled = head, False, set()
         history.savepoints = tuple(each._replace(record=record) for each, record in pairs)
+
+
+def _unlocked_first(sessions: Iterable[History]) -> Iterator[History]:
+    """One whose lock is held may be waiting for the store, for as long as that is stuck."""
+    locked = []
+    for history in sessions:
+        if history.lock.acquire(blocking=False):
+            history.lock.release()
+            yield history
+        else:
+            locked.append(history)
+    yield from locked
 
 
 def _follow(recorder: Recorder, savepoint: Savepoint) -> None:

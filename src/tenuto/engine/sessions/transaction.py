@@ -157,5 +157,5 @@ def _wake(runtime: Runtime, history: History) -> Turn[Values]:
     if present.values is not None:
         return present.values
     missing = partial(runtime.residency.missing_bytes, present)
-    values: Values = yield Wake(partial(runtime.residency.wake, history), missing)
+    values: Values = yield Wake(partial(runtime.wake, history), missing)
     return values
