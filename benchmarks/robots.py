@@ -1,4 +1,4 @@
-"""DreamZero's calls a second, batched against one at a time, and a long episode's bytes.
+"""DreamZero's calls a second, for one robot and for several at once, and a long episode's bytes.
 
 python benchmarks/robots.py CHECKPOINT [--prompts FILE] [--schedule NAME] [--episode CALLS]
 """
@@ -28,38 +28,26 @@ def observe(random, robot):
     }
 
 
-def calls_a_second(engine, rounds, batched):
-    """Over one whole window, from new sessions."""
+def calls_a_second(engine, rounds):
+    """Over one whole window, from new sessions. Also gives the first robot's actions."""
     robots = [engine.session() for _ in rounds[0]]
-    start, actions = time.perf_counter(), []
-    for observations in rounds:
-        turns = list(zip(robots, observations, strict=True))
-        replies = engine.send_all(turns) if batched else [r.send(seen) for r, seen in turns]
-        actions += [reply.actions for reply in replies]
+    start = time.perf_counter()
+    replies = [engine.send_all(zip(robots, each, strict=True)) for each in rounds]
     elapsed = time.perf_counter() - start
     for robot in robots:
         robot.delete()
-    return len(actions) / elapsed, np.stack(actions)
+    return len(robots) * len(rounds) / elapsed, [first.actions for first, *_ in replies]
 
 
 def throughput(engine, random):
     rounds = [[observe(random, robot) for robot in range(CROWD)] for _ in range(WINDOW_CALLS)]
-    single = [observations[:1] for observations in rounds]
-    calls_a_second(engine, single, False)  # Warms up.
-    rates, gap = [], 0.0
-    for _ in range(REPEATS):
-        one, _ = calls_a_second(engine, single, False)
-        in_turn, expected = calls_a_second(engine, rounds, False)
-        batched, actions = calls_a_second(engine, rounds, True)
-        rates.append((one, in_turn, batched, batched / in_turn))
-        gap = max(gap, np.abs(actions - expected).max())
-    one, in_turn, batched, ratio = map(median, zip(*rates, strict=True))
+    _, alone = calls_a_second(engine, [each[:1] for each in rounds])  # This also warms up.
     print(f"calls a second on {torch.get_num_threads()} threads, median of {REPEATS}")
-    print(f"1 robot                  {one:6.2f}")
-    print(f"{CROWD} robots, one at a time  {in_turn:6.2f}")
-    print(
-        f"{CROWD} robots, batched        {batched:6.2f}  ({ratio:.2f}x; actions within {gap:.0e})"
-    )
+    for count in (1, CROWD):
+        runs = [calls_a_second(engine, [each[:count] for each in rounds]) for _ in range(REPEATS)]
+        same = all(np.array_equal(actions, alone) for _, actions in runs)
+        rate = median(rate for rate, _ in runs)
+        print(f"{count} at once  {rate:6.2f}  {'the same' if same else 'OTHER'} actions as alone")
 
 
 def episode(engine, random, calls):
