@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from tenuto.models.dreamzero.vae import CHUNK_FRAMES
 from tenuto.models.dreamzero.window import Window
 from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Model, Turn, prepared_by, refuse_unknown, verb
-from tenuto.ops.work import Call
+from tenuto.ops.work import BackgroundJob, Call
 from tenuto.state import CacheGroup, FixedState, LatentBuffer, PagedKV, PagePool
 
 Reset = Literal["first", "language", "window"] | None
@@ -198,7 +199,7 @@ class DreamZero(Model):
             clips.append((yield Call(self._networks.pictures, latents, cost=cost)))
         frames = np.concatenate(clips)
         if path is not None:
-            write_mp4(path, frames)
+            yield BackgroundJob(partial(write_mp4, path, frames))
         return frames
 
     @verb
