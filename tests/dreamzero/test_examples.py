@@ -13,7 +13,7 @@ def test_imagine_writes_different_futures_side_by_side(shared, vectors, tmp_path
     arguments = [vectors.checkpoint, "--prompts", vectors.prompts, "--out", tmp_path / "out.mp4"]
     arguments += ["--cameras", *(shared / "footage" / f"{name}.mp4" for name in names)]
     arguments += ["--instruction", "lift the pan", "--instruction", "open the drawer", "--seeds", 2]
-    runpy.run_path(ROOT / "examples" / "imagine.py")["main"](list(map(str, arguments)))
+    runpy.run_path(f"{ROOT}/examples/imagine.py")["main"](list(map(str, arguments)))
 
     video = read_mp4(tmp_path / "out.mp4").astype(int)
     assert video.shape == (8, 64, 4 * 96, 3)
@@ -25,7 +25,7 @@ def test_imagine_writes_different_futures_side_by_side(shared, vectors, tmp_path
 
 
 def test_a_model_of_ones_own_gets_rollback_fork_and_rewind(capsys):
-    runpy.run_path(ROOT / "examples" / "own_model.py", run_name="__main__")
+    runpy.run_path(f"{ROOT}/examples/own_model.py", run_name="__main__")
     failed, futures, rewound = capsys.readouterr().out.splitlines()
     assert failed == "after a failed turn: [1, 2, 3]"
     assert len(set(futures.partition("[")[2].strip("]").split(", "))) == 2

@@ -369,7 +369,7 @@ def test_a_session_that_a_program_took_over_is_not_deleted(
 
 
 def test_a_model_that_is_no_robot_policy_says_so(request):
-    tracker = runpy.run_path(request.config.rootpath / "examples" / "own_model.py")["Tracker"]
+    tracker = runpy.run_path(f"{request.config.rootpath}/examples/own_model.py")["Tracker"]
     with (
         serving(tracker()) as server,
         connect(server.url.replace("http", "ws")) as websocket,

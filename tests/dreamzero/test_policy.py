@@ -121,11 +121,10 @@ def test_video_outlives_a_window_but_not_an_instruction(quick_model, tmp_path):
     assert read_mp4(tmp_path / "out.mp4").shape == frames.shape == (17, 16, 16, 3)
 
 
-def test_video_is_the_decoded_predictions(vectors, engine, networks):
-    robot = engine.session()
-    robot.send(vectors.observation(0))
-    expected = (networks.vae.decode(vectors.episode["0.video"])[0].permute(1, 2, 3, 0) + 1) * 127.5
-    assert_within(robot.video().astype(np.float32), expected, 0.6)
+def test_video_is_the_decoded_predictions(quick_model):
+    robot = tenuto.Engine(quick_model).session()
+    pixels = quick_model._networks.vae.decode(robot.send(observe(0)).latents)[0]
+    assert_within(robot.video().astype(np.float32), (pixels.permute(1, 2, 3, 0) + 1) * 127.5, 0.6)
 
 
 def test_clearing_the_video_leaves_the_actions_alone(quick_model):

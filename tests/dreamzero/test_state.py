@@ -221,6 +221,16 @@ def test_2000_steps_copy_only_what_they_add_and_their_history_spills(quick_model
         assert [int(each.max()) for each in robot.view("predicted")] == [1996, 1997, 1998, 1999]
 
 
+def test_rewind_history_that_outgrows_the_budget_loses_only_its_caches(quick_model, unbroken):
+    with tenuto.Engine(quick_model, memory="220KiB") as engine:
+        robot = engine.session()
+        assert play(robot, range(8)) == unbroken
+        robot.rewind(to=3)
+        assert not len(robot.view("kv")[0][0])
+        assert play(robot, [3]) == unbroken[3:4]
+        assert engine.stats().spills == engine.stats().wakes == 0
+
+
 def test_robots_that_share_stored_pages_fit_a_budget_that_holds_one(quick_model, unbroken):
     with tenuto.Engine(quick_model, memory="200KiB") as engine:
         robots = [engine.session(str(number)) for number in range(4)]
