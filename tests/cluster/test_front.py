@@ -1,9 +1,12 @@
 """The front and two replicas over real sockets, with a plain hash in the place of Ray."""
 
 import asyncio
+import itertools
 import json
 import threading
-from contextlib import asynccontextmanager, contextmanager
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from types import SimpleNamespace
 from urllib.parse import quote
 
@@ -18,6 +21,7 @@ from tenuto.ops import Model
 from tenuto.serve import create_app, process
 from tenuto.serve.cluster.front import Front
 from tenuto.serve.cluster.listener import ReplicaListener
+from tenuto.serve.cluster.spool import CHUNK_BYTES, SpoolMiddleware
 from tenuto.serve.http.access import Access
 from tenuto.serve.http.json_body import MAX_BODY_BYTES
 from tenuto.serve.robot.codec import pack, unpack
@@ -34,15 +38,10 @@ def replicated(model, store, keys=None, **options):
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     engines = [tenuto.AsyncEngine(model, store=store, memory="256MiB") for _ in range(2)]
-    listeners, reserved = [], []
+    listeners = []
 
-    @asynccontextmanager
-    async def reserve(key):
-        reserved.append(key)
-        try:
-            yield listeners[int(key, 16) % 2].address
-        finally:
-            reserved.remove(key)
+    async def choose(key):
+        return listeners[int(key, 16) % len(listeners)].address
 
     def run(coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
@@ -62,8 +61,11 @@ def replicated(model, store, keys=None, **options):
         for task in asyncio.all_tasks() - {asyncio.current_task()}:
             task.cancel()
 
-    front, listener = Front(Access(keys, ()), reserve), process.bind("127.0.0.1", 0)
-    server, key = process.EmbeddedServer(process.configure(front, 1)), keys and keys[0]
+    front, listener = Front(Access(keys, ()), choose), process.bind("127.0.0.1", 0)
+    server, key = (
+        process.EmbeddedServer(process.configure(SpoolMiddleware(front), 1)),
+        keys and keys[0],
+    )
     thread.start()
     serving = run(start())
     try:
@@ -73,8 +75,9 @@ def replicated(model, store, keys=None, **options):
             total=lambda name: sum(getattr(run(each.stats()), name) for each in engines),
             turns=lambda: [run(each.stats()).turns for each in engines],
             close_listeners=lambda: [run(each.close()) for each in listeners],
+            drain=lambda index: run(listeners[index].close(60)),
+            forget=listeners.pop,
         )
-        eventually(lambda: not reserved, 30)
     finally:
         run(stop())
         loop.call_soon_threadsafe(loop.stop)
@@ -211,12 +214,53 @@ def test_a_bad_body_gets_the_answer_of_one_server(pair, path):
         assert relayed.is_client_error and relayed.json() == direct.json()
 
 
-def test_replicas_that_have_gone_are_a_503_and_host_names_are_still_checked(long_model, tmp_path):
+def test_a_replica_drains_its_own_requests_and_later_ones_wait_for_another(long_model, tmp_path):
+    with replicated(long_model, tmp_path) as two, ThreadPoolExecutor() as pool:
+        id = eventually(lambda: two.listeners[1].holds(id := two.http.create(None)) and id)
+        with two.http.slow_turn(id, "One.") as finish:
+            assert two.http.said(id) == []  # So the turn before it has arrived.
+            draining = pool.submit(two.drain, 1)
+            assert not wait([draining], 0.3).done and finish()["token_ids"]
+        draining.result()
+        later = pool.submit(two.http.turn, id, "Two.")
+        assert not wait([later], 0.3).done
+        two.forget(1)
+        assert later.result().is_success and two.http.said(id) == ["One.", "Two."]
+
+
+def test_an_upload_that_no_replica_reads_is_not_kept_in_memory():
+    async def main():
+        async def receive():
+            if next(left) < 0:
+                arrived.set()
+                await asyncio.Future()
+            return {"type": "http.request", "body": bytes(CHUNK_BYTES), "more_body": True}
+
+        async def paused(scope, receive, send):
+            await arrived.wait()
+            assert tracemalloc.get_traced_memory()[1] < 8 * CHUNK_BYTES
+            for _ in range(32):
+                assert len((await receive())["body"]) == CHUNK_BYTES
+
+        left, arrived = itertools.count(31, -1), asyncio.Event()
+        await SpoolMiddleware(paused)({"type": "http"}, receive, None)
+
+    tracemalloc.start()
+    try:
+        asyncio.run(main())
+    finally:
+        tracemalloc.stop()
+
+
+def test_replicas_that_have_gone_are_a_503_and_host_names_are_still_checked(
+    long_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tenuto.serve.cluster.front.WAIT_SECONDS", 0.2)
     with replicated(long_model, tmp_path) as pair:
         assert pair.http.get("/v1/models").is_success
         assert error_of(pair.http.get("/v1/models", headers={"Host": "other.example"}), 403)
         pair.close_listeners()
-        assert error_of(pair.http.get("/v1/models"), 503)["code"] == "replica_lost"
+        assert error_of(pair.http.get("/v1/models"), 503)["code"] == "no_replica"
 
 
 class Tally(Model):

@@ -1,11 +1,10 @@
 """The replicas and the front, as Ray Serve runs them."""
 
-import asyncio
 import inspect
 import logging
 import re
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,14 +18,12 @@ from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from tenuto.errors import TenutoError
-from tenuto.serve.cluster.front import Front
+from tenuto.serve.cluster.front import Front, no_replica
 from tenuto.serve.cluster.listener import Address, ReplicaListener
 from tenuto.serve.cluster.local import keep_replica_on_loopback
-from tenuto.serve.http.errors import Refusal
+from tenuto.serve.cluster.spool import SpoolMiddleware
 from tenuto.serve.recipe import Recipe
 
-RESERVE_SECONDS = 60
-"""How long a request waits for a replica, as while Ray replaces the only one."""
 ASK_SECONDS = 5
 CLOSE_SECONDS = 30
 """A drained replica's time to write its cached prefixes."""
@@ -40,6 +37,7 @@ _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 class Replica:
     async def __init__(self, recipe: Recipe) -> None:  # type: ignore[misc]
         recipe.start_log()
+        self._drain = recipe.drain
         self._engine, app = _within_its_share(_sorted_out(recipe)).make()
         context = serve.get_replica_context()
         self._name = context.replica_tag
@@ -64,9 +62,9 @@ class Replica:
         await self._engine.find_stored_prefixes()
 
     async def __del__(self) -> None:
-        """Ray has drained it. Its sessions are in the store already, and its prefixes follow."""
+        """Ray sends it no more. Its sessions are in the store already, and its prefixes follow."""
         if hasattr(self, "_listener"):
-            await self._listener.close()
+            await self._listener.close(self._drain)
             await self._engine.close()
             await self._ask_all("take_over")
 
@@ -109,23 +107,15 @@ def _within_its_share(recipe: Recipe) -> Recipe:
 
 
 def front_of(recipe: Recipe, replicas: DeploymentHandle[Any]) -> Front:
-    @asynccontextmanager
-    async def reserve(key: str) -> AsyncIterator[Address]:
-        stack = AsyncExitStack()
+    async def choose(key: str) -> Address:
         try:
-            async with asyncio.timeout(RESERVE_SECONDS):
-                choosing = replicas.options(session_id=key).choose_replica()
-                chosen = await stack.enter_async_context(choosing)
-        except (TimeoutError, RayServeException, RayError) as error:
-            message = "no replica is running; try again shortly"
-            raise Refusal(503, "no_replica", message, headers={"Retry-After": "5"}) from error
-        try:
-            yield Address(**chosen.replica_metadata)
-        finally:
-            with suppress(RayError):  # A dead replica has no place to give back.
-                await stack.aclose()
+            # Ray never takes back a reservation whose holder has died.
+            async with replicas.options(session_id=key).choose_replica(_reserve=False) as chosen:
+                return Address(**chosen.replica_metadata)
+        except (RayServeException, RayError) as error:
+            raise no_replica() from error
 
-    return Front(recipe.access(), reserve)
+    return Front(recipe.access(), choose)
 
 
 class Ingress:
@@ -133,7 +123,7 @@ class Ingress:
         self._front = front_of(recipe, replicas)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._front
+        return SpoolMiddleware(self._front)
 
     async def __del__(self) -> None:
         await self._front.close()

@@ -1,13 +1,14 @@
 """What clients talk to: finds each request's replica, and passes bytes to it and back.
 
-Ray chooses the replica and counts the request against it, but the bytes go over plain HTTP. So a
-streamed token needs no Ray message, and a slow or departed client is felt as such.
+Ray chooses the replica, but the bytes go over plain HTTP. So a streamed token needs no Ray message,
+a slow or departed client is felt as such, and a front that dies leaves nothing held in its name.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
+from typing import TypeVar
 
 import aiohttp
 from starlette.datastructures import Headers
@@ -26,15 +27,20 @@ from tenuto.serve.http.json_body import MEDIA_BODY_BYTES
 from tenuto.serve.http.middleware import arrived_at, until_client_leaves
 from tenuto.serve.process import MAX_WEBSOCKET_MESSAGE
 
-Reserve = Callable[[str], AbstractAsyncContextManager[Address]]
-"""Gives the replica for a key, which does not finish draining before the block ends."""
+Choose = Callable[[str], Awaitable[Address]]
+"""Gives the replica for a key, once there is any."""
+Answer = TypeVar("Answer")
+
+WAIT_SECONDS = 60
+"""How long a request waits for a replica, as while Ray replaces the only one."""
+RETRY_SECONDS = 0.1
 
 _NOT_RELAYED = (HEADER, "connection", "keep-alive", "transfer-encoding", "upgrade", "expect")
 
 
 class Front:
-    def __init__(self, access: Access, reserve: Reserve) -> None:
-        self._access, self._reserve = access, reserve
+    def __init__(self, access: Access, choose: Choose) -> None:
+        self._access, self._choose = access, choose
         self._crowds = affinity.Crowds()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,38 +82,53 @@ class Front:
             wanted = affinity.of_body(tenant, path, await body.peek())
         else:
             wanted = affinity.of_path(tenant or "", path)
+
+        async def request(address: Address) -> aiohttp.ClientResponse:
+            return await self._client.request(
+                scope["method"],
+                _url(address, scope),
+                headers=_headers(address, scope, key),
+                data=await body.to_send(),
+                allow_redirects=False,
+            )
+
         with self._crowds.joining(wanted) as key:
-            async with self._reserve(key) as address:
-                try:
-                    answer = await self._client.request(
-                        scope["method"],
-                        _url(address, scope),
-                        headers=_headers(address, scope, key),
-                        data=await body.to_send(),
-                        allow_redirects=False,
-                    )
-                except aiohttp.ClientError as error:
-                    raise _lost() from error
-                try:
-                    await _pass_back(answer, send)
-                finally:
-                    answer.close()  # If it is unfinished, the replica sees a client hang up.
+            answer = await self._reach(key, request)
+            try:
+                await _pass_back(answer, send)
+            finally:
+                answer.close()  # If it is unfinished, the replica sees a client hang up.
+
+    async def _reach(self, key: str, connect: Callable[[Address], Awaitable[Answer]]) -> Answer:
+        """A replica that has gone stays the choice until Ray sees it. It was sent nothing."""
+        deadline = asyncio.get_running_loop().time() + WAIT_SECONDS
+        while True:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    address = await self._choose(key)
+            except TimeoutError:
+                raise no_replica() from None
+            try:
+                return await connect(address)
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+                if asyncio.get_running_loop().time() > deadline:
+                    raise no_replica() from error
+                await asyncio.sleep(RETRY_SECONDS)
+            except aiohttp.ClientError as error:
+                raise _lost() from error
 
     async def _relay_robot(self, scope: Scope, receive: Receive, send: Send) -> None:
         @asynccontextmanager
         async def dial(wanted: affinity.Affinity) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-            async with AsyncExitStack() as stack:
-                address = await stack.enter_async_context(self._reserve(wanted.key))
+            async def connect(address: Address) -> aiohttp.ClientWebSocketResponse:
                 headers = _headers(address, scope, wanted.key)
-                connecting = self._client.ws_connect(
+                return await self._client.ws_connect(
                     _url(address, scope),
                     headers=[each for each in headers if not each[0].startswith("sec-websocket-")],
                     max_msg_size=MAX_WEBSOCKET_MESSAGE,
                 )
-                try:
-                    replica = await stack.enter_async_context(connecting)
-                except aiohttp.ClientError as error:
-                    raise _lost() from error
+
+            async with await self._reach(wanted.key, connect) as replica:
                 yield replica
 
         # A refused handshake would come back from the replica without its reason.
@@ -182,6 +203,11 @@ def _headers(address: Address, scope: Scope, key: str) -> list[tuple[str, str]]:
     given = [(name.decode(), value.decode(errors="replace")) for name, value in scope["headers"]]
     relayed = [each for each in given if each[0] not in _NOT_RELAYED]
     return [*relayed, address.header(key, arrived_at(scope))]
+
+
+def no_replica() -> Refusal:
+    message = "no replica is running; try again shortly"
+    return Refusal(503, "no_replica", message, headers={"Retry-After": "5"})
 
 
 def _lost() -> Refusal:

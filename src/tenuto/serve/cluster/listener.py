@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 from typing import NamedTuple
 
 from starlette.datastructures import Headers
@@ -27,13 +28,17 @@ class ReplicaListener:
     """Listens on the running loop until `close`."""
 
     def __init__(self, app: ASGIApp, host: str) -> None:
-        self._app = app
+        self._app, self._requests, self._idle = app, 0, asyncio.Event()
+        self._idle.set()
         listener = process.bind(host, 0)
         self.address = Address(process.listen(listener), secrets.token_hex(16))
         self._server = process.EmbeddedServer(process.configure(self._admit, CLOSING_SECONDS))
         self._serving = asyncio.create_task(self._server.serve([listener]))
 
-    async def close(self) -> None:
+    async def close(self, drain_seconds: float = 0) -> None:
+        """Requests and robots have that long to finish."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), drain_seconds)
         self._server.stop()
         await self._serving
 
@@ -45,6 +50,12 @@ class ReplicaListener:
             return
         # The app judges a request's host name by the address at which the client arrived.
         affinity_key, _, arrived_at = rest.partition(",")
-        await self._app(
-            {**scope, "server": (arrived_at, None), AFFINITY_KEY: affinity_key}, receive, send
-        )
+        scope = {**scope, "server": (arrived_at, None), AFFINITY_KEY: affinity_key}
+        self._requests += 1
+        self._idle.clear()
+        try:
+            await self._app(scope, receive, send)
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._idle.set()
