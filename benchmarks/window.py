@@ -15,11 +15,12 @@ from pydoc_data.topics import topics
 
 import tenuto
 from tenuto.api import load_model
+from tenuto.kernels.runner import HostDecoder
 
 ASKED, ANSWERED = 96, 24
 
 
-class Forced:
+class Forced(HostDecoder):
     """A decoder whose choices follow a script. Its scores are the model's own."""
 
     def __init__(self, decoder):

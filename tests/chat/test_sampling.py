@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from tenuto.kernels.batch import Logits
+from tenuto.kernels.sampling import HostSampler
 from tenuto.models.chat.options import Options
-from tenuto.models.chat.sampling import Sampler
 
 
 def picks(scores, count, prompt=(), **options):
     values = np.array(scores, np.float32)
-    sampler = Sampler(Options.parse({"seed": 0, **options}, len(values)), list(prompt))
-    return [sampler.pick(Logits(values, int(values.argmax()), 0.0)) for _ in range(count)]
+    params = Options.parse({"seed": 0, **options}, len(values)).sampling(count, set())
+    sampler, logits = HostSampler(params, prompt), Logits(values, int(values.argmax()), 0.0)
+    return [sampler.pick(logits, position) for position in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,8 @@ def picks(scores, count, prompt=(), **options):
         ({"top_p": 0.6}, [0, 4, 0, 3]),
         ({"top_p": 0}, [0, 1, 0, 0]),
         ({"top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
+        ({"min_p": 0.6}, [0, 4, 0, 3]),
+        ({"min_p": 0.3, "temperature": 0.5}, [0, 16, 0, 9]),
         ({"logit_bias": {"1": -100}}, [1, 0, 2, 3]),
     ],
 )

@@ -4,12 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenuto.models.chat.text import TextStream
+from tenuto.models.text.detokenize import Pieces, TextStream
 
 
 def stream(chunks, stops=()):
     """The pieces that a reply spelt in these byte strings is streamed as."""
-    text = TextStream(lambda ids: b"".join(chunks[i] for i in ids).decode(errors="replace"), stops)
+    text = TextStream(
+        Pieces(lambda ids: b"".join(chunks[i] for i in ids).decode(errors="replace")), stops
+    )
     pieces = []
     for token in range(len(chunks)):
         pieces.append(text.push(token))

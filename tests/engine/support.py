@@ -1,6 +1,7 @@
 import copy
 
 import tenuto
+from tenuto.kernels.runner import HostDecoder
 from tenuto.ops import Model
 from tenuto.state import FixedState, LatentBuffer, State
 
@@ -9,7 +10,7 @@ GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 SAMPLED = {"temperature": 0.9, "top_p": 0.95, "seed": 7, "max_tokens": 12, "ignore_eos": True}
 
 
-class Watched:
+class Watched(HostDecoder):
     """A real decoder that logs its batches, and calls `before_step` so that a test can fail one."""
 
     def __init__(self, decoder):

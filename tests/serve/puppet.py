@@ -10,12 +10,13 @@ import tenuto.serve.app
 import tenuto.serve.http.middleware
 from tenuto.cli import main as run_command
 from tenuto.kernels.batch import Logits
+from tenuto.kernels.runner import HostDecoder
 from tenuto.store.folder import Folder
 
 PROGRAM = "from tests.serve.puppet import main; main()"
 
 
-class Puppet:
+class Puppet(HostDecoder):
     def __init__(self, model):
         self._decoder, self._tokenizer = model.decoder, model.tokenizer
         self._running, self.storing = threading.Event(), threading.Event()
@@ -44,7 +45,7 @@ class Puppet:
         return [self._scripted(logits) for logits in self._decoder.step(arenas, segments)]
 
     def _scripted(self, logits):
-        if logits is None or not self._script:
+        if not self._script:
             return logits
         token, values = self._script.popleft(), logits.values.copy()
         values[token] = 1000

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import tenuto
-from tenuto.models.chat.receipts import KEPT_RECEIPTS
+from tenuto.models.chat.state import KEPT_RECEIPTS
 from tenuto.models.chat.tools import TAGGED, CallReader
 from tests.serve.puppet import Puppet
 from tests.serve.support import CALL, WEATHER, user

@@ -69,8 +69,8 @@ def test_200_cancellations_in_every_stage_return_to_baseline(engine, model):
             stream.close()
         assert all(fork.messages == chat.messages for fork in forks)
         assert (len(model.buffer), engine.stats().resident_bytes) == (0, baseline)
-    stages = {"_embed", "_encode", "_hand_over", "_decode", "Forward", "_spell", "_synthesize"}
-    assert places == {"queue", "WaitForReader", *stages}
+    stages = {"_embed", "_encode", "_hand_over", "_decode", "Generate", "_spell", "_synthesize"}
+    assert places == {"queue", "BackgroundJob", "WaitForReader", *stages}
     assert engine.stats().rollbacks == 200
 
 

@@ -35,13 +35,14 @@ def loaded(folder):
 def model(loaded):
     """It counts the images that it encodes."""
     model = copy.copy(loaded)
-    model.tower, model.encoded = copy.copy(loaded.tower), 0
+    model.media, model.encoded = copy.copy(loaded.media), 0
+    model.media.tower = copy.copy(loaded.media.tower)
 
     def encode(fitted):
         model.encoded += len(fitted)
-        return loaded.tower.encode(fitted)
+        return loaded.media.tower.encode(fitted)
 
-    model.tower.encode = encode
+    model.media.tower.encode = encode
     return model
 
 
@@ -320,4 +321,4 @@ def test_a_frame_waits_for_no_room_for_a_reply(model):
         camera = engine.session(window=512)
         frame = camera._verb("observe")(picture(0)).task
         question = camera._turn("What?", {}, streaming=False).task
-    assert frame.headroom < question.headroom - model.cache_bytes(256)
+    assert frame.headroom < question.headroom - model.cache.growth(model.decoder, 256)

@@ -27,10 +27,10 @@ def open_chat_engine(model: str, **options: Any) -> "Engine":
     log.setLevel(logging.INFO)
     log.addHandler(_NOTES)
     from tenuto.api import Engine
-    from tenuto.models.chat.conversation import Conversation
+    from tenuto.models.chat.model import ChatModel
 
     engine = Engine(model, **{name: value for name, value in options.items() if value is not None})
-    if not isinstance(engine.model, Conversation):
+    if not isinstance(engine.model, ChatModel):
         engine.close()
         raise InvalidInput(f"{model} is not a chat model; run it with `tenuto serve`")
     return engine

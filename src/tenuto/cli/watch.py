@@ -113,9 +113,7 @@ def _open(
     engine: Engine, id: str, questions: list[str], options: dict[str, Any], settings: dict[str, Any]
 ) -> Session:
     """The default window is only for a new session: one that exists keeps its own."""
-    from tenuto.models.video.model import VideoChat
-
-    if not isinstance(engine.model, VideoChat):
+    if not getattr(engine.model, "sees", False):
         raise InvalidInput(
             "this model cannot see; use one such as HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
         )

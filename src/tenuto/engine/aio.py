@@ -112,6 +112,11 @@ class AsyncSession:
         """This blocks while a suspended chat's messages load; `view("messages")` does not."""
         return self._session.messages
 
+    @property
+    def token_ids(self) -> list[int]:
+        """This blocks as `messages` does; `view("tokens")` does not."""
+        return self._session.token_ids
+
     async def view(self, name: str) -> Any:
         return await self._start(partial(self._session.view, name))
 

@@ -117,7 +117,7 @@ class _HostStep:
 
 def _output(segment: Segment, rows: list[Logits], mask: Mask | None) -> Output:
     last, sampler = rows[-1], segment.sampler
-    kept = (last.values, last.hidden) if segment.keeps_rows else (None, None)
+    kept = (last.values.copy(), last.hidden) if segment.keeps_rows else (None, None)
     if sampler is None:
         logprobs = list(map(Logits.logprob, rows, segment.targets))
         return Output(segment.targets, logprobs, (), *kept)

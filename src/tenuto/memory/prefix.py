@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
+import numpy as np
+
 from tenuto.identity import digest
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pool import Page, PagePool, Span
@@ -14,8 +16,9 @@ _TOKENS = attrgetter("tokens")
 
 
 def common_prefix(left: Sequence[int], right: Sequence[int]) -> int:
-    pairs = enumerate(zip(left, right, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(left), len(right)))
+    length = min(len(left), len(right))
+    differs = np.not_equal(left[:length], right[:length])
+    return int(differs.argmax()) if differs.any() else length
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -25,22 +28,35 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
 class Lineage:
     """The keys of a growing list of tokens. Each says how a page was computed."""
 
-    def __init__(self, namespace: bytes, tokens: list[int]) -> None:
-        self.tokens = tokens
-        self._keys = [namespace]
+    def __init__(self, namespace: bytes, tokens: Sequence[int]) -> None:
+        self.namespace, self.tokens = namespace, tokens
+        self._keys = {0: namespace}
 
     def page_tokens(self, page: int, end: int) -> tuple[int, ...]:
         return tuple(self.tokens[page * PAGE_TOKENS : min((page + 1) * PAGE_TOKENS, end)])
 
     def key_before(self, page: int) -> bytes:
         """The key of all the tokens in earlier pages."""
-        for done in range(len(self._keys) - 1, page):
-            self._keys.append(page_key(self._keys[-1], self.page_tokens(done, len(self.tokens))))
+        known = page
+        while known not in self._keys:
+            known -= 1
+        for done in range(known, page):
+            tokens = self.page_tokens(done, len(self.tokens))
+            self._keys[done + 1] = page_key(self._keys[done], tokens)
         return self._keys[page]
+
+    def resume(self, page: int, entry: "Entry | None") -> bool:
+        """Take a key from the entry of a page that the sequence holds, if that is its own."""
+        own = self.namespace, self.page_tokens(page, len(self.tokens))
+        if entry is None or (entry.namespace, entry.tokens) != own:
+            return False
+        self._keys[page] = entry.parent
+        return True
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    namespace: bytes
     parent: bytes
     tokens: tuple[int, ...]
     pages: list[Page]
@@ -72,16 +88,17 @@ class PrefixIndex:
                     break
         return found
 
-    def publish(self, parent: bytes, tokens: tuple[int, ...], spans: list[Span]) -> None:
-        """Record that `spans`, one for each group, hold `tokens` after the prefix `parent`."""
+    def publish(self, lineage: Lineage, page: int, end: int, spans: list[Span]) -> None:
+        """Record that `spans`, one for each group, hold that page's tokens up to `end`."""
+        parent, tokens = lineage.key_before(page), lineage.page_tokens(page, end)
         with self.pool.lock:
             if self._closest(parent, tokens)[0] == len(tokens):
                 return
-            entry = Entry(parent, tokens, [span.page for span in spans])
-            for page in entry.pages:
-                if page.entry:
-                    self._remove(page.entry)
-                page.entry = entry
+            entry = Entry(lineage.namespace, parent, tokens, [span.page for span in spans])
+            for held in entry.pages:
+                if held.entry:
+                    self._remove(held.entry)
+                held.entry = entry
             siblings = self._children.setdefault(parent, [])
             siblings.insert(bisect_left(siblings, tokens, key=_TOKENS), entry)
 

@@ -1,6 +1,7 @@
 """The sequence descriptor: which pages hold which tokens of one sequence."""
 
 import copy
+from array import array
 from collections.abc import Iterator
 from typing import Self
 
@@ -45,8 +46,22 @@ class SequenceDescriptor:
     def end(self) -> int:
         return self.seen + self.in_flight
 
-    def block_ids(self) -> list[list[int]]:
-        return [[span.page.id for span in table] for table in self.tables]
+    @property
+    def shortest_reach(self) -> int | None:
+        """The least `reach` of any group that has one."""
+        return min(filter(None, map(self.reach, range(len(self.tables)))), default=None)
+
+    @property
+    def first_whole_page(self) -> int:
+        """The page from which every group holds them all."""
+        return max(map(self.first_held, range(len(self.tables))), default=0)
+
+    def block_ids(self) -> "list[array[int]]":
+        return [array("i", [span.page.id for span in table]) for table in self.tables]
+
+    def spans(self, page: int) -> list[Span]:
+        """Of one page, in each group."""
+        return [table[page - self.first_page(group)] for group, table in enumerate(self.tables)]
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -126,12 +141,13 @@ class SequenceDescriptor:
         for group, arena in enumerate(self.pool.arenas if clear else ()):
             arena.clear(list(self.rows(group, self.end - tokens, self.end)))
 
-    def advance(self, slack: int = 0) -> None:
-        """The forward pass has finished: tokens in flight are seen, and windows slide.
-
-        They leave the pages that it takes to cut the last `slack` tokens off again.
-        """
+    def advance(self) -> None:
+        """The forward pass has finished: tokens in flight are seen, and windows slide."""
         self.seen, self.in_flight = self.end, 0
+        self.slide()
+
+    def slide(self, slack: int = 0) -> None:
+        """Free the pages behind the windows, but for those needed to cut `slack` tokens off."""
         for group, table in enumerate(self.tables):
             if needed := self.first_visible(group, max(self.seen - slack, self.start)):
                 behind = needed // PAGE_TOKENS - self.first_page(group)
@@ -139,11 +155,12 @@ class SequenceDescriptor:
 
     def adopt(self, pages: list[list[Span]], slack: int = 0) -> None:
         """Replace the partial last page, if any, with `pages[i][group]` that others computed."""
+        self.truncate(self.seen)
         first = self.seen // PAGE_TOKENS
         for group, table in enumerate(self.tables):
             table[first - self.first_page(group) :] = [spans[group] for spans in pages]
         self.seen = (first + len(pages) - 1) * PAGE_TOKENS + pages[-1][0].stop
-        self.advance(slack)
+        self.slide(slack)
 
     def can_truncate(self, length: int) -> bool:
         """False if a window has slid past tokens that the shorter sequence would need."""

@@ -30,6 +30,13 @@ class Reply:
     """How many tokens of the session its `window` has left behind so far."""
 
 
+class Scores(NamedTuple):
+    """Of a candidate that a session has scored."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+
+
 class Scored(NamedTuple):
     token: int
     logprob: float

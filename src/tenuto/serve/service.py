@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.errors import InvalidInput
-from tenuto.models.chat.conversation import Conversation
+from tenuto.models.chat.model import ChatModel
 from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.reply import Reply
 from tenuto.serve.http.bodies import Message, OpenAIBody
@@ -33,7 +33,7 @@ class Service:
         self.engine, self.name = engine, name
         self._speech = engine.model if isinstance(engine.model, SpeechModel) else None
         inner = self._speech.chat if self._speech else engine.model
-        self._chat = chat = inner if isinstance(inner, Conversation) else None
+        self._chat = chat = inner if isinstance(inner, ChatModel) else None
         self.is_chat = chat is not None
         self._images = images if chat and chat.sees else None
         self.takes_media = bool(self._images or self._speech)

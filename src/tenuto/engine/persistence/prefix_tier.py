@@ -95,7 +95,7 @@ class StoredPrefixes:
                 if len(spans) < len(self._pool.groups):
                     return
                 end = (page + 1) * PAGE_TOKENS
-                self._index.publish(lineage.key_before(page), lineage.page_tokens(page, end), spans)
+                self._index.publish(lineage, page, end, spans)
 
     def _in_memory(self, lineage: Lineage, page: int) -> list[Span]:
         known = self._index.match(lineage, page, (page + 1) * PAGE_TOKENS)

@@ -57,6 +57,11 @@ class Session:
         """A chat's committed messages, in OpenAI's shape."""
         return list(self.view("messages"))
 
+    @property
+    def token_ids(self) -> list[int]:
+        """A raw session's committed tokens."""
+        return list(self.view("tokens").tolist())
+
     def view(self, name: str) -> Any:
         """The committed contents of one of the model's state objects. Loads no other."""
         self._runtime.require_open()

@@ -4,18 +4,22 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from tenuto.errors import InvalidInput
 from tenuto.kernels.runner import Decoder
 from tenuto.models.adapters import Adapters, Source
-from tenuto.models.chat.conversation import Conversation
 from tenuto.models.chat.model import ChatModel
 from tenuto.models.chat.tokenizer import ChatTokenizer
+from tenuto.models.chat.window import Windows
 from tenuto.models.fused import NotFusable, Weights, load_decoder
 from tenuto.models.peft import Adapter
+from tenuto.models.text.cache.paged import PagedCache
+
+if TYPE_CHECKING:
+    from tenuto.models.general.decoder import GeneralDecoder
 
 _KV_DTYPES = {"auto": None, "float16": torch.float16, "float32": torch.float32}
 
@@ -30,7 +34,7 @@ def load(
     weights: str = "auto",
     adapters: Mapping[str, Source] | None = None,
     cuda_graphs: bool = False,
-) -> Conversation:
+) -> ChatModel:
     if (name := str(kv_dtype).removeprefix("torch.")) not in _KV_DTYPES:
         raise InvalidInput(f"kv_dtype must be one of {', '.join(_KV_DTYPES)}, not {kv_dtype!r}")
     dtype = _KV_DTYPES[name]
@@ -47,7 +51,14 @@ def load(
         reason = str(error)
     else:
         bind = partial(_bind, decoder, checkpoint)
-        fused = ChatModel(decoder, ChatTokenizer(folder), identity, Adapters(adapters, bind))
+        fused = ChatModel(
+            decoder,
+            PagedCache,
+            ChatTokenizer(folder),
+            identity,
+            Adapters(adapters, bind),
+            context_policy=Windows(decoder.max_context),
+        )
         _log.info("Fused path on %s, because its kernels have this whole configuration.", device)
         return fused
 
@@ -57,8 +68,9 @@ def load(
     from tenuto.models import general  # Slow to import.
 
     model = general.load(folder, device=device, kv_dtype=dtype, adapters=adapters)
-    level = logging.INFO if model.decoder.paging else logging.WARNING
-    _log.log(level, "General path on %s, because %s. %s", device, reason, model.decoder.summary)
+    level = logging.INFO if model.cache.remembers else logging.WARNING
+    summary = cast("GeneralDecoder", model.decoder).summary
+    _log.log(level, "General path on %s, because %s. %s", device, reason, summary)
     return model
 
 

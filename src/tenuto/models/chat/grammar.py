@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tenuto.errors import InvalidInput, import_extra
+from tenuto.kernels.sampling import Mask
 from tenuto.models.chat.options import Options
 from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.chat.tools import CallSyntax, Tool, ToolTemplate
@@ -27,10 +28,10 @@ class Constraint:
     def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
         self._matcher, self._vocab_size = matcher, vocab_size
 
-    def allowed(self) -> np.ndarray:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def mask(self) -> Mask:
+        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         _require_sound(self._matcher)
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
+        return words[: -(-self._vocab_size // 32)]
 
     def accept(self, token: int) -> bool:
         """Says whether the reply is now complete."""

@@ -1,145 +1,307 @@
-"""A conversation whose logits come from a `Decoder`, over pages of keys and values."""
+"""A chat model: a decoder, a kind of cache, what it makes of media, and its policy on context."""
 
+import os
+from array import array
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tenuto.errors import InvalidInput
 from tenuto.kernels.runner import Decoder
-from tenuto.memory.layout import PAGE_TOKENS
-from tenuto.memory.prefix import common_prefix
-from tenuto.memory.sequence import pages_for
-from tenuto.memory.window import Window
-from tenuto.models.adapters import Adapters
-from tenuto.models.chat.context import Context, Prompt
-from tenuto.models.chat.conversation import Conversation
-from tenuto.models.chat.messages import Message
+from tenuto.models.adapters import Adapters, Applied
+from tenuto.models.chat.grammar import Grammars
+from tenuto.models.chat.media import Media
+from tenuto.models.chat.messages import Message, parse_content, parse_messages, parse_text
 from tenuto.models.chat.options import Options
+from tenuto.models.chat.prompts import Encoded, Prompter
+from tenuto.models.chat.raw import RawTurn
+from tenuto.models.chat.receipts import Receipt, stored_reply
+from tenuto.models.chat.reply import Audience
+from tenuto.models.chat.request import Request, is_token_ids, overflow, parse_token_ids
+from tenuto.models.chat.state import ChatState, Context, chat_objects
+from tenuto.models.chat.token_turn import TokenTurn
 from tenuto.models.chat.tokenizer import ChatTokenizer
-from tenuto.models.chat.transcript import Transcript, joined, opening
-from tenuto.ops.forward import WINDOW_MARGIN, Embed, Forward
-from tenuto.ops.model import Turn
-from tenuto.state import PagedKV, PagePool
-from tenuto.state.base import StateObject
+from tenuto.models.chat.tools import Tool, ToolTemplate, parse_tools
+from tenuto.models.chat.turn import ChatTurn
+from tenuto.models.chat.window import FixedContext
+from tenuto.models.text.cache.base import SequenceCache
+from tenuto.models.text.cache.paged import WINDOW_MARGIN
+from tenuto.models.text.detokenize import Pieces
+from tenuto.ops.model import Model, Turn, prepared_by, refuse_unknown, verb
+from tenuto.ops.reply import Reply, Scores, Usage
+from tenuto.state import PagePool
+from tenuto.state.state import freeze, thaw
 
-MIN_WINDOW = 2 * PAGE_TOKENS
+# Only for estimating a turn's memory before it is tokenised and its reply is known.
+CHARACTERS_PER_TOKEN = 3
+TYPICAL_REPLY_TOKENS = 256
+
+MAX_CANDIDATES = 4096
+_SETTINGS = ("system", "messages", "tools", "adapter", "adapter_scale", "window", "raw")
+_RAW_SETTINGS = ("raw", "adapter", "adapter_scale")
+_READING_OPTIONS = ("adapter", "adapter_scale", "cache_salt", "instructions", "priority", "tools")
 
 
-class ChatModel(Conversation):
+class ChatModel(Model):
+    run_ahead = 64
+
     def __init__(
         self,
         decoder: Decoder,
+        cache: type[SequenceCache],
         tokenizer: ChatTokenizer,
         identity: Mapping[str, str],
-        adapters: Adapters | None = None,
+        adapters: Adapters,
+        *,
+        media: Media | None = None,
+        context_policy: FixedContext | None = None,
     ) -> None:
-        sizes = {"max_context": decoder.max_context, "vocab_size": decoder.vocab_size}
-        super().__init__(tokenizer, identity, adapters, **sizes)
-        self.decoder = decoder
-        self.cache_groups = decoder.cache_groups
-        self.cache_device = decoder.device
+        self.decoder, self.cache, self.tokenizer, self.adapters = (
+            decoder,
+            cache,
+            tokenizer,
+            adapters,
+        )
+        self.media, self.context_policy = media or Media(), context_policy or FixedContext()
+        self.max_context, self.vocab_size = decoder.max_context, decoder.vocab_size
+        self.cache_groups, self.cache_device = decoder.cache_groups, decoder.device
+        self.arithmetic = decoder.arithmetic
         if self.cache_device != "cpu":
             self.step_tokens = 2048
-        self.arithmetic = decoder.arithmetic
+        self.template = ToolTemplate(tokenizer)
+        self.grammars = Grammars(tokenizer, self.template, self.vocab_size)
+        self.pieces = Pieces(tokenizer.decode)
+        self._identity = {**identity, "tokenizer": tokenizer.identity}
 
-    def cache_objects(self, pool: PagePool) -> dict[str, StateObject]:
-        return {"kv": PagedKV(pool, self.max_context)}
+    @property
+    def identity(self) -> Mapping[str, str]:
+        return self._identity
 
-    def check_cache(self, state: Any) -> None:
-        sequence, skipped = state.kv.sequence, Context.read(state.context).skipped
-        if sequence.start or (skipped and sequence.seen != skipped + len(state.tokens.view())):
+    @property
+    def sees(self) -> bool:
+        return self.media.sees
+
+    def new_state(self, pool: PagePool) -> ChatState:
+        self.decoder.runner(pool.arenas)  # So that no request waits while it gets ready.
+        objects = chat_objects() | self.cache.objects(self.decoder, pool) | self.media.objects()
+        return ChatState(keep_turns=0, **objects)
+
+    def start(self, state: ChatState, /, **settings: Any) -> None:
+        refuse_unknown("session setting", settings, (*_SETTINGS, *self.media.settings))
+        if not isinstance(raw := settings.get("raw", False), bool):
+            raise InvalidInput(f"raw must be True or False, not {raw!r:.80}")
+        if raw:
+            refuse_unknown("setting for a raw session", settings, _RAW_SETTINGS)
+            state.raw.commit(True)
+        if isinstance(settings.get("system"), os.PathLike):
+            raise InvalidInput("system must be text, not a path; give what the file holds")
+        messages = parse_messages(settings.get("messages", []), self.media.reader(state))
+        if "system" in settings:
+            system = parse_text(settings["system"], "system")
+            self.refuse_if_hopeless([system])
+            messages.insert(0, {"role": "system", "content": system})
+        state.messages.extend(messages)
+        if tools := parse_tools(settings.get("tools", [])):
+            self.grammars.constraint(Options(), tools)
+            state.tools.commit(tools)
+        if chosen := {name: settings[name] for name in settings if name.startswith("adapter")}:
+            self.find_adapter(Options.parse(chosen, self.vocab_size))
+            state.adapter.commit(chosen)
+        if "window" in settings:
+            encode = self.prompter(Options(), tools).encode
+            self.context_policy.open(state, settings["window"], lambda each: encode(each).tokens)
+        self.media.start(state, settings, self.context_policy.window(state))
+
+    def check_state(self, state: ChatState, /) -> None:
+        messages, tools = state.messages.view(), state.tools.view() or []
+        read = self.media.reader(state)
+        if parse_messages(messages, read) != messages or parse_tools(tools) != tools:
+            raise ValueError("its messages or tools are not in their stored form")
+        tokens, context = state.tokens.ids(), Context.read(state.context)
+        Encoded.read(tokens, state.tokens.note)
+        Options.parse(state.adapter.view() or {}, self.vocab_size)
+        if context.forgotten and not self.context_policy.window(state):
+            raise ValueError("it has dropped messages, but has no window")
+        if context.skipped and state.kv.sequence.seen != context.skipped + len(tokens):
             raise ValueError("its tokens do not describe its attention state")
-        if sequence.window and sequence.window.total > self.max_context:
-            raise ValueError("its window is longer than this model's context")
+        self.cache.check(self.decoder, state)
+        self.media.check(state)
+        for _, _, reply in state.receipts.view():
+            stored_reply(reply)
 
-    def cache_bytes(self, tokens: int) -> int:
-        return sum(
-            (pages_for(min(tokens, (group.window or tokens) + WINDOW_MARGIN)) + 1)
-            * group.page_bytes
-            for group in self.cache_groups
-        )
+    def prepare(self, content: Any, /, **options: Any) -> Request:
+        given, read = options.pop("messages", None), self.media.reader()
+        parsed = Options.parse(options, self.vocab_size)
+        if isinstance(given, list | tuple) and len(given) > self.max_context:
+            raise overflow(f"{len(given)} messages", self.max_context)
+        messages = [] if given is None else parse_messages(given, read)
+        raw: str | array[int] | None = None
+        if is_token_ids(content) and not messages:
+            raw = parse_token_ids(content, "the message", self.vocab_size, self.max_context)
+        elif content is not None:
+            content = parse_content(content, "the message", read)
+            raw = content if isinstance(content, str) and not messages else None
+            messages.append({"role": "user", "content": content})
+        receipt = Receipt.of(raw.tobytes() if isinstance(raw, array) else messages, parsed)
+        adapter = self.find_adapter(parsed) if parsed.adapter else None
+        request = Request(messages, parsed, receipt, adapter, read, raw)
+        if (
+            least := sum(map(len, request.texts)) // self.tokenizer.longest_token
+        ) > self.max_context:
+            raise overflow(f"over {least} tokens", self.max_context)
+        # A bad schema is refused before the turn waits for anything.
+        self.grammars.constraint(parsed, [] if parsed.tools is None else parsed.offered_tools([]))
+        return request
 
-    def score(self, state: Any, prompt: Prompt) -> Forward:
-        return Forward(
-            self.decoder,
-            state.kv,
-            prompt.tokens,
-            prompt.reusable,
-            prompt.salt,
-            adapter=prompt.adapter,
-            embed=self.embedder(state),
-            skipped=prompt.context.skipped,
-        )
+    def priority(self, request: Request, /) -> int:
+        return request.options.priority
 
-    def embedder(self, state: Any) -> Embed | None:
-        return None
+    def turn_bytes(self, request: Request, /) -> int:
+        limit = request.options.max_tokens
+        reply = TYPICAL_REPLY_TOKENS if limit is None else min(limit, TYPICAL_REPLY_TOKENS)
+        shown, media_bytes = self.media.growth(request)
+        said = sum(map(len, request.texts)) // CHARACTERS_PER_TOKEN or len(request.raw or ())
+        tokens = said + shown + reply + max(map(len, request.candidates), default=0)
+        return self.cache.growth(self.decoder, min(tokens, self.max_context)) + media_bytes
 
-    def open_window(self, state: Any, size: object) -> None:
-        """The first tokens are the pages of the system messages and tools."""
-        if type(size) is not int or not MIN_WINDOW <= size <= self.max_context:
-            raise InvalidInput(
-                f"window must be a number of tokens from {MIN_WINDOW} to the model's context of "
-                f"{self.max_context}, not {size!r:.40}"
-            )
-        total = size - size % PAGE_TOKENS
-        state.kv.sequence.window, state.kv.sequence.max_context = Window(0, total), None
-        system = opening(state.messages.view())
-        asked = ([*system, {"role": "user", "content": text}] for text in "A?")
-        tokens = common_prefix(*(self.render(state, Options(), each) for each in asked))
-        first = max(pages_for(tokens), 1) * PAGE_TOKENS
-        if first >= total:
-            raise InvalidInput(
-                f"the system messages and tools take {tokens} tokens, which a window keeps for "
-                f"good; make window well over {first}, not {size}"
-            )
-        state.kv.sequence.window = Window(first, total)
+    def headroom_bytes(self, request: Request, settings: Mapping[str, Any], /) -> int:
+        """A window's rows cannot be preempted, so its turn waits for the worst case.
 
-    def window(self, state: Any) -> Window | None:
-        window: Window | None = state.kv.sequence.window
-        return window
-
-    def remember(
-        self, state: Any, options: Options, transcript: Transcript, prompt: Prompt, scoring: Any
-    ) -> Turn[int]:
-        """The next prompt differs from these tokens somewhere, if only in how a reply is spelt.
-
-        By then a window may have freed what a cut at that place needs, so the cut is made now.
+        That is the window at the end of the prompt, and another at the end of the reply.
         """
-        length = prompt.context.skipped + len(prompt.tokens)
-        reaches = map(state.kv.sequence.reach, range(len(self.cache_groups)))
-        if not prompt.context.skipped and all(length <= (reach or length) for reach in reaches):
-            return (yield from super().remember(state, options, transcript, prompt, scoring))
+        if type(window := settings.get("window")) is not int:
+            return 0
+        limit = request.options.max_tokens
+        lengths = window + WINDOW_MARGIN, window if limit is None else min(limit, window)
+        return sum(self.cache.growth(self.decoder, tokens) for tokens in lengths)
 
-        render = partial(self.continued, state, options)
-        coming, context = render(transcript.messages), prompt.context
-        agreed = common_prefix(prompt.tokens, coming)
-        if context.skipped and agreed < prompt.reusable:
-            scoring.keep(-context.skipped)
-            agreed, context = 0, context._replace(skipped=0)
-        else:
-            scoring.keep(agreed)
-        prompt = prompt._replace(tokens=coming[:agreed], reusable=agreed, context=context)
-        if not (window := self.window(state)):
-            return (yield from super().remember(state, options, transcript, prompt, scoring))
+    def turn(
+        self, state: ChatState, request: Request, /, audience: Audience | None = None
+    ) -> Turn[Reply]:
+        audience, receipt = audience or Audience(), request.receipt
+        if receipt and (reply := receipt.find(state)):
+            yield from audience.tell(reply.text or None)
+            return reply
+        reply = yield from self._begin(state, request).reply(audience)
+        if receipt:
+            receipt.keep(state, reply)
+        return reply
 
-        # Messages go only once there are rows for all that comes after them.
-        if state.kv.sequence.seen < context.skipped + agreed:
-            yield (scoring := self.score(state, prompt))
-            scoring.keep(agreed)
-        visible = window.start(context.skipped + agreed)
-        if visible > window.first:
-            kept = transcript.shorten(render, coming, context.skipped + len(coming) - visible)
-            gone = len(coming) - len(kept)
-            context = Context(context.adapter, context.skipped + gone, context.forgotten + gone)
-            prompt = prompt._replace(tokens=kept[: agreed - gone], context=context)
-        yield from super().remember(state, options, transcript, prompt, scoring)
-        return context.forgotten - context.skipped + visible - window.first
+    def _prepare_candidates(self, candidates: Any, /, **options: Any) -> Request:
+        refuse_unknown("option", options, (*_READING_OPTIONS, "messages", "continue_final_message"))
+        if not isinstance(candidates, list | tuple) or len(candidates) > MAX_CANDIDATES:
+            raise InvalidInput(
+                f"score takes a list of up to {MAX_CANDIDATES} texts or lists of ids"
+            )
+        encoded = []
+        for index, each in enumerate(candidates):
+            where = f"candidates[{index}]"
+            if is_token_ids(each):
+                encoded.append(parse_token_ids(each, where, self.vocab_size, self.max_context))
+            else:
+                encoded.append(self.encode_text(parse_text(each, where)))
+        return self.prepare(None, max_tokens=0, **options)._replace(candidates=encoded)
 
-    def continued(self, state: Any, options: Options, messages: list[Message]) -> list[int]:
-        """The tokens of some next prompt."""
-        results = [
-            {"role": "tool", "tool_call_id": call["id"], "content": "?"}
-            for call in messages[-1].get("tool_calls", ())
-        ]
-        following = results or [{"role": "user", "content": "?"}]
-        return self.render(state, options, joined(messages, following))
+    @verb
+    @prepared_by(_prepare_candidates)
+    def score(self, state: ChatState, request: Request, /, **_: Any) -> Turn[list[Scores]]:
+        """The logprobs of each candidate as what comes next. The session stays as it is."""
+        before = freeze(state)
+        found = yield from self._begin(state, request).score()
+        thaw(state, before)
+        return found
+
+    def _prepare_messages(self, messages: Any, /, **options: Any) -> Request:
+        refuse_unknown("option", options, (*_READING_OPTIONS, "idempotency_key"))
+        if not messages:
+            raise InvalidInput("append takes a list of one or more messages")
+        return self.prepare(None, messages=messages, max_tokens=0, **options)
+
+    @verb
+    @prepared_by(_prepare_messages)
+    def append(self, state: ChatState, request: Request, /, **_: Any) -> Turn[Usage]:
+        """Add messages, with no reply."""
+        if state.raw.view():
+            raise InvalidInput("a raw session has no messages; send to it with max_tokens=0")
+        if request.receipt and (reply := request.receipt.find(state)):
+            return reply.usage
+        usage = yield from ChatTurn(self, state, request).append()
+        if request.receipt:
+            request.receipt.keep(state, Reply("", [], [], "stop", usage))
+        return usage
+
+    def _prepare_frames(self, media: Any, /, **options: Any) -> Request:
+        if not self.sees:
+            raise InvalidInput("this model takes only text; to observe, use one such as SmolVLM2")
+        refuse_unknown("option", options, ("idempotency_key", "cache_salt"))
+        parsed, album = Options.parse(options, self.vocab_size), self.media.reader()
+        content = parse_content(media, "media", album)
+        if isinstance(content, str) or any(part["type"] != "image" for part in content):
+            raise InvalidInput(
+                "observe takes images or video, such as a pathlib.Path; text goes to send"
+            )
+        receipt = Receipt.of([{"observed": content}], parsed)
+        parsed = parsed.model_copy(update={"max_tokens": 0})
+        return Request([{"role": "user", "content": content}], parsed, receipt, media=album)
+
+    @verb
+    @prepared_by(_prepare_frames)
+    def observe(self, state: ChatState, request: Request, /, **_: Any) -> Turn[Usage]:
+        """Add an image, a list of them or a video's frames, with no reply."""
+        return self.append(state, request)
+
+    @verb
+    def annotate(self, state: ChatState, note: Any, /) -> None:
+        """Keep data with the session that the model never sees. `view("note")` reads it."""
+        state.note.commit(note)
+
+    def prompter(self, options: Options, tools: list[Tool]) -> Prompter:
+        system = (
+            [{"role": "system", "content": options.instructions}] if options.instructions else []
+        )
+
+        def render(messages: list[Message]) -> str:
+            return self.template.render(system + messages, tools)
+
+        return Prompter(self.tokenizer, render, str(tools))
+
+    def find_adapter(self, options: Options, state: ChatState | None = None) -> Applied | None:
+        """The turn's, or else the session's. It may read files."""
+        name, scale = options.adapter, options.adapter_scale
+        if name is None and state and (own := state.adapter.view()):
+            name, scale = own.get("adapter"), own.get("adapter_scale") if scale is None else scale
+        if name is None and scale is not None:
+            raise InvalidInput("adapter_scale needs an adapter; give adapter= too")
+        return None if name is None else self.adapters.get(name, 1.0 if scale is None else scale)
+
+    def encode_text(self, text: str, *, opens: bool = False) -> "array[int]":
+        """If it `opens` a sequence, it gets the tokens that the tokenizer starts one with."""
+        self.refuse_if_hopeless([text])
+        tokens, opening = self.tokenizer.encode(text), self.tokenizer.opening if opens else []
+        ids = array("q", tokens if tokens[: len(opening)] == opening else opening + tokens)
+        if ids:
+            self.require_known(ids)
+        return ids
+
+    def refuse_if_hopeless(self, texts: list[str]) -> None:
+        """Tokenising takes 200 bytes a character, so a huge text is counted piece by piece."""
+        if sum(map(len, texts)) > 6 * self.max_context:
+            least = self.tokenizer.count_at_least(
+                "\n".join(texts), self.max_context + 2 * len(texts)
+            )
+            if least - 2 * len(texts) >= self.max_context:
+                raise overflow(f"over {self.max_context} tokens", self.max_context)
+
+    def require_known(self, tokens: "array[int]") -> None:
+        if not tokens:
+            raise InvalidInput("the chat template makes an empty prompt of these messages")
+        # In a step, such a token would fail the whole batch, or leave a GPU unusable.
+        if (highest := int(np.max(tokens))) >= self.vocab_size:
+            raise InvalidInput(
+                f"the messages spell {self.tokenizer.spelling(highest)!r}, a token that the "
+                "tokenizer has and the model lacks; leave it out"
+            )
+
+    def _begin(self, state: ChatState, request: Request) -> TokenTurn:
+        return (RawTurn if state.raw.view() else ChatTurn)(self, state, request)

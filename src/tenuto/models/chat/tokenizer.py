@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat template."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ _PLAIN_TEMPLATE = (
     "{{ message.content + '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+_COUNTED_CHARACTERS = 2**17
 
 
 class ChatTokenizer:
@@ -65,7 +67,41 @@ class ChatTokenizer:
         return str(text)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._backend.encode(text, add_special_tokens=False).ids)
+        # Unlike `encode`, this lets other threads run.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def count_at_least(self, text: str, enough: int) -> int:
+        """A lower bound on the text's tokens. It stops counting at `enough`."""
+        count = 0
+        for at in range(0, len(text), _COUNTED_CHARACTERS):
+            # A cut can make each character of the token that it falls in a token of its own.
+            count += len(self.encode(text[at : at + _COUNTED_CHARACTERS])) - self.longest_token
+            if count >= enough:
+                break
+        return count
+
+    @property
+    def template(self) -> str:
+        return str(self._tokenizer.chat_template)
+
+    @cached_property
+    def opening(self) -> list[int]:
+        """The tokens that the tokenizer puts before a text of its own."""
+        encoding = self._backend.encode("a", add_special_tokens=True)
+        return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
+
+    @cached_property
+    def boundaries(self) -> list[str]:
+        """The template's special tokens before which a text can be cut and encoded in two."""
+        added = self._backend.get_added_tokens_decoder().values()
+        written = f"{self.template} {self._tokenizer.eos_token}"
+        return [
+            token.content
+            for token in added
+            if token.special and token.content in written
+            if not (token.lstrip or token.single_word or token.normalized)
+            if sum(token.content in other.content for other in added) == 1
+        ]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.messages import Message, tool_call
-from tenuto.models.chat.text import could_begin_at
 from tenuto.models.chat.tokenizer import ChatTokenizer
+from tenuto.models.text.detokenize import could_begin_at
 
 Tool = dict[str, Any]
 
@@ -177,7 +177,7 @@ class CallReader:
         """The text that is certainly no part of a call."""
         text = self._held + text
         at = text.find(self._marker)
-        safe = at if at >= 0 else could_begin_at(text, self._marker)
+        safe = at if at >= 0 else could_begin_at(text, [self._marker])
         self._held = text[safe:]
         return text[:safe]
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-import torch
-from torch import Tensor
 from transformers import DynamicCache
 
 from tenuto.kernels.batch import Logits, Segment
+from tenuto.kernels.runner import HostDecoder
 from tenuto.memory.layout import BaseArena
 from tenuto.models.general.attention import Paging
 from tenuto.models.general.carry import capture, restore
-from tenuto.models.general.network import Network
+from tenuto.models.general.network import Network, Rows
 
 
 @dataclass
@@ -28,8 +27,8 @@ class Carrying:
     """Whether the forward pass heeds earlier state only when it is given a single token."""
 
 
-class GeneralDecoder:
-    """With no `paging` its cache is not understood, and only `recompute` works."""
+class GeneralDecoder(HostDecoder):
+    """With no `paging` its cache is not understood, and every segment must start at 0."""
 
     def __init__(
         self, network: Network, paging: Paging | None = None, carrying: Carrying | None = None
@@ -54,21 +53,24 @@ class GeneralDecoder:
         return f"It continues from checkpoints{slowly}."
 
     def step(self, arenas: Sequence[BaseArena], segments: Sequence[Segment]) -> list[Logits]:
-        """For a model that carries nothing."""
-        return list(filter(None, (self.advance(arenas, each, None)[0] for each in segments)))
+        return [logits for segment in segments for logits in self._advance(arenas, segment)]
 
     def adapter(self, lora: Any, scale: float) -> Any:
         return self.network.adapter(lora, scale)
 
-    def advance(
-        self, arenas: Sequence[BaseArena], segment: Segment, carry: Any
-    ) -> tuple[Logits | None, Any]:
-        """Also gives the carry after the segment. The one given is used up."""
-        scores, cache = self.run(arenas, segment, carry)
-        logits = as_logits(scores) if segment.wanted else None
-        return logits, capture(cache) if self.carrying else None
+    def _advance(self, arenas: Sequence[BaseArena], segment: Segment) -> list[Logits]:
+        carry, adapter = segment.carry, cast(Any, segment.adapter)
+        if not self.paging:
+            rows = self.network.recompute(segment.tokens, adapter, max(segment.wanted, 1))
+        else:
+            before = carry.before.view() if carry and carry.before else None
+            rows, cache = self.run(arenas, segment, before)
+            if carry:
+                carry.after = capture(cache)
+        return [Logits.of(*row) for row in rows[len(rows) - segment.wanted :]]
 
-    def run(self, arenas: Sequence[BaseArena], segment: Segment, carry: Any) -> tuple[Tensor, Any]:
+    def run(self, arenas: Sequence[BaseArena], segment: Segment, carry: Any) -> tuple[Rows, Any]:
+        """At least the wanted rows and the last, and the cache. The carry is used up."""
         assert self.paging
         network, carrying, cache = self.network, self.carrying, None
         if carrying and segment.start:
@@ -79,15 +81,9 @@ class GeneralDecoder:
             self.paging.attach(cache.layers, arenas, segment)
         is_stepped = carrying and carrying.token_by_token and segment.start
         size = 1 if is_stepped else len(segment.tokens)
-        adapter: Any = segment.adapter
+        adapter, wanted, rows = cast(Any, segment.adapter), min(max(segment.wanted, 1), size), []
         for done in range(0, len(segment.tokens), size):
             tokens = segment.tokens[done : done + size]
-            scores, cache = network.forward(tokens, segment.start + done, cache, adapter)
-        return scores, cache
-
-    def recompute(self, items: list[tuple[list[int], Any]]) -> list[Logits]:
-        return [as_logits(self.network.recompute(tokens, adapter)) for tokens, adapter in items]
-
-
-def as_logits(scores: Tensor) -> Logits:
-    return Logits(scores.numpy(), int(scores.argmax()), float(torch.logsumexp(scores, 0)))
+            new, cache = network.forward(tokens, segment.start + done, cache, adapter, wanted)
+            rows += new
+        return rows, cache

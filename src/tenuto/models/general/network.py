@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,10 @@ from tenuto.models.peft import Adapter
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 UNLIMITED_CONTEXT = 2**20
+
+
+Rows = list[tuple[Tensor, Tensor | None]]
+"""For each of the last few tokens, its scores, and the head's input if the model has a head."""
 
 
 class Update(NamedTuple):
@@ -44,15 +49,22 @@ class Network:
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._arguments), None)
         # Adapters are hooks on shared layers, and some layers keep things between calls.
         self._lock = threading.Lock()
-        self.vocab_size = len(self.recompute([0, 0]))
+        self.vocab_size = len(self.recompute([0, 0])[0][0])
 
-    def recompute(self, tokens: Sequence[int], adapter: Sequence[Update] | None = None) -> Tensor:
-        """The scores of the token after `tokens`, with no cache."""
-        return _scores(self._call(tokens, adapter, use_cache=False))
+    def recompute(
+        self, tokens: Sequence[int], adapter: Sequence[Update] | None = None, wanted: int = 1
+    ) -> Rows:
+        """The rows of the last `wanted` tokens, with no cache."""
+        return self._call(tokens, adapter, wanted, use_cache=False)[0]
 
     def forward(
-        self, tokens: Sequence[int], start: int, cache: Any, adapter: Sequence[Update] | None = None
-    ) -> tuple[Tensor, Any]:
+        self,
+        tokens: Sequence[int],
+        start: int,
+        cache: Any,
+        adapter: Sequence[Update] | None = None,
+        wanted: int = 1,
+    ) -> tuple[Rows, Any]:
         """The same after the `start` tokens in `cache`, and the cache; None has it make one."""
         if self._cache_name is None:
             raise TypeError("its forward pass takes no cache")
@@ -60,8 +72,8 @@ class Network:
         if "position_ids" in self._arguments and start:
             positions = torch.arange(start, start + len(tokens), device=self.device)
             arguments["position_ids"] = positions[None]
-        output = self._call(tokens, adapter, **arguments)
-        return _scores(output), next((output[n] for n in _CACHE_NAMES if n in output), cache)
+        rows, output = self._call(tokens, adapter, wanted, **arguments)
+        return rows, next((output[n] for n in _CACHE_NAMES if n in output), cache)
 
     def adapter(self, adapter: Adapter, scale: float) -> list[Update]:
         layers = dict(self.module.named_modules())
@@ -73,20 +85,22 @@ class Network:
         ]
 
     def _call(
-        self, tokens: Sequence[int], adapter: Sequence[Update] | None, **arguments: Any
-    ) -> Any:
+        self, tokens: Sequence[int], adapter: Sequence[Update] | None, wanted: int, **arguments: Any
+    ) -> tuple[Rows, Any]:
         if "logits_to_keep" in self._arguments:
-            arguments["logits_to_keep"] = 1
-        ids = torch.tensor([tokens], device=self.device)
+            arguments["logits_to_keep"] = wanted
+        ids, states = torch.tensor([list(tokens)], device=self.device), list[Tensor]()
         with self._lock, torch.inference_mode(), ExitStack() as hooks:
             for update in adapter or ():
                 hooks.enter_context(update.layer.register_forward_hook(partial(_adapt, update)))
-            return self.module(input_ids=ids, return_dict=True, **arguments)
+            if head := self.module.get_output_embeddings():
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: states.extend(x)))
+            output = self.module(input_ids=ids, return_dict=True, **arguments)
 
+        def last(rows: Tensor) -> Tensor:
+            return rows[0, -wanted:].to("cpu", torch.float32, copy=True)
 
-def _scores(output: Any) -> Tensor:
-    scores: Tensor = output.logits[0, -1].to("cpu", torch.float32, copy=True)
-    return scores
+        return list(zip_longest(last(output.logits), last(states[0]) if states else ())), output
 
 
 def _adapt(update: Update, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:

@@ -72,7 +72,9 @@ def _check(decoder: GeneralDecoder, tokens: list[int], kv_dtype: torch.dtype | N
 
     def run(start: int, end: int, carry: Any) -> tuple[Tensor, Any]:
         segment = Segment(tokens[start:end], start, sequence.block_ids(), wanted=1)
-        return decoder.run(pool.arenas, segment, map_tensors(carry, lambda _, each: each.clone()))
+        own = map_tensors(carry, lambda _, each: each.clone())
+        rows, cache = decoder.run(pool.arenas, segment, own)
+        return rows[-1][0], cache
 
     carry, (_, cache) = None, run(0, first, None)
     if carrying:
@@ -95,7 +97,7 @@ def _check(decoder: GeneralDecoder, tokens: list[int], kv_dtype: torch.dtype | N
     for start, end in pairwise(_ENDS):
         scores, cache = run(start, end, carry)
         carry = capture(cache) if carrying else None
-        errors.append(_error(scores, network.recompute(tokens[:end])))
+        errors.append(_error(scores, network.recompute(tokens[:end])[0][0]))
     # In half precision, rounding can send one token to another expert.
     if not (all if tolerance == _EXACT else any)(error <= tolerance for error in errors):
         raise ValueError(f"its scores are off by {errors}")

@@ -6,14 +6,15 @@ import os
 import threading
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import LRUCache
 
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.identity import digest
-from tenuto.models.chat.conversation import TYPICAL_REPLY_TOKENS, ChatState, Conversation, Request
+from tenuto.models.chat.model import TYPICAL_REPLY_TOKENS, ChatModel
+from tenuto.models.chat.request import Request
+from tenuto.models.chat.state import ChatState
 from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.hub import find_folder
 from tenuto.models.speech.question import Question, Recording, fill_in
@@ -43,8 +44,9 @@ class SpokenRequest(NamedTuple):
 class SpeechModel(Model):
     """A session keeps transcripts and no sound, so its state and identity are the chat's own."""
 
-    def __init__(self, chat: Conversation, whisper: Whisper | None, voice: Voice | None) -> None:
+    def __init__(self, chat: ChatModel, whisper: Whisper | None, voice: Voice | None) -> None:
         self.chat, self.whisper, self.voice = chat, whisper, voice
+        self.run_ahead = chat.run_ahead
         self.listens, self.speaks = whisper is not None, voice is not None
         self.cache_groups, self.arithmetic = chat.cache_groups, chat.arithmetic
         self.cache_device, self.step_tokens = chat.cache_device, chat.step_tokens
@@ -82,6 +84,9 @@ class SpeechModel(Model):
         request = self.chat.prepare(question.content, messages=question.messages, **options)
         return SpokenRequest(request, question.spoken, self.speaks and speak is not False)
 
+    def priority(self, request: SpokenRequest, /) -> int:
+        return self.chat.priority(request.chat)
+
     def turn_bytes(self, request: SpokenRequest, /) -> int:
         hearing = self.whisper.peak_bytes if self.whisper and request.spoken else 0
         tokens = min(request.chat.options.max_tokens or TYPICAL_REPLY_TOKENS, TYPICAL_REPLY_TOKENS)
@@ -104,8 +109,8 @@ class SpeechModel(Model):
             if request.spoken:
                 transcript, asked = yield from self._listen(relay, request, scope.namespace)
                 yield from speaker.show(SideEvent(Transcript(transcript)))
-            with closing(self.chat.turn(state, asked)) as answer:
-                reply, audio = yield from speaker.follow(answer)
+            reply = yield from self.chat.turn(state, asked, speaker)
+            audio = yield from speaker.audio()
         return SpokenReply(**vars(reply), transcript=transcript, audio=audio)
 
     def _listen(
@@ -123,7 +128,7 @@ class SpeechModel(Model):
                 "no speech was heard in the audio; check the microphone and its level"
             )
         transcript = "\n".join(filter(None, (texts[each.mark] for each in request.spoken[-1])))
-        return transcript, request.chat._replace(messages=messages)
+        return transcript, request.chat._replace(messages=messages, raw=None)
 
     def _transcribe(self, relay: Relay, recording: Recording, key: bytes) -> Turn[str]:
         assert self.whisper
@@ -156,7 +161,7 @@ def load(load_chat: Callable[[], Model], *, listen: Any, voice: Any) -> SpeechMo
     piper = None if voice is None else Voice(voice)
     folder = None if listen is None else find_folder(listen)
     chat = load_chat()
-    if not isinstance(chat, Conversation):
+    if not isinstance(chat, ChatModel):
         raise InvalidInput(f"listen and voice need a chat model, not a {type(chat).__name__}")
     if folder is None:
         return SpeechModel(chat, None, piper)

@@ -6,17 +6,21 @@ A question's is its own words, weighted by how far some frame stands out for eac
 
 import re
 import zlib
+from array import array
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.kernels.runner import Decoder
+from tenuto.kernels.sampling import SamplingParams
 from tenuto.memory.prefix import common_prefix
+from tenuto.models.text.cache.paged import PagedCache
+from tenuto.models.text.forward import Embed, TokenSequence
+from tenuto.models.text.generate import Generate
 from tenuto.models.video.tokenizer import VideoTokenizer
-from tenuto.ops.forward import Embed, Forward
 from tenuto.ops.model import Turn
-from tenuto.state import PagedKV, PagePool, RetrievalStore
+from tenuto.state import PagedKV, PagePool, RetrievalStore, State
 
 Key = NDArray[np.float32]
 
@@ -34,6 +38,8 @@ NEARLY_BEST = 0.9
 # Only the end of a long message is taken to be its question.
 QUESTION_CHARACTERS = 1000
 
+_ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)
+
 
 class Recall:
     def __init__(self, decoder: Decoder, tokenizer: VideoTokenizer) -> None:
@@ -41,16 +47,19 @@ class Recall:
 
     def key(self, pool: PagePool, id: str, embed: Embed) -> Turn[Key]:
         """From the frame alone, in pages that are gone afterwards."""
-        kv, before, logits = PagedKV(pool), list[int](), []
+        cache = PagedCache(self._decoder, State(kv=PagedKV(pool)))
+        before, logits = array("q"), []
         for question, lead in PROBES:
             parts = [{"type": "image", "id": id}, {"type": "text", "text": question}]
             text = self._tokenizer.render([{"role": "user", "content": parts}]) + lead
-            tokens = self._tokenizer.encode(text)
-            reusable, before = common_prefix(before, tokens), tokens
-            scored = yield Forward(self._decoder, kv, tokens, reusable, None, embed=embed)
-            logits.append(scored.values)
-        kv.truncate(0)
-        scores = np.mean(logits, axis=0)
+            tokens = array("q", self._tokenizer.encode(text))
+            shared = common_prefix(before, tokens)
+            sequence = TokenSequence(self._decoder, cache, tokens, shared, salt=None, embed=embed)
+            yield (answer := Generate(sequence, _ONE_TOKEN, keeps_rows=True))
+            logits.append(answer.outputs[0].logits)
+            before = tokens
+        cache.release()
+        scores = np.array(logits).mean(axis=0)
         best = np.argsort(-scores, kind="stable")[:WORDS_IN_KEY]
         key = np.zeros(KEY_LENGTH, np.float32)
         np.maximum.at(key, list(map(self._slot, best.tolist())), scores[best] - scores[best[-1]])

@@ -11,7 +11,7 @@ tokenised otherwise, or loses its reasoning, goes back to an anchor.
 
 from typing import Any
 
-from tenuto.state import FixedState, LatentBuffer
+from tenuto.state import FixedState, LatentBuffer, State
 from tenuto.state.base import StateObject
 from tenuto.state.blob import Blob
 
@@ -20,11 +20,11 @@ KEPT_ANCHORS = 3
 RECENT_STRIDE = 32
 
 
-def checkpoint_objects() -> dict[str, StateObject]:
+def snapshot_objects() -> dict[str, StateObject]:
     return {"recurrent": FixedState(), "checkpoints": LatentBuffer(), "positions": FixedState()}
 
 
-def stored_positions(state: Any) -> list[int]:
+def stored_positions(state: State) -> list[int]:
     """Raises ValueError unless the objects agree with each other."""
     record = state.positions.view() or {"layout": "", "origin": None, "all": [], "anchors": []}
     positions: list[int] = record["all"]
@@ -39,10 +39,10 @@ def stored_positions(state: Any) -> list[int]:
     return positions
 
 
-class Checkpoints:
+class RecurrentSnapshots:
     """Writes every change through to a turn's working copy."""
 
-    def __init__(self, state: Any, layout: str) -> None:
+    def __init__(self, state: State, layout: str) -> None:
         self._state, self._layout = state, layout
         self._blobs: dict[int, Blob] = {}
         """By how many tokens each has seen, in order."""
@@ -84,7 +84,7 @@ class Checkpoints:
         strides = [p for p in self._blobs if after < p < position and p % RECENT_STRIDE == 0]
         self._keep({position} if self.is_frugal else {*self._anchors, *strides[-1:], position})
 
-    def carries(self, positions: set[int]) -> dict[int, Any]:
+    def views(self, positions: set[int]) -> dict[int, Any]:
         return {at: blob.view() for at, blob in self._blobs.items() if at in positions}
 
     def _keep(self, positions: set[int]) -> None:

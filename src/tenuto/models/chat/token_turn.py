@@ -1,0 +1,120 @@
+"""What chats and raw sessions both do in a turn: generate or score after some tokens."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from tenuto.errors import InvalidInput
+from tenuto.memory.prefix import common_prefix
+from tenuto.models.adapters import Applied
+from tenuto.models.chat.prompts import Encoded
+from tenuto.models.chat.reply import Audience, ReplyBuilder
+from tenuto.models.chat.request import Request, overflow
+from tenuto.models.chat.state import ChatState, Context
+from tenuto.models.chat.tools import CallReader
+from tenuto.models.text.detokenize import TextStream
+from tenuto.models.text.forward import TokenSequence
+from tenuto.models.text.generate import Generate
+from tenuto.models.text.score import Score
+from tenuto.ops.model import Turn
+from tenuto.ops.reply import Reply, Scores
+from tenuto.ops.work import BackgroundJob
+
+if TYPE_CHECKING:
+    from tenuto.models.chat.model import ChatModel
+
+Result = TypeVar("Result")
+
+INLINE_CHARACTERS = 16_000
+"""Work on less text than this takes a few milliseconds, and is not worth another thread."""
+
+
+def beside_steps(function: Callable[[], Result], characters: int) -> Turn[Result]:
+    if characters < INLINE_CHARACTERS:
+        return function()
+    result: Result = yield BackgroundJob(function)
+    return result
+
+
+class TokenTurn(ABC):
+    """What any turn does with tokens, once a subclass has made them of the request."""
+
+    def __init__(self, model: ChatModel, state: ChatState, request: Request) -> None:
+        self.model, self.state, self.request = model, state, request
+        self.options = request.options
+        self.window = model.context_policy.window(state)
+        self.context = Context.read(state.context)
+        self.held = state.tokens.ids()
+        self.tools = self.options.offered_tools(state.tools.view() or [])
+        self._cache = model.cache(model.decoder, state)
+
+    @abstractmethod
+    def prompt(self) -> Turn[array[int]]: ...
+
+    @abstractmethod
+    def reply(self, audience: Audience) -> Turn[Reply]: ...
+
+    def score(self) -> Turn[list[Scores]]:
+        sequence, found = (yield from self._sequence((yield from self.prompt()))), []
+        if not sequence.tokens:
+            raise InvalidInput("a first token has nothing to follow; send at least one, then score")
+        longest = max(map(len, self.request.candidates), default=0)
+        self._require_room(len(sequence.tokens) + longest)
+        for candidate in self.request.candidates:
+            logprobs = (yield Score(sequence, candidate)) if candidate else []
+            found.append(Scores(candidate.tolist(), logprobs))
+            if candidate:
+                sequence = sequence._replace(reusable=len(sequence.tokens))
+        return found
+
+    def _sequence(self, tokens: array[int]) -> Turn[TokenSequence]:
+        """Also brings `context` up to date."""
+        model, state, before = self.model, self.state, self.context
+        adapter: Applied | None = self.request.adapter
+        if adapter is None and (len(state.adapter) or self.options.adapter_scale is not None):
+            adapter = yield BackgroundJob(partial(model.find_adapter, self.options, state))
+        key, weights = adapter or ("", None)
+        reusable = common_prefix(self.held, tokens) if key == before.adapter else 0
+        # Rows behind a window cannot be computed again, so a prompt takes them all or none.
+        if before.skipped and not len(self.held) == reusable < len(tokens):
+            reusable = 0
+        self.context = Context(key, before.skipped if reusable else 0, before.forgotten)
+        salt = (self.options.cache_salt, key) if key else self.options.cache_salt
+        embed, skipped = model.media.embedder(state), self.context.skipped
+        return TokenSequence(
+            model.decoder, self._cache, tokens, reusable, salt, weights, embed, skipped
+        )
+
+    def _generate(
+        self, sequence: TokenSequence, audience: Audience, *, stops: Sequence[str], goes_on: bool
+    ) -> Turn[tuple[Generate, Reply]]:
+        """If the reply `goes_on` from the prompt's text, its first space is its own."""
+        model, options, prompt = self.model, self.options, sequence.tokens
+        limit = model.max_context if options.max_tokens is None else options.max_tokens
+        self._require_room(len(prompt) + min(limit, 1))
+        if not self.window:
+            limit = min(limit, model.max_context - len(prompt))
+        constraint = None
+        if self.tools or options.response_format is not None:
+            constraint = yield BackgroundJob(
+                partial(model.grammars.constraint, options, self.tools)
+            )
+        params = options.sampling(limit, model.tokenizer.end_tokens)
+        generate = Generate(sequence, params, constraint, eager=bool(stops))
+        text = TextStream(model.pieces, stops, prompt if goes_on else ())
+        reader = CallReader(model.template.syntax, self.tools) if self.tools else None
+        builder = ReplyBuilder(generate, options, text, reader)
+        return generate, (yield from builder.run(audience, self.context.forgotten + len(prompt)))
+
+    def _commit_tokens(self, encoded: Encoded) -> None:
+        unchanged = common_prefix(self.held, encoded.tokens)
+        self.state.tokens.write(encoded.tokens, unchanged, encoded.note)
+        self.context.write(self.state.context)
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens > self.model.max_context and not self.window:
+            raise overflow(f"{tokens - 1} tokens", self.model.max_context)

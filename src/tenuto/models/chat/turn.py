@@ -1,0 +1,182 @@
+"""A chat's truth is its messages: each turn renders them and computes what its cache lacks."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tenuto.errors import InvalidInput
+from tenuto.memory.prefix import common_prefix
+from tenuto.models.chat.messages import Message
+from tenuto.models.chat.prompts import Encoded, Prompter
+from tenuto.models.chat.reply import Audience
+from tenuto.models.chat.request import Request
+from tenuto.models.chat.state import ChatState, Context
+from tenuto.models.chat.token_turn import TokenTurn, beside_steps
+from tenuto.models.chat.tokenizer import PLAIN_STOP
+from tenuto.models.chat.transcript import Transcript
+from tenuto.models.chat.window import shorten
+from tenuto.models.text.forward import Forward, TokenSequence
+from tenuto.ops.model import Turn
+from tenuto.ops.reply import Reply, Usage
+from tenuto.ops.work import BackgroundJob
+
+if TYPE_CHECKING:
+    from tenuto.models.chat.model import ChatModel
+
+_END_OF_PROMPT = "\udfff"
+"""A lone surrogate, which no message can hold."""
+INLINE_MESSAGES = 200
+"""More than this are copied into the state beside the steps."""
+
+
+class ChatTurn(TokenTurn):
+    def __init__(self, model: ChatModel, state: ChatState, request: Request) -> None:
+        super().__init__(model, state, request)
+        self.transcript = Transcript(state.messages.handles()).plus(request.messages)
+        self._encoded = Encoded.read(self.held, state.tokens.note)
+        self._prompter = model.prompter(self.options, self.tools)
+        self._settings_size = len(str(self.tools)) + len(self.options.instructions or "")
+
+    def prompt(self) -> Turn[array[int]]:
+        if self.request.raw and not isinstance(self.request.raw, str):
+            raise InvalidInput("token ids are for a raw session; open one with raw=True")
+        yield from self._refuse_if_hopeless()
+        yield from self.model.media.encode(self)
+        shown = yield from self.model.media.show(self)
+        if self.options.continue_final_message:
+            self._encoded = yield from self._encode_unfinished(shown)
+        else:
+            self._encoded = yield from self.encode(shown)
+        return self._encoded.tokens
+
+    def reply(self, audience: Audience) -> Turn[Reply]:
+        options = self.options
+        if options.max_tokens == 0:
+            raise InvalidInput("max_tokens must be from 1 up in a chat; to only add, use append")
+        sequence = yield from self._sequence((yield from self.prompt()))
+        ends_turn = (
+            (PLAIN_STOP,) if self.model.tokenizer.is_plain and not options.ignore_eos else ()
+        )
+        goes_on = options.continue_final_message
+        work, reply = yield from self._generate(
+            sequence, audience, stops=options.stop + ends_turn, goes_on=goes_on
+        )
+        message: Message = {"role": "assistant", "content": reply.text}
+        if reply.tool_calls:
+            message["tool_calls"] = reply.tool_calls
+        if goes_on and (begun := self.transcript.last):
+            message = begun | message | {"content": begun["content"] + reply.text}
+            self.transcript = self.transcript.with_last(message)
+        else:
+            self.transcript = self.transcript.plus([message])
+        return replace(reply, dropped_tokens=(yield from self._finish_turn(sequence, work)))
+
+    def append(self) -> Turn[Usage]:
+        """Computes what any next prompt will begin with, so the last message stays open."""
+        yield from self._refuse_if_hopeless()
+        yield from self.model.media.encode(self)
+        self._encoded = yield from self.encode(self.transcript)
+        prompt = self._encoded.tokens
+        self._require_room(len(prompt) + 1)
+        coming = (yield from self.encode(self.transcript.continued())).tokens
+        sequence = yield from self._sequence(prompt[: common_prefix(prompt, coming)])
+        yield (work := Forward(sequence))
+        tokens = self.context.forgotten + len(sequence.tokens)
+        yield from self._finish_turn(sequence, work)
+        return Usage(tokens, max(tokens - work.computed, 0), 0)
+
+    def encode(self, transcript: Transcript, prompter: Prompter | None = None) -> Turn[Encoded]:
+        if not transcript.length:
+            raise InvalidInput("there is nothing to answer; send text, or messages=")
+        prompter, before, extra = prompter or self._prompter, self._encoded, self._settings_size
+        extend = partial(prompter.extend, before, transcript)
+        size = extra + transcript.size(before.gap.stop)
+        encoded = (yield from beside_steps(extend, size)) if before.anchors else None
+        if encoded is None:
+            whole = partial(prompter.encode, transcript)
+            encoded = yield from beside_steps(whole, extra + transcript.size())
+        self.model.require_known(encoded.tokens)
+        return encoded
+
+    def _encode_unfinished(self, transcript: Transcript) -> Turn[Encoded]:
+        last = transcript.last
+        if not last or last["role"] != "assistant" or "tool_calls" in last:
+            raise InvalidInput(
+                "continue_final_message needs an assistant's text as the last message"
+            )
+
+        def render(messages: list[Message]) -> str:
+            marked = messages[-1] | {"content": messages[-1]["content"] + _END_OF_PROMPT}
+            text, found, _ = self._prompter.render([*messages[:-1], marked]).partition(
+                _END_OF_PROMPT
+            )
+            if not found:
+                raise InvalidInput(
+                    "the chat template leaves out the message that is to be continued"
+                )
+            return text
+
+        return (yield from self.encode(transcript, self._prompter._replace(render=render)))
+
+    def _refuse_if_hopeless(self) -> Turn[None]:
+        if not self.window:
+            check = partial(self.model.refuse_if_hopeless, self.request.texts)
+            yield from beside_steps(check, Transcript((), self.request.messages).size())
+
+    def _finish_turn(self, sequence: TokenSequence, work: Forward) -> Turn[int]:
+        """Commits, and gives how many tokens a window has left behind."""
+        reach = self._cache.sequence.shortest_reach
+        has_slid = sequence.skipped or (reach and len(work.tokens) > reach)
+        if has_slid:
+            dropped = yield from self._cut_ahead(sequence, work)
+        else:
+            work.close()
+            dropped, self._encoded = 0, self._encoded._replace(tokens=work.tokens)
+        transcript, messages = self.transcript, self.state.messages
+        if len(transcript.new) > INLINE_MESSAGES:
+            transcript = yield BackgroundJob(partial(transcript.copied_in, messages.budget))
+        transcript.commit(messages)
+        self.model.media.prune(self.state, transcript)
+        self._commit_tokens(self._encoded)
+        return dropped
+
+    def _cut_ahead(self, sequence: TokenSequence, work: Forward) -> Turn[int]:
+        """The next prompt differs from these tokens somewhere, if only in how a reply is spelt.
+
+        By then a window may have freed what a cut at that place needs, so the cut is made now.
+        """
+        coming = yield from self.encode(self.transcript.continued())
+        agreed = common_prefix(work.tokens, coming.tokens)
+        if sequence.skipped and agreed < sequence.reusable:
+            # The template has rewritten what cannot be computed again, so the stream starts anew.
+            agreed, self.context = 0, self.context._replace(skipped=0)
+        end = self.context.skipped + agreed
+        work.close(end)
+        self._encoded = self._encoded._replace(tokens=coming.tokens[:agreed])
+        if self.window is None:
+            return 0
+        # Messages go only once there are rows for all that comes after them.
+        if self._cache.sequence.seen < end:
+            yield (work := Forward(sequence._replace(tokens=self._encoded.tokens, reusable=agreed)))
+            work.close(end)
+        behind = self.window.start(end) - self.window.first
+        if behind:
+            yield from self._drop_messages(coming.tokens, self.window.start(end))
+        return self.context.forgotten - self.context.skipped + behind
+
+    def _drop_messages(self, coming: array[int], first_visible: int) -> Turn[None]:
+        def encode(transcript: Transcript) -> Sequence[int]:
+            return self._prompter.encode(transcript.continued()).tokens
+
+        adapter, skipped, forgotten = self.context
+        drop = partial(
+            shorten, self.transcript, encode, coming, skipped + len(coming) - first_visible
+        )
+        self.transcript, kept = yield from beside_steps(drop, self.transcript.size())
+        gone = len(coming) - len(kept)
+        self.context = Context(adapter, skipped + gone, forgotten + gone)
+        self._encoded = Encoded(array("q", kept[: len(self._encoded.tokens) - gone]))

@@ -1,0 +1,98 @@
+"""What a chat does about the end of its context: refuse, or slide a window over the messages."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+from tenuto.errors import InvalidInput
+from tenuto.memory.layout import PAGE_TOKENS
+from tenuto.memory.prefix import common_prefix
+from tenuto.memory.sequence import pages_for
+from tenuto.memory.window import Window
+from tenuto.models.chat.messages import Message, content_of, parts_of
+from tenuto.models.chat.transcript import Transcript, opening
+from tenuto.state import PagedKV, State
+
+Encode = Callable[[Transcript], Sequence[int]]
+
+MIN_WINDOW = 2 * PAGE_TOKENS
+
+
+class FixedContext:
+    """A prompt that is too long is refused."""
+
+    def window(self, state: State) -> Window | None:
+        return None
+
+    def open(self, state: State, size: object, encode: Encode) -> None:
+        raise InvalidInput("window needs a model on the fused path; leave it out for this one")
+
+
+class Windows(FixedContext):
+    """A session may have a window, which its attention state records."""
+
+    def __init__(self, max_context: int) -> None:
+        self._max_context = max_context
+
+    def window(self, state: State) -> Window | None:
+        kv: PagedKV = state.kv
+        return kv.sequence.window
+
+    def open(self, state: State, size: object, encode: Encode) -> None:
+        """The first tokens are the pages of the system messages and tools."""
+        if type(size) is not int or not MIN_WINDOW <= size <= self._max_context:
+            raise InvalidInput(
+                f"window must be a number of tokens from {MIN_WINDOW} to the model's context of "
+                f"{self._max_context}, not {size!r:.40}"
+            )
+        system, total = opening(state.messages.view()), size - size % PAGE_TOKENS
+        asked = (Transcript((), [*system, {"role": "user", "content": text}]) for text in "A?")
+        tokens = common_prefix(*map(encode, asked))
+        first = max(pages_for(tokens), 1) * PAGE_TOKENS
+        if first >= total:
+            raise InvalidInput(
+                f"the system messages and tools take {tokens} tokens, which a window keeps for "
+                f"good; make window well over {first}, not {size}"
+            )
+        state.kv.sequence.window, state.kv.sequence.max_context = Window(first, total), None
+
+
+def shorten(
+    transcript: Transcript, encode: Encode, tokens: Sequence[int], tail: int
+) -> tuple[Transcript, Sequence[int]]:
+    """Without the oldest messages that the last `tail` of its `tokens` can do without."""
+    messages, wanted = transcript.read(), tokens[: -tail - 1 : -1]
+    cuts = list(_cuts(messages))
+    encoded = cache(lambda cut: encode(Transcript((), _from(messages, *cut))))
+
+    def too_late(cut: tuple[int, int]) -> bool:
+        return common_prefix(encoded(cut)[::-1], wanted) < tail
+
+    # Encoding is slow, and nearly always one of the first few cuts is the last that serves.
+    bound = 1
+    while bound <= len(cuts) and not too_late(cuts[bound - 1]):
+        bound *= 2
+    count = bisect_left(cuts, True, bound // 2, min(bound - 1, len(cuts)), key=too_late)
+    if not count or len(encoded(cut := cuts[count - 1])) > len(tokens):
+        return transcript, tokens
+    return transcript.keeping(messages, _from(messages, *cut)), encoded(cut)
+
+
+def _cuts(messages: list[Message]) -> Iterator[tuple[int, int]]:
+    """Each message and part with which a conversation could go on after its system messages."""
+    first = len(opening(messages))
+    for index, message in enumerate(messages[first:], first):
+        if message["role"] == "user":
+            yield from ((index, part) for part in range(index == first, len(parts_of(message))))
+        elif message["role"] == "assistant" and messages[index - 1]["role"] == "tool":
+            yield index, 0
+
+
+def _from(messages: list[Message], index: int, part: int) -> list[Message]:
+    message = messages[index]
+    if part:
+        message = message | {"content": content_of(parts_of(message)[part:])}
+    # Many templates insist that the user speaks first.
+    asked = [] if message["role"] == "user" else messages[:index]
+    question = [each for each in asked if each["role"] == "user"][-1:]
+    return [*opening(messages), *question, message, *messages[index + 1 :]]

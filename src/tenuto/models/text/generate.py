@@ -1,0 +1,138 @@
+"""Generation as one piece of work, which runs on over many steps."""
+
+from collections.abc import Sequence
+from math import isnan
+from typing import Any, Protocol
+
+import numpy as np
+
+from tenuto.kernels.batch import Segment
+from tenuto.kernels.runner import Output
+from tenuto.kernels.sampling import Mask, SamplingParams
+from tenuto.models.text.forward import Forward, TokenSequence, not_finite
+from tenuto.ops.work import Scope
+
+UNREAD_TOKENS = 32
+"""How many tokens gather before they go to a turn that is in no hurry for them."""
+
+
+class Constraint(Protocol):
+    """One reply's place in a grammar."""
+
+    def mask(self) -> Mask: ...
+
+    def accept(self, token: int) -> bool:
+        """Says whether the reply is now complete."""
+        ...
+
+
+class Generate(Forward):
+    """Yield this until it is `finished`, to get the tokens accepted since it was last yielded.
+
+    They come one by one if the turn is streamed or `eager`. With `keeps_rows`, `outputs` also
+    have each token's logits and hidden state.
+    """
+
+    def __init__(
+        self,
+        sequence: TokenSequence,
+        params: SamplingParams,
+        constraint: Constraint | None = None,
+        *,
+        eager: bool = False,
+        keeps_rows: bool = False,
+    ) -> None:
+        super().__init__(sequence, wanted=min(params.max_tokens, 1))
+        self.outputs: list[Output] = []
+        """One for each accepted token. `tokens` has the prompt, and then these."""
+        self.finished = False
+        self.stopped = False
+        """Whether a stop token or the constraint ended it, as against `max_tokens`."""
+        self._prompt_computed: int | None = None
+        self.params, self._constraint = params, constraint
+        self._eager, self._keeps_rows = eager, keeps_rows
+        self._sampler = self._runner.sampler(params, self.tokens) if params.max_tokens else None
+        self._last_end = self._prompt_end + params.max_tokens - 1
+        self._taken = len(self.tokens)
+        self._make_mask()
+
+    @property
+    def prompt_computed(self) -> int:
+        """How many tokens it took to reach the first output."""
+        return self.computed if self._prompt_computed is None else self._prompt_computed
+
+    def take_result(self) -> Sequence[int]:
+        new, self._taken = self.tokens[self._taken :], len(self.tokens)
+        self.finished = self._sampler is None
+        if not self.finished:
+            self.pending = self._span() or 1
+        return new
+
+    def _ask(self, tokens: Sequence[int], start: int, embeddings: Any) -> Segment:
+        uncollected = self._uncollected is not None
+        end = start + (len(tokens) or 1)
+        if end <= self._first_wanted:
+            return super()._ask(tokens, start, embeddings)
+        cache = self._cache
+        masked = self._constraint is not None or end - self._prompt_end < self.params.min_tokens
+        return Segment(
+            (0,) if uncollected else tokens,
+            start,
+            cache.tables,
+            1,
+            embeddings,
+            cache.sequence.window,
+            self._sequence.adapter,
+            cache.carry,
+            self._sampler,
+            masked,
+            uncollected,
+            (),
+            self._keeps_rows,
+        )
+
+    def _launched(self, end: int) -> None:
+        self._first_wanted = end
+        if end < self._last_end:
+            self._end = end + 1
+        if end == self._prompt_end:
+            self._prompt_computed = self.computed
+
+    def _accept(self, output: Output) -> None:
+        if isnan(output.logprobs[0]):
+            raise not_finite()
+        token, params = output.token_ids[0], self.params
+        self.tokens.append(token)
+        self.outputs.append(output)
+        if token in params.stop_token_ids or (self._constraint and self._constraint.accept(token)):
+            self.stopped = True
+        if self.stopped or len(self.outputs) == params.max_tokens:
+            self._end, self._sampler = 0, None
+        elif self._mask is not None:
+            self._make_mask()
+
+    def _is_due(self) -> bool:
+        waiting = len(self.tokens) - self._taken
+        return waiting >= (1 if self._eager else UNREAD_TOKENS)
+
+    def _enter(self, scope: Scope) -> None:
+        super()._enter(scope)
+        self._eager |= scope.streaming
+
+    def _make_mask(self) -> None:
+        mask = self._constraint.mask() if self._constraint else None
+        if len(self.outputs) < self.params.min_tokens:
+            mask = _without(mask, self.params.stop_token_ids, self._sequence.decoder.vocab_size)
+        if mask is not None:
+            self._mask = mask
+
+
+def _without(mask: Mask | None, tokens: frozenset[int], vocab_size: int) -> Mask | None:
+    """The mask less these tokens, unless it allows no other."""
+    allowed = np.zeros(-(-vocab_size // 32) * 32, np.uint8)
+    allowed[:vocab_size] = 1
+    allowed[[token for token in tokens if token < vocab_size]] = 0
+    rest = np.packbits(allowed, bitorder="little").view(np.uint32)
+    if mask is not None:
+        rest &= mask
+    return rest if mask is None or rest.any() else mask
