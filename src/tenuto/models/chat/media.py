@@ -10,6 +10,7 @@ from tenuto.models.chat.messages import ReadMedia, refuse_media
 from tenuto.models.chat.request import Request
 from tenuto.models.chat.transcript import Transcript
 from tenuto.models.text.forward import Embed
+from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Turn
 from tenuto.state import State
 from tenuto.state.base import StateObject
@@ -30,6 +31,11 @@ class Media:
 
     def check(self, state: State) -> None:
         """Raise ValueError unless its objects are as it keeps them."""
+
+    def migrate(self, state: State, stored: StoredState) -> None:
+        """Take over the media of another model's session, whose messages `state` now has."""
+        if stored.holds("images") or stored.holds("frames"):
+            raise ValueError("it holds images, and this model takes only text")
 
     def reader(self, state: State | None = None) -> ReadMedia:
         """Reads the media of one request or, with a `state`, of a session's own messages."""

@@ -2,7 +2,7 @@
 
 import os
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from tenuto.models.chat.window import FixedContext
 from tenuto.models.text.cache.base import SequenceCache
 from tenuto.models.text.cache.paged import WINDOW_MARGIN
 from tenuto.models.text.detokenize import Pieces
+from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Model, Turn, prepared_by, refuse_unknown, verb
 from tenuto.ops.reply import Reply, Scores, Usage
 from tenuto.state import PagePool
@@ -56,7 +57,9 @@ class ChatModel(Model):
         *,
         media: Media | None = None,
         context_policy: FixedContext | None = None,
+        former_identities: Callable[[], Iterable[Mapping[str, str]]] = tuple,
     ) -> None:
+        """`former_identities` gives what `identity` was, for the same files, on another path."""
         self.decoder, self.cache, self.tokenizer, self.adapters = (
             decoder,
             cache,
@@ -73,10 +76,18 @@ class ChatModel(Model):
         self.grammars = Grammars(tokenizer, self.template, self.vocab_size)
         self.pieces = Pieces(tokenizer.decode)
         self._identity = {**identity, "tokenizer": tokenizer.identity}
+        self._former_identities = former_identities
+        self._cache_names: Collection[str] = ()
 
     @property
     def identity(self) -> Mapping[str, str]:
         return self._identity
+
+    def was_identified_as(self, identity: Mapping[str, str], /) -> bool:
+        return self._is_with_our_tokenizer(identity, lambda: [self._identity])
+
+    def migrates_from(self, identity: Mapping[str, str], /) -> bool:
+        return self._is_with_our_tokenizer(identity, self._former_identities)
 
     @property
     def sees(self) -> bool:
@@ -84,8 +95,9 @@ class ChatModel(Model):
 
     def new_state(self, pool: PagePool) -> ChatState:
         self.decoder.runner(pool.arenas)  # So that no request waits while it gets ready.
-        objects = chat_objects() | self.cache.objects(self.decoder, pool) | self.media.objects()
-        return ChatState(keep_turns=0, **objects)
+        cache = self.cache.objects(self.decoder, pool)
+        self._cache_names = tuple(cache)
+        return ChatState(keep_turns=0, **chat_objects(), **cache, **self.media.objects())
 
     def start(self, state: ChatState, /, **settings: Any) -> None:
         refuse_unknown("session setting", settings, (*_SETTINGS, *self.media.settings))
@@ -121,6 +133,7 @@ class ChatModel(Model):
         tokens, context = state.tokens.ids(), Context.read(state.context)
         Encoded.read(tokens, state.tokens.note)
         Options.parse(state.adapter.view() or {}, self.vocab_size)
+        self.context_policy.check(state)
         if context.forgotten and not self.context_policy.window(state):
             raise ValueError("it has dropped messages, but has no window")
         if context.skipped and state.kv.sequence.seen != context.skipped + len(tokens):
@@ -129,6 +142,22 @@ class ChatModel(Model):
         self.media.check(state)
         for _, _, reply in state.receipts.view():
             stored_reply(reply)
+
+    def derived(self, state: ChatState, /) -> Collection[str]:
+        return self._cache_names if self.context_policy.can_rebuild(state) else ()
+
+    def migrate(self, state: ChatState, stored: StoredState, /) -> None:
+        """Its settings have given it its tools, adapter and window."""
+        if not {"messages", "tokens"} <= stored.records.keys():
+            raise ValueError("it is not a chat")
+        stored.copy_to(state, "messages", "receipts", "spent_keys", "note")
+        self.media.migrate(state, stored)
+        if state.raw.view():
+            if "tokenizer" in stored.changed:
+                raise ValueError("its token ids are another tokenizer's")
+            stored.copy_to(state, "tokens")
+            if max(state.tokens.ids(), default=0) >= self.vocab_size:
+                raise ValueError("it has a token that this model lacks")
 
     def prepare(self, content: Any, /, **options: Any) -> Request:
         given, read = options.pop("messages", None), self.media.reader()
@@ -302,6 +331,14 @@ class ChatModel(Model):
                 f"the messages spell {self.tokenizer.spelling(highest)!r}, a token that the "
                 "tokenizer has and the model lacks; leave it out"
             )
+
+    def _is_with_our_tokenizer(
+        self, identity: Mapping[str, str], among: Callable[[], Iterable[Mapping[str, str]]]
+    ) -> bool:
+        tokenizer = identity.get("tokenizer")
+        if tokenizer != self.tokenizer.identity and tokenizer != self.tokenizer.former_identity:
+            return False
+        return any(identity == {**each, "tokenizer": tokenizer} for each in among())
 
     def _begin(self, state: ChatState, request: Request) -> TokenTurn:
         return (RawTurn if state.raw.view() else ChatTurn)(self, state, request)

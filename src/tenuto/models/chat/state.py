@@ -15,6 +15,8 @@ class ChatState(State):
     """Those that the cache was computed from, and perhaps some more. A raw session's truth."""
     raw: FixedState
     context: FixedState
+    window: FixedState
+    """Its `first` and `total`, if it has one."""
     tools: FixedState
     adapter: FixedState
     """The options `adapter` and `adapter_scale`, for turns that name no other."""
@@ -30,6 +32,7 @@ def chat_objects() -> dict[str, StateObject]:
         "tokens": IdList(),
         "raw": FixedState(),
         "context": FixedState(),
+        "window": FixedState(),
         "tools": FixedState(),
         "adapter": FixedState(),
         "receipts": LatentBuffer(KEPT_RECEIPTS),

@@ -46,7 +46,7 @@ class TokenTurn(ABC):
     def __init__(self, model: ChatModel, state: ChatState, request: Request) -> None:
         self.model, self.state, self.request = model, state, request
         self.options = request.options
-        self.window = model.context_policy.window(state)
+        self.window = model.context_policy.resume(state)
         self.context = Context.read(state.context)
         self.held = state.tokens.ids()
         self.tools = self.options.offered_tools(state.tools.view() or [])

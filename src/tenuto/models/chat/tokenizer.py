@@ -1,13 +1,12 @@
 """A checkpoint's tokenizer and chat template."""
 
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tenuto.errors import InvalidInput
-from tenuto.identity import digest
 from tenuto.models.chat.messages import Message
+from tenuto.models.chat.tokenizer_identity import identify, identify_by_file
 from tenuto.models.chat.transcript import opening
 from tenuto.models.hub import read_json
 
@@ -44,10 +43,11 @@ class ChatTokenizer:
         self.vocab_size = max(vocabulary.values()) + 1
         """A model may score more tokens, as padding, or fewer, as Gemma 3 1B does."""
         self.end_tokens = _end_tokens(folder) | {self._tokenizer.eos_token_id} - {None}
-        # From the file where there is one, since a library's own form may change with its version.
-        file = folder / "tokenizer.json"
-        content = read_json(file) if file.exists() else vocabulary
-        self.identity = digest(json.dumps(content, sort_keys=True)).hex()
+        self.identity, self._folder = identify(self._backend), folder
+
+    @cached_property
+    def former_identity(self) -> str:
+        return identify_by_file(self._folder, self._backend)
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
         try:

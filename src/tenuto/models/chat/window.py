@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import cache
+from typing import cast
 
 from tenuto.errors import InvalidInput
 from tenuto.memory.layout import PAGE_TOKENS
@@ -10,6 +12,7 @@ from tenuto.memory.prefix import common_prefix
 from tenuto.memory.sequence import pages_for
 from tenuto.memory.window import Window
 from tenuto.models.chat.messages import Message, content_of, parts_of
+from tenuto.models.chat.state import Context
 from tenuto.models.chat.transcript import Transcript, opening
 from tenuto.state import PagedKV, State
 
@@ -24,19 +27,52 @@ class FixedContext:
     def window(self, state: State) -> Window | None:
         return None
 
+    def resume(self, state: State) -> Window | None:
+        """The window, at the start of a turn."""
+        return None
+
+    def check(self, state: State) -> None:
+        """Raise ValueError unless the window is one that this policy gives."""
+        if len(state.window):
+            raise ValueError("it has a window, which this model cannot slide")
+
+    def can_rebuild(self, state: State) -> bool:
+        """Whether the session's cache follows from its messages."""
+        return True
+
     def open(self, state: State, size: object, encode: Encode) -> None:
         raise InvalidInput("window needs a model on the fused path; leave it out for this one")
 
 
 class Windows(FixedContext):
-    """A session may have a window, which its attention state records."""
+    """A session may have a window. Release 0.1.0 recorded that only in the attention state."""
 
     def __init__(self, max_context: int) -> None:
         self._max_context = max_context
 
     def window(self, state: State) -> Window | None:
-        kv: PagedKV = state.kv
-        return kv.sequence.window
+        noted, kv = state.window.view(), cast(PagedKV, state.kv)
+        return Window(**noted) if noted else kv.sequence.window
+
+    def resume(self, state: State) -> Window | None:
+        if window := self.window(state):
+            state.kv.sequence.window, state.kv.sequence.max_context = window, None
+            if not len(state.window):
+                state.window.commit(asdict(window))
+        return window
+
+    def check(self, state: State) -> None:
+        window, sequence = self.window(state), state.kv.sequence
+        if window and (
+            window.total > self._max_context or (sequence.seen and sequence.window != window)
+        ):
+            raise ValueError("its window does not fit its attention state")
+
+    def can_rebuild(self, state: State) -> bool:
+        # The rows that are left were computed from messages that are gone.
+        if Context.read(state.context).skipped:
+            return False
+        return bool(len(state.window)) or not self.window(state)
 
     def open(self, state: State, size: object, encode: Encode) -> None:
         """The first tokens are the pages of the system messages and tools."""
@@ -54,7 +90,7 @@ class Windows(FixedContext):
                 f"the system messages and tools take {tokens} tokens, which a window keeps for "
                 f"good; make window well over {first}, not {size}"
             )
-        state.kv.sequence.window, state.kv.sequence.max_context = Window(first, total), None
+        state.window.commit(asdict(Window(first, total)))
 
 
 def shorten(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import LRUCache
@@ -22,6 +22,7 @@ from tenuto.models.speech.reply import SpokenReply, Transcript
 from tenuto.models.speech.sentences import END_THINK, THINK, Sentences
 from tenuto.models.speech.speaker import Speaker
 from tenuto.models.speech.voice import Voice
+from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Model, SideEvent, Turn
 from tenuto.ops.stages import GetScope, Relay
 from tenuto.state import IntermediateBuffer, PagePool
@@ -64,6 +65,12 @@ class SpeechModel(Model):
     def identity(self) -> Mapping[str, str]:
         return self.chat.identity
 
+    def was_identified_as(self, identity: Mapping[str, str], /) -> bool:
+        return self.chat.was_identified_as(identity)
+
+    def migrates_from(self, identity: Mapping[str, str], /) -> bool:
+        return self.chat.migrates_from(identity)
+
     def new_state(self, pool: PagePool) -> ChatState:
         return self.chat.new_state(pool)
 
@@ -72,6 +79,12 @@ class SpeechModel(Model):
 
     def check_state(self, state: ChatState, /) -> None:
         self.chat.check_state(state)
+
+    def derived(self, state: ChatState, /) -> Collection[str]:
+        return self.chat.derived(state)
+
+    def migrate(self, state: ChatState, stored: StoredState, /) -> None:
+        self.chat.migrate(state, stored)
 
     def prepare(self, content: Any, /, **options: Any) -> SpokenRequest:
         speak = options.pop("speak", None)

@@ -21,6 +21,7 @@ from tenuto.models.video.album import Album
 from tenuto.models.video.recall import KEY_LENGTH, Recall
 from tenuto.models.video.tokenizer import VideoTokenizer, image_tokens
 from tenuto.models.video.tower import Tower
+from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Turn
 from tenuto.ops.work import Call
 from tenuto.state import LatentBuffer, RetrievalStore, State
@@ -72,6 +73,15 @@ class Images(Media):
             self._check_image(image)
             if len(key) != KEY_LENGTH or "rows" not in image:
                 raise ValueError("a frame is not one that this model makes")
+
+    def migrate(self, state: State, stored: StoredState) -> None:
+        if "vision" not in stored.changed:
+            stored.copy_to(state, "images", "frames")
+            return
+        # Those in its settings are there again, as pixels.
+        lost = set(image_ids(state.messages.view())).difference(_by_id(_own(state).images))
+        if lost or stored.holds("frames"):
+            raise ValueError("it keeps its images only as another vision tower encoded them")
 
     def reader(self, state: State | None = None) -> ReadMedia:
         return Album(self.tower.fit) if state is None else partial(self._read_into, _own(state))
