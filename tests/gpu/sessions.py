@@ -148,6 +148,16 @@ class Sessions(unittest.TestCase):
             assert pool.arenas[0].slab._data is None, "a closed engine keeps the GPU's memory"
         assert_alike(*replies)
 
+    def test_an_erase_reaches_pinned_memory(self):
+        with tenuto.Engine(model("auto"), memory=4 * PAGE - 1, host_memory="1MiB") as engine:
+            (chat := engine.session()).send("a" * 20, max_tokens=1, temperature=0)
+            chat.suspend()
+            engine._runtime.pool.trim()
+            assert engine._runtime._pinned._copies
+            chat.delete(erase=True)
+            assert not engine._runtime._pinned._copies
+            assert engine.session().send("a" * 20, max_tokens=1).usage.cached_tokens == 0
+
     def test_an_evicted_prefix_comes_back_from_pinned_memory_with_no_store(self):
         with tenuto.Engine(model("auto"), memory=4 * PAGE - 1, host_memory="1MiB") as engine:
             replies = []

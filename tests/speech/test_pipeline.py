@@ -236,6 +236,15 @@ def test_resent_recordings_are_heard_once_for_each_tenant(engine, model):
     assert counts == [1, 1, 2, 3]
 
 
+def test_an_erase_forgets_its_tenants_transcripts(engine, model):
+    for tenant in ("ada", "bob"):
+        engine.session("call", tenant=tenant).send(noise(0), max_tokens=1, speak=False)
+    _, bobs = model._transcripts
+    engine.session("call", tenant="ada").delete(erase=True)
+    assert list(model._transcripts) == [bobs]
+    engine.session("call", tenant="bob").delete()
+
+
 def test_a_retry_under_one_key_is_spoken_again_and_counted_once(engine):
     chat = engine.session()
     first, second = (chat.send(noise(0), idempotency_key="k", **SHORT) for _ in range(2))

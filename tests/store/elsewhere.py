@@ -10,6 +10,7 @@ import sys
 import time
 import traceback
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,7 @@ from tenuto.api import load_model
 from tenuto.store import Store, inspection
 from tests.store.chats import OPTIONS, Hybrid, say, store_of
 from tests.store.small_disk import fill_with_litter, small_disk, used_by
+from tests.store.support import files_mentioning
 
 
 def run(function, *arguments):
@@ -75,6 +77,27 @@ def crowd(model, budget, chats):
         }
 
 
+def kill_midway(work, moments, context):
+    """Run `work(pipe)` in a child, which writes a byte at its start and one for each step done."""
+    acknowledgements, acknowledge = os.pipe()
+    if not (child := os.fork()):
+        try:
+            with context:
+                work(acknowledge)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+    os.close(acknowledge)
+    with os.fdopen(acknowledgements, "rb", 0) as pipe:
+        # Counting from a step's end puts the moments all over the work on a machine of any speed.
+        began, waited = time.perf_counter(), moments.randrange(1, 4)
+        heard = sum(len(pipe.read(1)) for _ in range(waited))
+        time.sleep(moments.random() * (time.perf_counter() - began) / waited)
+        os.kill(child, signal.SIGKILL)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+        return heard + len(pipe.readall()) - 1
+
+
 def kills(model, folder, count, disk_bytes=None):
     """Fork a process that chats, kill it, and see what is left; over and over.
 
@@ -108,28 +131,8 @@ def kills(model, folder, count, disk_bytes=None):
 
     done = mid_write = 0
     for _ in range(int(count)):
-        acknowledgements, acknowledge = os.pipe()
-        if not (child := os.fork()):
-            try:
-                with (
-                    small_disk(folder, int(disk_bytes), is_quota=True)
-                    if disk_bytes
-                    else nullcontext()
-                ):
-                    work(done, acknowledge)
-            finally:
-                traceback.print_exc()
-                os._exit(1)
-        os.close(acknowledge)
-        with os.fdopen(acknowledgements, "rb", 0) as pipe:
-            # Counting from a turn's end puts the moments all over the work on a machine of any
-            # speed.
-            began, waited = time.perf_counter(), moments.randrange(1, 4)
-            heard = sum(len(pipe.read(1)) for _ in range(waited))
-            time.sleep(moments.random() * (time.perf_counter() - began) / waited)
-            os.kill(child, signal.SIGKILL)
-            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-            acknowledged = done + heard + len(pipe.readall()) - 1
+        disk = small_disk(folder, int(disk_bytes), is_quota=True) if disk_bytes else nullcontext()
+        acknowledged = done + kill_midway(partial(work, done), moments, disk)
         mid_write += any(Path(folder, "claims").iterdir()) or any(Path(folder, "staging").iterdir())
         for path in Path(folder, "staging").iterdir():
             path.unlink()
@@ -144,6 +147,48 @@ def kills(model, folder, count, disk_bytes=None):
                 chats.append(engine.load(f"{folder}.tenuto"))
             assert all(chat.messages == messages[: 2 * chat.turns] for chat in chats)
     return {"turns": done, "mid_write": mid_write}
+
+
+def kills_while_moving(old, new, folder, count):
+    """Each chat takes a turn with its cache, two on another model with none, and is erased."""
+    old, new, moments = load_model(old), load_model(new), random.Random(0)
+    words, chats = ["xylophone", "harpsichord"], []
+    for word in words:
+        with tenuto.Engine(old) as before, tenuto.Engine(new) as after:
+            replies = [say(chat := before.session(), word * 200)]
+            chat = after.session(messages=chat.messages)
+            chats.append((replies + [say(chat, word) for _ in range(2)], chat.messages))
+
+    def work(done, acknowledge):
+        before = tenuto.Engine(old, store=folder, memory="2MiB")
+        after = tenuto.Engine(new, store=folder, memory="2MiB", store_cache=False, migrate=True)
+        os.write(acknowledge, b".")
+        while True:
+            number, step = divmod(done, 4)
+            word, (replies, _) = words[number % 2], chats[number % 2]
+            if step == 3:
+                after.erase(str(number))
+            else:
+                chat = (after if step else before).session(str(number))
+                assert say(chat, word if step else word * 200) == replies[step]
+            os.write(acknowledge, b".")
+            done += 1
+
+    done = 0
+    for _ in range(int(count)):
+        done += kill_midway(partial(work, done), moments, nullcontext())
+        number, step = divmod(done, 4)
+        assert not files_mentioning(words[(number - 1) % 2].encode(), folder)
+        assert not any(verdict.problems for verdict in inspection.verify(Store(folder)))
+        with tenuto.Engine(new, store=folder) as engine:
+            if not engine.sessions():
+                assert step in (0, 3)
+                continue
+            chat = engine.session(str(number), create=False)
+            assert chat.turns - step in (0, 1)
+            assert chat.messages == chats[number % 2][1][: 2 * chat.turns]
+            done += chat.turns - step
+    return done
 
 
 def never_closes(location):

@@ -1,6 +1,9 @@
 """Sessions of made-up bytes, and a backend that tests can interrupt."""
 
+import base64
 import random
+import re
+from pathlib import Path
 
 from tenuto.store import Manifest, ObjectRecord, SavepointRecord
 from tenuto.store.backend import CHUNKS
@@ -75,3 +78,14 @@ def watch(store, around):
 
 def bytes_in(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def mentions(word, data):
+    """Small chunks are in base64."""
+    inline = (base64.b64decode(each) for each in re.findall(rb'"data":"([^"]*)"', data))
+    return any(word in each for each in (data, *inline))
+
+
+def files_mentioning(word, folder):
+    files = filter(Path.is_file, Path(folder).rglob("*"))
+    return [path for path in files if mentions(word, path.read_bytes())]

@@ -1,6 +1,7 @@
 import errno
 import os
 import resource
+import shutil
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -15,7 +16,8 @@ from tenuto.store.backend import CHUNKS
 from tests.store import elsewhere
 from tests.store.chats import TEXTS, Hybrid, say, store_of
 from tests.store.small_disk import no_space, writes_through
-from tests.store.support import flip, overwrite, watch
+from tests.store.support import files_mentioning, flip, overwrite, watch
+from tests.tiny_models import tiny_llama
 
 
 def test_killed_at_100_moments_it_loses_no_turn_and_shows_no_half(tiny_folder, folder):
@@ -28,12 +30,24 @@ def test_killed_while_it_makes_room_on_a_full_disk_it_loses_no_turn(tiny_folder,
     assert elsewhere.run(elsewhere.kills, tiny_folder, folder, 25, 2**20)["turns"] > 12
 
 
+def test_killed_while_it_migrates_rebuilds_and_erases_it_loses_no_turn(
+    tiny_folder, folder, tmp_path
+):
+    other = tiny_llama(tmp_path / "other", seed=1)
+    assert elsewhere.run(elsewhere.kills_while_moving, tiny_folder, other, folder, 30) > 15
+
+
 def fork(engine, held):
     held["a"].fork("b")
 
 
 def delete(engine, held):
     engine.session("b").delete()
+
+
+def erase(engine, held):
+    engine.erase("a")
+    assert not files_mentioning(b"Question 2", engine.store)
 
 
 STEPS = [
@@ -46,6 +60,16 @@ STEPS = [
     delete,
     lambda engine, held: store_of(engine).gc() and None,
     lambda engine, held: say(held["a"], TEXTS[2]),
+]
+MOVING_STEPS = [
+    lambda engine, held: held.setdefault("a", engine.session("a")).turns,
+    lambda engine, held: say(held["a"], TEXTS[1]),
+    fork,
+    lambda engine, held: held["a"].rewind(to=0),
+    lambda engine, held: held["a"].suspend(),
+    lambda engine, held: say(held["a"], TEXTS[2] * 50),
+    erase,
+    lambda engine, held: say(held.get("b") or held.setdefault("b", engine.session("b")), "Well?"),
 ]
 
 
@@ -81,16 +105,17 @@ class Fault:
         return call()
 
 
-def run_with_faults(model, place, install, steps, **kind):
+def run_with_faults(model, place, install, steps, options=None, **kind):
     """Take the steps once for each operation, failing it, and return how many there were."""
-    with tenuto.Engine(model, store=place("clean"), prefix_cache=False) as engine:
-        held, results, states = {}, [], [{}]
+    options = options or {"prefix_cache": False}
+    with tenuto.Engine(model, store=place("clean"), **options) as engine:
+        held, results, states = {}, [], [stored(place("clean"))]
         for step in steps:
             results.append(step(engine, held))
             states.append(stored(place("clean")))
     for at in count():
         fault, location, held = Fault(at, **kind), place(at), {}
-        with tenuto.Engine(model, store=location, prefix_cache=False) as engine:
+        with tenuto.Engine(model, store=location, **options) as engine:
             install(engine, fault)
             for number, step in enumerate(steps):
                 fault.armed = not fault.struck
@@ -101,7 +126,7 @@ def run_with_faults(model, place, install, steps, **kind):
                     landed = stored(location) != states[number]
                     if landed:
                         assert stored(location) == states[number + 1]
-                        assert isinstance(error, Unsettled) or step is delete
+                        assert isinstance(error, Unsettled) or step in (delete, erase)
                     # Retried as a client would, a step that had landed must not count twice.
                     if not (landed and step in (fork, delete)):
                         assert step(engine, held) == results[number]
@@ -153,6 +178,28 @@ def test_a_disk_that_fills_at_every_write_loses_nothing(tiny_model, folder, last
     with writes_through(folder, write):
         install = lambda engine, fault: faults.append(fault)  # noqa: E731
         assert run_with_faults(tiny_model, place, install, STEPS, lands=True, lasts=lasts) >= 15
+
+
+@pytest.mark.parametrize("how", ["each operation", "and all after it", "a full disk"])
+def test_a_failure_while_migrating_rebuilding_or_erasing_loses_nothing(tiny_model, tmp_path, how):
+    with tenuto.Engine(tiny_llama(tmp_path / "old", seed=1), store=tmp_path / "first") as engine:
+        say(engine.session("a"), TEXTS[0])
+    faults, stores = [], tmp_path / "stores"
+
+    def place(name):
+        path = stores / str(name)
+        return path if path.exists() else shutil.copytree(tmp_path / "first", path)
+
+    def write(call, nbytes):
+        return faults[-1](call, no_space()) if faults and nbytes else call()
+
+    install = (lambda _, fault: faults.append(fault)) if how == "a full disk" else in_backend
+    options, lasts = {"store_cache": False, "migrate": True}, how != "each operation"
+    with writes_through(stores, write):
+        failed = run_with_faults(
+            tiny_model, place, install, MOVING_STEPS, options, lands=lasts, lasts=lasts
+        )
+    assert failed >= (8 if how == "a full disk" else 40)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from tenuto.cli.terminal import content_text, count, note, out, printable
-from tenuto.errors import InvalidInput, NotFound
+from tenuto.errors import CorruptSnapshot, InvalidInput, NotFound
 
 if TYPE_CHECKING:  # The store brings NumPy, which `--help` should not wait for.
     from tenuto.store import Head, Listing, Store
@@ -112,13 +112,33 @@ def verify(
 
 
 @app.command()
-def rm(ids: list[str], store: Location, tenant: Tenant = "") -> None:
-    """Delete sessions, even damaged ones. `gc` then frees their chunks."""
+def rm(
+    ids: list[str],
+    store: Location,
+    tenant: Tenant = "",
+    erase: Annotated[
+        bool,
+        typer.Option(
+            "--erase", help="Also remove all that is left of them, even if deleted before."
+        ),
+    ] = False,
+) -> None:
+    """Delete sessions, even damaged ones. Without --erase, their chunks stay until `gc`."""
+    from tenuto.store import erasure
+
+    ids = list(dict.fromkeys(ids))
     with _open(store) as opened:
-        keys = _existing(opened, tenant, ids, store)
-        for id in ids:
+        found = _existing(opened, tenant, ids, store, missing_ok=erase)
+        heads = {id: _head_if_whole(opened, tenant, id) for id in ids}
+        for id, head in heads.items():
+            erasure.remove_copies(opened, tenant, erasure.page_digests(head))
             opened.delete(tenant, id)
-    out.print(f"Deleted {count(len(keys), 'session')}.")
+        if erase:
+            erasure.remove_tenants_prefixes(opened, tenant)
+            erasure.erase_remains(opened, tenant, heads)
+    out.print(f"{'Erased' if erase else 'Deleted'} {count(len(found), 'session')}.")
+    if len(found) < len(ids):
+        note(f"{len(ids) - len(found)} of those ids named no session; any remains are erased.")
 
 
 @app.command()
@@ -155,14 +175,22 @@ def _not_found(id: str, location: str) -> NotFound:
     return NotFound(f"there is no session {id!r} in {location}; `list` shows ids and tenants")
 
 
-def _existing(store: Store, tenant: str, ids: list[str], location: str) -> list[str]:
+def _existing(
+    store: Store, tenant: str, ids: list[str], location: str, *, missing_ok: bool = False
+) -> list[str]:
     from tenuto.store.head import head_key
 
     keys = {head_key(tenant, id): id for id in ids}
-    for key, id in keys.items():
-        if store.backend.load(key).data is None:
-            raise _not_found(id, location)
-    return list(keys)
+    missing = [key for key in keys if store.backend.load(key).data is None]
+    if missing and not missing_ok:
+        raise _not_found(keys[missing[0]], location)
+    return [key for key in keys if key not in missing]
+
+
+def _head_if_whole(store: Store, tenant: str, id: str) -> Head | None:
+    with suppress(CorruptSnapshot):
+        return store.read(tenant, id)
+    return None
 
 
 def _parse_duration(text: str) -> float:

@@ -41,6 +41,9 @@ class BaseAsyncEngine:
         loading = partial(self._engine.load, path, id, tenant=tenant)
         return AsyncSession(await _to_the_end(_start(self._runtime, loading)))
 
+    async def erase(self, id: str, *, tenant: str = "") -> None:
+        await _to_the_end(_start(self._runtime, partial(self._engine.erase, id, tenant=tenant)))
+
     async def send_all(
         self, turns: Iterable[Sequence[Any]], *, return_exceptions: bool = False, **options: Any
     ) -> list[Any]:
@@ -148,8 +151,9 @@ class AsyncSession:
     async def save(self, path: str | os.PathLike[str]) -> None:
         await _to_the_end(self._start(partial(self._session.save, path), uses_store=True))
 
-    async def delete(self) -> None:
-        await _to_the_end(self._start(self._session.delete))
+    async def delete(self, *, erase: bool = False) -> None:
+        deleting = partial(self._session.delete, erase=erase)
+        await _to_the_end(self._start(deleting, uses_store=bool(erase)))
 
     async def __aenter__(self) -> Self:
         return self

@@ -149,6 +149,11 @@ class BaseEngine:
             drop_locals(error)
             raise
 
+    def erase(self, id: str, *, tenant: str = "") -> None:
+        """As `Session.delete(erase=True)`, even if the session is damaged or already deleted."""
+        self._runtime.require_open()
+        self._runtime.erase(self._runtime.registry.find_to_erase(tenant, id))
+
     def send_all(
         self, turns: Iterable[Sequence[Any]], *, return_exceptions: bool = False, **options: Any
     ) -> list[Any]:

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from tenuto.engine.limits import default_host_memory
 from tenuto.engine.persistence import closing
 from tenuto.engine.persistence.derived import DerivedState
+from tenuto.engine.persistence.erasure import Erasure
 from tenuto.engine.persistence.migration import Migration
 from tenuto.engine.persistence.prefix_tier import StoredPrefixes
 from tenuto.engine.persistence.residency import Residency
@@ -37,6 +38,7 @@ from tenuto.state.buffers import FixedState
 from tenuto.state.snapshot import Loader
 from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
 from tenuto.store.deltas import MALFORMED
+from tenuto.store.keys import tenant_key
 
 STALLED_SECONDS = 2
 
@@ -106,6 +108,10 @@ class Runtime:
                 self._prefixes, tier if prefix_disk else None, self._pinned
             )
             self._stored_prefixes.may_write = lambda: not self.driver.is_stepping
+        self.erasure = Erasure(
+            model, self.pool, self.storage, self._prefixes, self._stored_prefixes, self._pinned
+        )
+        self.residency.before_delete = self.erasure.disown
         self._results: WeakValueDictionary[Hashable, Blob] = WeakValueDictionary()
         self._namespace = digest((self.residency.migration.identity, model.arithmetic))
 
@@ -133,6 +139,16 @@ class Runtime:
         task.cancelled = True
         if not self.is_inherited:
             self.scheduler.signal(task)
+
+    def erase(self, history: History) -> None:
+        """Delete a session unless it is gone already, and then all that it left."""
+        if (task := history.task) and task.cancelled:
+            self.driver.wait(lambda: task.closed)  # It holds pages until then.
+        with interrupts_deferred(), history.lock:
+            head = history.head
+            self.registry.delete(history)
+            history.info = {"created": history.info.get("created"), "settings": {}}
+        self.erasure.erase(*history.key, head)
 
     def _refuse_if_closed(self) -> None:
         if self.closed:
@@ -169,7 +185,7 @@ class Runtime:
 
     def scope(self, tenant: str, streaming: bool) -> Scope:
         recall = self._stored_prefixes.recall if self._stored_prefixes else lambda *_: None
-        namespace = digest((self._namespace, tenant))
+        namespace = tenant_key(tenant, self._namespace)
         return Scope(namespace, self.pool, self._prefixes, self._results, recall, streaming)
 
     def working_copy(self, values: Values) -> State:

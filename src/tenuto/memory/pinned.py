@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -75,6 +76,12 @@ class PinnedPages:
             layers = copy.layers.to(self._pool.device, non_blocking=True)
         self._arenas[copy.group].scatter(span.page.id, layers)
         return span
+
+    def discard(self, among: Callable[[bytes], bool]) -> None:
+        with self._lock:
+            self._copies = {key: copy for key, copy in self._copies.items() if not among(key)}
+            for block in self._blocks:
+                block.keys = [key for key in block.keys if key in self._copies]
 
     def close(self) -> None:
         with self._lock:

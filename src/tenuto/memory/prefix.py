@@ -8,9 +8,9 @@ from operator import attrgetter
 
 import numpy as np
 
-from tenuto.identity import digest
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pool import Page, PagePool, Span
+from tenuto.store.keys import key_under
 
 _TOKENS = attrgetter("tokens")
 
@@ -22,7 +22,7 @@ def common_prefix(left: Sequence[int], right: Sequence[int]) -> int:
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    return digest((parent, array("q", tokens).tobytes()))
+    return key_under(parent, array("q", tokens).tobytes())
 
 
 class Lineage:
@@ -61,6 +61,8 @@ class Entry:
     tokens: tuple[int, ...]
     pages: list[Page]
     """One for each cache group."""
+    is_storable: bool = True
+    """False from when its session is deleted until another prompt matches it."""
 
     def hold(self, rows: int) -> list[Span]:
         return [Span(page, 0, rows) for page in self.pages]
@@ -84,6 +86,7 @@ class PrefixIndex:
                 rows, entry = self._closest(lineage.key_before(page), tokens)
                 if entry:
                     found.append(entry.hold(rows))
+                    entry.is_storable |= rows == PAGE_TOKENS
                 if rows < PAGE_TOKENS:
                     break
         return found
@@ -111,9 +114,22 @@ class PrefixIndex:
             entry = oldest.entry
             spans = entry.hold(len(entry.tokens))
             self._remove(entry)
-        if (save := save or self.on_evict) and len(entry.tokens) == PAGE_TOKENS:
+        if (
+            (save := save or self.on_evict)
+            and len(entry.tokens) == PAGE_TOKENS
+            and entry.is_storable
+        ):
             save(page_key(entry.parent, entry.tokens), spans)
         return True
+
+    def discard_unheld(self, among: Callable[[bytes], bool]) -> None:
+        """Forget each page, under such a key, that has a row which no session holds."""
+        with self.pool.lock:
+            for parent in list(filter(among, self._children)):
+                for entry in self._children[parent].copy():
+                    stops = (stop for page in entry.pages for stop in page.stops)
+                    if max(stops, default=0) < len(entry.tokens):
+                        self._remove(entry)
 
     def _closest(self, parent: bytes, tokens: tuple[int, ...]) -> tuple[int, Entry | None]:
         siblings = self._children.get(parent, [])

@@ -83,6 +83,9 @@ class Model(ABC):
         """Fill a new session's state from another model's, or raise ValueError to refuse it."""
         copy_inputs(stored, state, self.derived, same_weights=stored.changed == {CODE})
 
+    def erase_caches(self, among: Callable[[bytes], bool], /) -> None:  # noqa: B027 (optional)
+        """Drop what the model itself has cached of a tenant's input. `among` knows its keys."""
+
     def prepare(self, content: Any, /, **options: Any) -> Any:
         """Check the arguments of `send`, on the caller's thread. `turn` gets the result."""
         refuse_unknown("option", options, ())

@@ -1,7 +1,7 @@
 """Results that no session holds, kept for as long as the budget has room to spare."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -61,6 +61,13 @@ class ResultCache:
             _, blob = self._entries.popitem()
             self._count(-blob.nbytes)
             return True
+
+    def discard(self, among: Callable[[bytes], bool]) -> None:
+        """Each key is a tuple that begins with a namespace, or with a key under one."""
+        with self._budget.lock:
+            for key in list(self._entries):
+                if not isinstance(key, tuple) or among(key[0]):
+                    self._count(-self._entries.pop(key).nbytes)
 
     def _count(self, nbytes: int) -> None:
         self.nbytes += nbytes

@@ -149,5 +149,11 @@ class Backend(Protocol):
     def remove_tombstones(self, before: float) -> None:
         """Remove those written before that time, and never a head that has replaced one."""
 
+    def remove_leftovers(self, key: str, writers: Collection[str]) -> None:
+        """Remove what the backend itself keeps of a deleted head, and of removed objects.
+
+        `writers` are the beginnings of the names of the session's chunks.
+        """
+
     def tidy(self) -> None:
         """Make the heads that were read durable, and clear away the backend's own litter."""

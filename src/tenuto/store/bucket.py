@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from http import HTTPStatus
+from itertools import chain
 from typing import Any
 
 from botocore.exceptions import BotoCoreError, ClientError
@@ -19,6 +20,7 @@ from tenuto.store.backend import (
     HEADS,
     NAMES,
     OWNERS,
+    PREFIXES,
     TOMBSTONE,
     TOMBSTONE_BYTES,
     Entry,
@@ -189,6 +191,29 @@ class Bucket:
         }
         if old and self._deletes_on_condition:
             self.map(lambda path: self._delete_if(path, old[path]), old)
+
+    def remove_leftovers(self, key: str, writers: Collection[str]) -> None:
+        """With versioning, a bucket keeps what was replaced or removed."""
+        if self.size(HEADS, key) is None and not self._has_lock:
+            return  # Nothing was ever written.
+        with self.errors():
+            # Asking the bucket itself would take a permission of its own.
+            if "VersionId" not in self.client.head_object(
+                Bucket=self.name, Key=self.key_of("lock")
+            ):
+                return
+            starts = [f"{HEADS}/{key}", f"{PREFIXES}/", *(f"{CHUNKS}/{each}" for each in writers)]
+            self.map(self._remove_version, chain.from_iterable(map(self._old_versions, starts)))
+
+    def _old_versions(self, start: str) -> list[dict[str, Any]]:
+        listing = self.client.get_paginator("list_object_versions")
+        pages = listing.paginate(Bucket=self.name, Prefix=self.key_of(start))
+        return [each for page in pages for each in page.get("Versions", ()) if not each["IsLatest"]]
+
+    def _remove_version(self, version: dict[str, Any]) -> None:
+        self.client.delete_object(
+            Bucket=self.name, Key=version["Key"], VersionId=version["VersionId"]
+        )
 
     def tidy(self) -> None:
         """A bucket's writes are durable before they are seen, and it leaves no litter."""

@@ -35,6 +35,7 @@ from tenuto.store.threads import side_by_side
 
 STAGING = "staging"
 STAGING_SECONDS = 3600
+ABANDONED_SECONDS = 60
 # The lock is held for a rename or a listing, so a holder that takes this long has been stopped.
 LOCK_SECONDS = 20.0
 # Once one wait has run out, the calls that queued behind it do not each wait as long again.
@@ -205,7 +206,8 @@ class Folder:
         return Slot(None, None) if data is None else Slot.of(data, checksum(data).hex())
 
     def swap(self, key: str, data: bytes | None, tag: str | None) -> bool:
-        head, staged = self._areas[HEADS] / key, self._areas[STAGING] / secrets.token_hex(16)
+        head = self._areas[HEADS] / key
+        staged = self._areas[STAGING] / (key[:16] + secrets.token_hex(8))
         is_touched = False
         try:
             with disk_errors(self.root):
@@ -265,6 +267,12 @@ class Folder:
         for key, size, _ in self.entries(HEADS):
             if size == TOMBSTONE_BYTES and (slot := self.load(key)).data is None:
                 self.swap(key, None, slot.tag)
+
+    def remove_leftovers(self, key: str, writers: Collection[str]) -> None:
+        """Killed writers' new heads, which have small chunks in them. A fork's has its own key."""
+        cutoff, entries = time.time() - ABANDONED_SECONDS, self.entries(STAGING)
+        left = [e.name for e in entries if e.name.startswith(key[:16]) or e.modified < cutoff]
+        self.remove(STAGING, left)
 
     def tidy(self) -> None:
         if self._sync:

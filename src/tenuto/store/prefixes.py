@@ -16,6 +16,8 @@ from tenuto.store.waits import Waits
 
 # After a failed write, so that a store that is down costs one wait and not one for each page.
 REST_SECONDS = 10
+# Some pages, such as those of undone turns, outlast a deleted session. They do not for good.
+UNUSED_SECONDS = 30 * 24 * 3600
 
 
 class PrefixTier:
@@ -92,8 +94,11 @@ class PrefixTier:
 
     def refresh(self) -> None:
         """Learn what other processes have added, and enforce the bound over all of it."""
-        found = []
-        for entry in sorted(self._backend.entries(PREFIXES), key=attrgetter("modified")):
+        found, cutoff = [], time.time() - UNUSED_SECONDS
+        entries = sorted(self._backend.entries(PREFIXES), key=attrgetter("modified"))
+        expired = [entry.name for entry in entries if entry.modified < cutoff]
+        self._remove(expired)
+        for entry in entries[len(expired) :]:
             key, digest = map(bytes.fromhex, entry.name.split("-"))
             found.append((key, ChunkRef(digest, entry.size, entry.name)))
         with self._lock:

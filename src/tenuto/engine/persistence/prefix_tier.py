@@ -5,18 +5,18 @@ From a GPU they also go to pinned host memory, which is asked first.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice, takewhile
 
 from tenuto.errors import CorruptSnapshot, OverBudget, StoreError
-from tenuto.identity import digest
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import Span
 from tenuto.memory.prefix import Lineage, PrefixIndex
 from tenuto.ops.work import BackgroundJob
 from tenuto.state.pages import decode_span, encode_span
+from tenuto.store.keys import key_under
 from tenuto.store.prefixes import PrefixTier
 
 
@@ -31,6 +31,7 @@ class StoredPrefixes:
         self._tier, self._pinned = tier, pinned
         self._page_bytes = sum(group.page_bytes for group in self._pool.groups)
         self._loading = threading.Lock()
+        self._writing = threading.RLock()
         self.may_write: Callable[[], bool] = lambda: True
         """False inside a step, which drops a page sooner than wait for the store."""
         index.on_evict = lambda key, spans: self._save({key: spans})
@@ -51,16 +52,22 @@ class StoredPrefixes:
         while (short := nbytes - pool.budget.available + pool.cached_bytes) > 0:
             batch: dict[bytes, list[Span]] = {}
             size = min(short, 1 if self._tier is None else self._tier.batch_bytes)
-            evicted = [
-                self._index.evict(batch.__setitem__) for _ in range(0, size, self._page_bytes)
-            ]
-            self._save(batch)
+            with self._writing:
+                pages = range(0, size, self._page_bytes)
+                evicted = [self._index.evict(batch.__setitem__) for _ in pages]
+                self._save(batch)
             batch.clear()
             if not all(evicted):
                 return
 
+    @contextmanager
+    def held_still(self) -> Iterator[None]:
+        """Meanwhile no page is on its way to the store or from it."""
+        with self._loading, self._writing:
+            yield
+
     def _keys(self, key: bytes) -> list[bytes]:
-        return [digest((key, group)) for group in range(len(self._pool.groups))]
+        return [key_under(key, group) for group in range(len(self._pool.groups))]
 
     def _is_stored(self, lineage: Lineage, page: int) -> bool:
         places = [place for place in (self._pinned, self._tier) if place is not None]
@@ -75,7 +82,7 @@ class StoredPrefixes:
             for key, span in spans:
                 self._pinned.keep(key, span)
         if self._tier is not None and self.may_write():
-            with suppress(StoreError):
+            with self._writing, suppress(StoreError):
                 self._tier.put_all(
                     (key, partial(encode_span, span), span.ref) for key, span in spans
                 )

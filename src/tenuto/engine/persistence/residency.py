@@ -4,7 +4,7 @@ import copy
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
 from typing import Any
@@ -44,6 +44,7 @@ class Residency:
         self.storage = storage
         self.loader = loader
         self.derived, self.migration = derived, migration
+        self.before_delete: Callable[[History], None] = lambda history: None
         self._counters = counters
         self._host_copies = pinned
         self.every_turn = every_turn
@@ -245,6 +246,7 @@ class Residency:
         """If another writer has changed the session, drop only this copy, and say so."""
         with history.lock:
             self._settle(history)
+            self.before_delete(history)
             try:
                 if history.head:
                     self.store.delete(*history.key, history.head)

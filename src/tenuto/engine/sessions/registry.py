@@ -14,6 +14,7 @@ from tenuto.engine.persistence.residency import Residency
 from tenuto.engine.sessions.history import History, describe
 from tenuto.engine.stats import SessionInfo
 from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, StoreError, TenutoError
+from tenuto.store.records import NewerFormat
 
 MAX_NAME = 512
 EXPIRY_SECONDS = 3600
@@ -64,6 +65,18 @@ class Registry:
                 raise Conflict(f"session {id!r} already exists; delete it or choose another id")
             history.info = info
             yield history
+
+    def find_to_erase(self, tenant: str, id: str) -> History:
+        """One that is empty if there is no such session. A damaged one is deleted first."""
+        try:
+            return self.find(tenant, id) or self._entry(tenant, id)
+        except NewerFormat:
+            raise
+        except CorruptSnapshot:
+            self._residency.store.delete(tenant, id)
+        with (history := self._entry(tenant, id)).lock:
+            self._residency.forget(history)
+        return history
 
     def delete(self, history: History) -> None:
         with history.lock:

@@ -139,9 +139,14 @@ class Session:
         self._runtime.require_open()
         snapshots.save(self._runtime.residency, self._history, path)
 
-    def delete(self) -> None:
-        """Remove the session from memory and from the store."""
+    def delete(self, *, erase: bool = False) -> None:
+        """Remove the session; with `erase`, also every copy of it that no other session holds."""
+        if not isinstance(erase, bool):
+            raise InvalidInput(f"erase must be True or False, not {erase!r:.80}")
         self._runtime.require_open()
+        if erase:
+            self._runtime.erase(self._history)
+            return
         with interrupts_deferred():
             self._runtime.registry.delete(self._history)
 

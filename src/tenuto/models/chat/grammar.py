@@ -58,6 +58,9 @@ class Grammars:
         matcher = self._compiled("\n".join(self._rules(options, tools)))
         return Constraint(matcher.deep_copy(), self._vocab_size)
 
+    def clear(self) -> None:
+        self._compiled.cache_clear()
+
     @cached_property
     def vocabulary(self) -> LLTokenizer:
         """Takes up to a second to build, so it waits until it is needed."""

@@ -159,6 +159,9 @@ class ChatModel(Model):
             if max(state.tokens.ids(), default=0) >= self.vocab_size:
                 raise ValueError("it has a token that this model lacks")
 
+    def erase_caches(self, among: Callable[[bytes], bool], /) -> None:
+        self.grammars.clear()
+
     def prepare(self, content: Any, /, **options: Any) -> Request:
         given, read = options.pop("messages", None), self.media.reader()
         parsed = Options.parse(options, self.vocab_size)

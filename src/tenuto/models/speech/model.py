@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cachetools import LRUCache
 
 from tenuto.errors import InvalidInput, import_extra
-from tenuto.identity import digest
 from tenuto.models.chat.model import TYPICAL_REPLY_TOKENS, ChatModel
 from tenuto.models.chat.request import Request
 from tenuto.models.chat.state import ChatState
@@ -26,6 +25,7 @@ from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Model, SideEvent, Turn
 from tenuto.ops.stages import GetScope, Relay
 from tenuto.state import IntermediateBuffer, PagePool
+from tenuto.store.keys import key_under
 
 if TYPE_CHECKING:
     from tenuto.models.speech.whisper import Whisper
@@ -86,6 +86,12 @@ class SpeechModel(Model):
     def migrate(self, state: ChatState, stored: StoredState, /) -> None:
         self.chat.migrate(state, stored)
 
+    def erase_caches(self, among: Callable[[bytes], bool], /) -> None:
+        self.chat.erase_caches(among)
+        with self._transcripts_lock:
+            for key in list(filter(among, self._transcripts)):
+                del self._transcripts[key]
+
     def prepare(self, content: Any, /, **options: Any) -> SpokenRequest:
         speak = options.pop("speak", None)
         if not isinstance(speak, bool | None):
@@ -131,7 +137,7 @@ class SpeechModel(Model):
     ) -> Turn[tuple[str, Request]]:
         texts = {}
         for recording in (each for message in request.spoken for each in message):
-            key = digest((namespace, request.chat.options.cache_salt, recording.mark))
+            key = key_under(namespace, (request.chat.options.cache_salt, recording.mark))
             texts[recording.mark] = yield from self._transcribe(relay, recording, key)
         marked = request.chat.messages
         messages = [fill_in(message, texts) for message in marked]

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.errors import TenutoError
-from tenuto.identity import digest
 from tenuto.kernels.batch import Adapter, Segment
 from tenuto.kernels.runner import Decoder, Output, Step
 from tenuto.kernels.sampling import Mask
@@ -19,6 +18,7 @@ from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.prefix import Lineage
 from tenuto.models.text.cache.base import SequenceCache
 from tenuto.ops.work import Scope, Work
+from tenuto.store.keys import key_under
 
 Embed = Callable[[list[int]], NDArray[np.float32] | None]
 """Gives a row for each negative id among some tokens, or None if there is none."""
@@ -251,7 +251,7 @@ class Forward(Work):
         self._scope, cache, sequence = scope, self._cache, self._sequence
         window = cache.sequence.window
         attention_span = (window.first, window.total) if window else ()
-        namespace = digest((scope.namespace, sequence.salt, *attention_span))
+        namespace = key_under(scope.namespace, (sequence.salt, *attention_span))
         # Rows from other kernels or another salt serve this session, but no other.
         is_ours = cache.sequence.seen == 0 or cache.origin == namespace.hex()
         shares = is_ours and cache.remembers and sequence.salt is not None and not sequence.skipped

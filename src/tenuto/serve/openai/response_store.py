@@ -41,9 +41,14 @@ class ResponseStore:
         with self._explained(id):
             return await (await self._find(tenant, id)).view("note")
 
-    async def delete(self, tenant: str, id: str) -> None:
-        with self._explained(id):
-            await (await self._find(tenant, id)).delete()
+    async def delete(self, tenant: str, id: str, *, erase: bool = False) -> None:
+        try:
+            with self._explained(id):
+                await (await self._find(tenant, id)).delete(erase=erase)
+        except NotFound:
+            if erase and 0 < len(id) <= MAX_NAME:  # An earlier erase may have failed midway.
+                await self._engine.erase(id, tenant=_namespace(tenant))
+            raise
         self._ids.get(tenant, {}).pop(id, None)
 
     async def _name_and_count(self, tenant: str, session: AsyncSession, id: str) -> None:
@@ -62,7 +67,7 @@ class ResponseStore:
         ids = self._ids[tenant]
         while len(ids) > self._limit:
             del ids[oldest := next(iter(ids))]
-            with suppress(NotFound, CorruptSnapshot):  # It expired, or is another model's.
+            with suppress(NotFound, CorruptSnapshot):  # It expired, or is damaged.
                 await self.delete(tenant, oldest)
 
     async def _find(self, tenant: str, id: str) -> AsyncSession:

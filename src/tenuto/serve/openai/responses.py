@@ -63,8 +63,8 @@ def routes(service: Service, limit: int | None) -> APIRouter:
         return Json(await store.read(context_of(request).tenant, id))
 
     @router.delete("/{id}")
-    async def delete_response(request: Request, id: str) -> Response:
-        await store.delete(context_of(request).tenant, id)
+    async def delete_response(request: Request, id: str, erase: bool = False) -> Response:
+        await store.delete(context_of(request).tenant, id, erase=erase)
         return Json({"id": id, "object": "response", "deleted": True})
 
     return router

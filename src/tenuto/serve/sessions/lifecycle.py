@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import unquote
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tenuto.engine.aio import AsyncSession
 from tenuto.engine.stats import SessionInfo
-from tenuto.errors import CorruptSnapshot, TenutoError
+from tenuto.errors import CorruptSnapshot, NotFound, TenutoError
 from tenuto.serve.http.bodies import FILE, Adapted, Body, ListOf, Message, Tool, example
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Json, invalid
@@ -79,7 +80,10 @@ def routes(service: Service, status: Status) -> APIRouter:
         return Json(await with_messages(await find(request, id)))
 
     @router.delete("/{id}")
-    async def delete_session(request: Request, id: str) -> Response:
+    async def delete_session(request: Request, id: str, erase: bool = False) -> Response:
+        """With `erase`, no copy of its text or cache stays, even if the answer is 404."""
+        if erase:
+            return await erase_session(request, id)
         session = await find(request, id)
         try:
             described = await with_messages(session)
@@ -87,6 +91,18 @@ def routes(service: Service, status: Status) -> APIRouter:
             described = describe(session.info)
         await session.delete()
         return Json(described | {"deleted": True})
+
+    async def erase_session(request: Request, id: str) -> Response:
+        erase = partial(engine.erase, unquote(id), tenant=context_of(request).tenant)
+        try:
+            described = describe((await find(request, id)).info)
+        except CorruptSnapshot:
+            described = {"object": "session", "id": unquote(id)}
+        except NotFound:  # This may be the retry of an erase that failed midway.
+            await erase()
+            raise
+        await erase()
+        return Json(described | {"deleted": True, "erased": True})
 
     async def with_messages(session: AsyncSession) -> dict[str, Any]:
         messages = {"messages": await session.view("messages")} if service.is_chat else {}
