@@ -2,13 +2,14 @@ import asyncio
 import gc
 import socket
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 from tenuto import InvalidInput
 from tenuto.cli import app as command
-from tenuto.serve.cluster import affinity, app
+from tenuto.serve.cluster import affinity, app, deployments
 from tenuto.serve.recipe import Recipe
 from tests.tiny_models import tiny_llama
 
@@ -71,3 +72,19 @@ def test_a_crowd_on_one_prefix_spreads_but_a_session_never_does():
         assert len(keys) == spread
         with crowds.joining(wanted) as key:
             assert key == wanted.key
+
+
+@pytest.mark.parametrize(("device", "gpus", "share"), [("cuda", 1, 1 / 4), ("cuda:1", 0, 1 / 8)])
+def test_replicas_on_gpus_divide_the_memory_that_they_may_pin(monkeypatch, device, gpus, share):
+    recipe = Recipe("model", {"device": device}, {})
+    asked = deployments.replicas_of(recipe)._bound_deployment.ray_actor_options
+    assert asked["num_gpus"] == gpus
+
+    assigned = {"CPU": 1} | ({"GPU": gpus} if gpus else {})
+    here = SimpleNamespace(get_assigned_resources=lambda: assigned, get_node_id=lambda: "a")
+    monkeypatch.setattr("ray.get_runtime_context", lambda: here)
+    monkeypatch.setattr("ray.nodes", lambda: [{"NodeID": "a", "Resources": {"CPU": 8, "GPU": 4}}])
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    monkeypatch.setattr("tenuto.engine.limits._free_on_host", lambda: 2**30)
+    engine = deployments._within_its_share(recipe).engine
+    assert engine == {"device": device, "host_memory": 2**28 * share}

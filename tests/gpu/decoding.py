@@ -1,29 +1,20 @@
-"""The CUDA decoder against the reference, step for step, in pages full of NaN."""
+"""The runner's steps: equal to the reference, and the same bits in any batch."""
 
-import random
 import unittest
-from functools import cache
 
 import numpy as np
 import torch
 
-from tenuto.errors import InvalidInput
+from tenuto.errors import ContextOverflow, InvalidInput
 from tenuto.kernels.architecture import PROJECTIONS
 from tenuto.kernels.batch import Segment
-from tenuto.kernels.cuda.decoder import CudaDecoder
-from tenuto.kernels.reference import ReferenceDecoder
-from tenuto.memory.devices import choose_device
-from tenuto.memory.layout import PAGE_TOKENS, Arena
-from tenuto.memory.slab import device_arenas
+from tenuto.kernels.sampling import SamplingParams
+from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.window import Window
-from tenuto.models.fused import Weights
 from tests.gpu import simulator
-from tests.gpu.support import SIMULATED, new_folder
-from tests.tiny_models import FAMILIES, tiny_checkpoint
+from tests.gpu.support import SIMULATED
+from tests.gpu.twins import PAGES, bits, prompt, twins
 
-PAGES = 48 if SIMULATED else 1024
-# Of logits with a deviation of about 2, by the coarser of the weights' dtype and the cache's.
-TOLERANCE = {torch.float32: 5e-4, torch.float16: 0.05, torch.bfloat16: 0.5}
 # Nothing here is a multiple of a tile.
 ODD = {
     "hidden_size": 75,
@@ -33,68 +24,24 @@ ODD = {
     "head_dim": 38,
     "vocab_size": 301,
 }
+HALF = torch.bfloat16, torch.float16
 
 
-@cache
-def decoders(family, dtype=torch.float32, kv_dtype=torch.float32, graphs=False, **config):
-    checkpoint = Weights(tiny_checkpoint(new_folder(), family, dtype=dtype, **config))
-    arguments = checkpoint.architecture, checkpoint.read, kv_dtype
-    cuda = CudaDecoder(*arguments, choose_device("cuda"), graphs=graphs)
-    tolerance = max(TOLERANCE[dtype], TOLERANCE[kv_dtype])
-    return cuda, ReferenceDecoder(*arguments), checkpoint.architecture, tolerance
+def converse(pair, length):
+    """Prompts in slices that straddle pages and windows, beside a decode; then decodes."""
+    long, short = pair.tables(length + 1), pair.tables(40)
+    tokens, cut = prompt(length), length // 2 + 3
+    pair.step(Segment(tokens[:cut], 0, long, 0), Segment(prompt(31, 1), 0, short, 1))
+    pair.step(Segment([5], 31, short, 1), Segment(tokens[cut:], cut, long, 2))
+    pair.step(Segment([7], length, long, 1), Segment([9], 32, short, 1))
 
 
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(259), k=length)
-
-
-class Twins:
-    """Gives each step to both decoders, and requires that they agree."""
-
-    def __init__(self, *model, **config):
-        self.cuda, self.reference, self.shape, self.tolerance = decoders(*model, **config)
-        groups = self.cuda.cache_groups
-        nbytes = PAGES * sum(group.page_bytes for group in groups)
-        self.arenas = device_arenas(groups, nbytes, choose_device("cuda"))
-        self.arenas[0].slab.data.fill_(torch.nan)
-        self.host_arenas = [Arena(group, PAGES) for group in groups]
-        for arena in self.arenas * PAGES:
-            arena.take()
-        self._free = [
-            random.Random(seed).sample(range(PAGES), PAGES) for seed in range(len(groups))
-        ]
-
-    def tables(self, tokens):
-        return [[free.pop() for _ in range(-(-tokens // PAGE_TOKENS))] for free in self._free]
-
-    def adapter(self, roles, scale, seed):
-        generator, lora = torch.Generator().manual_seed(seed), {}
-        for place in ((role, layer) for role in roles for layer in range(self.shape.layers)):
-            outputs, inputs = self.shape.shape(place[0])
-            a = torch.randn(3, inputs, generator=generator) / inputs**0.5
-            lora[place] = a, torch.randn(outputs, 3, generator=generator) / 3
-        return self.cuda.adapter(lora, scale), self.reference.adapter(lora, scale)
-
-    def step(self, *segments):
-        mine, theirs = (
-            [each._replace(adapter=each.adapter and each.adapter[side]) for each in segments]
-            for side in (0, 1)
-        )
-        answers = self.cuda.step(self.arenas, mine)
-        for got, want in zip(answers, self.reference.step(self.host_arenas, theirs), strict=True):
-            if got:
-                np.testing.assert_allclose(got.values, want.values, rtol=0, atol=self.tolerance)
-                np.testing.assert_allclose(got.log_total, want.log_total, atol=self.tolerance)
-                assert got.best == got.values.argmax()
-        return answers
-
-    def converse(self, length):
-        """Prompts in slices that straddle pages and windows, beside a decode; then decodes."""
-        long, short = self.tables(length + 1), self.tables(40)
-        tokens, cut = prompt(length), length // 2 + 3
-        self.step(Segment(tokens[:cut], 0, long, False), Segment(prompt(31, 1), 0, short, True))
-        self.step(Segment([5], 31, short, True), Segment(tokens[cut:], cut, long, True))
-        self.step(Segment([7], length, long, True), Segment([9], 32, short, True))
+def last_bits(pair, tokens, cuts, crowd=(), **fields):
+    """Of a prompt that is read in these slices, each behind the crowd."""
+    tables = pair.tables(len(tokens))
+    for start, end in zip((0, *cuts), (*cuts, len(tokens)), strict=True):
+        *_, last = pair.run(*crowd, Segment(tokens[start:end], start, tables, 1, **fields))
+    return bits(last)
 
 
 def seen_pages(table, segment, group):
@@ -104,85 +51,151 @@ def seen_pages(table, segment, group):
     return table[: min(first // PAGE_TOKENS, end)] + table[low // PAGE_TOKENS : end]
 
 
-class Decoding(unittest.TestCase):
-    def test_each_family_matches_the_reference(self):
+class Reference(unittest.TestCase):
+    def test_each_family(self):
         # Gemma has all that Qwen3 and Mistral add to Llama, and Qwen2 has the rest.
-        for family in ("gemma3", "qwen2") if SIMULATED else FAMILIES:
+        for family in ("gemma3", "qwen2"):
             with self.subTest(family):
-                Twins(family).converse(70 if SIMULATED else 1500)
+                converse(twins(family), 70 if SIMULATED else 1500)
 
     def test_half_precision_and_sizes_that_fit_no_tile(self):
-        Twins("qwen3", torch.bfloat16, torch.float16, **ODD).converse(36)
+        converse(twins("qwen3", *HALF, **ODD), 36 if SIMULATED else 700)
 
     if not SIMULATED:
 
-        def test_every_head_size_grouping_and_dtype(self):
-            dtypes = [(torch.float32,) * 2, (torch.float16,) * 2, (torch.bfloat16, torch.float16)]
-            for head_dim, heads in ((64, 2), (96, 14), (128, 8), (256, 4)):
-                for pair in dtypes:
-                    with self.subTest(head_dim=head_dim, dtypes=pair):
-                        config = {"head_dim": head_dim, "num_attention_heads": heads}
-                        Twins("qwen3", *pair, **config).converse(700)
+        def test_large_heads(self):
+            converse(twins("qwen3", *HALF, head_dim=256), 700)
+
+    def test_fp8_weights_stay_a_byte_each(self):
+        sizes = {"num_hidden_layers": 1, "intermediate_size": 260}
+        for block in ((16, 128), (None, None)):
+            pair = twins("llama", *HALF, fp8=block, **sizes)
+            pair.step(Segment(prompt(9 if SIMULATED else 300), 0, pair.tables(300), 1))
+            assert {each.weight.itemsize for each in pair.cuda._network._matrices.values()} == {1}
 
     def test_a_window_and_sliding_layers_need_only_the_pages_that_they_see(self):
-        twins, window, tokens = Twins("gemma3"), Window(32, 64), prompt(131)
-        tables = twins.tables(len(tokens))
+        pair, window, tokens = twins("gemma3"), Window(32, 64), prompt(131)
+        tables = pair.tables(len(tokens))
         for start, end in ((0, 20), (20, 100), (100, 130), (130, 131)):
-            segment = Segment(tokens[start:end], start, tables, True, window=window)
-            groups = zip(tables, twins.cuda.cache_groups, strict=True)
-            twins.step(segment._replace(tables=[seen_pages(t, segment, g) for t, g in groups]))
+            segment = Segment(tokens[start:end], start, tables, 1, window=window)
+            groups = zip(tables, pair.cuda.cache_groups, strict=True)
+            pair.step(segment._replace(tables=[seen_pages(t, segment, g) for t, g in groups]))
+
+    def test_float16_pages_saturate(self):
+        pair = twins("qwen2", torch.float32, torch.float16, num_hidden_layers=1)
+        for (stack, _), matrix in pair.cuda._network._matrices.items():
+            if "key" in stack:
+                matrix.bias[-1] = 1e6  # Of the last value.
+        tables = pair.tables(3)
+        (output,) = pair.run(Segment([1, 2, 3], 0, tables, 1))
+        _, values = pair.arenas[0].read(0, list(tables[0]))
+        assert values[:3, -1, -1].tolist() == [65504] * 3 and np.isfinite(output.logits).all()
 
     def test_positions_in_the_millions(self):
-        twins, window = Twins("qwen2"), Window(32, 64)
-        (table,) = twins.tables(64)
-        twins.step(Segment(prompt(32), 0, [table], False, window=window))
-        twins.step(Segment(prompt(9, 1), 32 * 10**6, [table], True, window=window))
+        pair, window = twins("qwen2"), Window(32, 64)
+        tables = pair.tables(64)
+        pair.step(Segment(prompt(32), 0, tables, 0, window=window))
+        pair.step(Segment(prompt(9, 1), 32 * 10**6, tables, 1, window=window))
 
     def test_adapters_and_embeddings_mix_in_one_batch(self):
-        twins = Twins("qwen2")
-        whole, partial = twins.adapter(PROJECTIONS, 1.0, 0), twins.adapter(("value", "up"), 0.5, 1)
+        pair = twins("qwen2")
+        whole, partial = pair.adapter(PROJECTIONS, 1.0, 0), pair.adapter(("value", "up"), 0.5, 1)
         embeddings = np.random.default_rng(0).standard_normal((2, 64), np.float32)
         segments = [
-            Segment(prompt(5), 0, twins.tables(5), True, adapter=adapter)
+            Segment(prompt(9), 0, pair.tables(9), 1, adapter=adapter)
             for adapter in (whole, None, partial, whole)
         ]
         segments[2:2] = [
-            Segment([3, -(2**62), 4, -8], 0, twins.tables(4), True, rows, adapter=adapter)
+            Segment([3, -(2**62), 4, -8], 0, pair.tables(4), 1, rows, adapter=adapter)
             for rows, adapter in ((embeddings, partial), (-embeddings, None))
         ]
-        answers = twins.step(*segments)
-        assert np.abs(answers[0].values - answers[1].values).max() > 0.5
+        outputs = pair.step(*segments)
+        assert np.abs(outputs[0].logits - outputs[1].logits).max() > 0.5
 
-    def test_graphs_follow_their_sequences_and_pad_their_batches(self):
-        for _ in range(1 if SIMULATED else 2):  # Each pool needs graphs of its own.
-            twins = Twins("gemma3", graphs=True)
-            lengths = [3, 31, 5] if SIMULATED else [3, 31, 500, *range(60, 80)]
-            tables = [twins.tables(length + 4) for length in lengths]
-            twins.step(
-                *(Segment(prompt(n), 0, t, False) for n, t in zip(lengths, tables, strict=True))
+    def test_steps_beyond_the_graphs_capacities(self):
+        pair, length = twins("qwen2"), 70 if SIMULATED else 2100
+        wide = pair.adapter(("query",), 1.0, 0, rank=20 if SIMULATED else 400)
+        pair.step(Segment(prompt(length), 0, pair.tables(length), length // 2, adapter=wide))
+
+
+class SameBits(unittest.TestCase):
+    def test_whatever_the_slicing_and_the_batch(self):
+        models = [twins("qwen3", *HALF, **ODD)]
+        length, slicings, many = 135, [(3, 70, 134)], 17
+        if not SIMULATED:
+            models += twins("gemma3"), twins("qwen3", *HALF, head_dim=128, num_attention_heads=8)
+            length, many = 1500, 300
+            slicings += [(1499,), (700, 1490), (255, 256, 513, 1400), (1000,)]
+        for pair in models:
+            tokens, adapter = prompt(length), pair.adapter(("gate",), 1.0, 0)
+            crowd = [Segment([n % 99], 0, pair.tables(1), 1, adapter=adapter) for n in range(many)]
+            want = last_bits(pair, tokens, ())
+            for cuts in slicings:
+                for others in (crowd,) if SIMULATED else ((), crowd[:20], crowd[:100], crowd):
+                    with self.subTest(head_dim=pair.shape.head_dim, cuts=cuts, others=len(others)):
+                        assert last_bits(pair, tokens, cuts, others) == want
+
+    def test_under_a_window_and_an_adapter(self):
+        pair, length = twins("qwen3", *HALF, **ODD), 100 if SIMULATED else 1500
+        window = Window(32, 64) if SIMULATED else Window(288, 896)
+        fields = {"window": window, "adapter": pair.adapter(PROJECTIONS, 1.0, 0)}
+        other = Segment(prompt(3), 0, pair.tables(3), 0, adapter=pair.adapter(("key",), 1.0, 1))
+        whole = last_bits(pair, prompt(length), (), **fields)
+        assert (
+            last_bits(pair, prompt(length), (length // 2, length - 1), [other], **fields) == whole
+        )
+
+
+class Overlap(unittest.TestCase):
+    def decode(self, pair, steps, *, overlapped):
+        runner, params = pair.runner, SamplingParams(steps, seed=5, frequency_penalty=1.0)
+        rows = [(pair.tables(steps), runner.sampler(params, [])) for _ in range(3)]
+        tokens, launched = [1, 2, 3], []
+        for position in range(steps):
+            step = runner.forward(
+                [
+                    Segment(
+                        [t], position, own, 1, sampler=s, uncollected=overlapped and position > 0
+                    )
+                    for t, (own, s) in zip(tokens, rows, strict=True)
+                ]
             )
-            replays, kept = simulator.Graph.replays, []
-            for step in range(3):
-                pairs = list(zip(lengths, tables, strict=True))[:: -1 if step else 1]
-                first, *_ = twins.step(*(Segment([n % 99], n + step, t, True) for n, t in pairs))
-                kept.append((first.values, first.values.copy()))
-            assert all(np.array_equal(*pair) for pair in kept), "a later step changed the logits"
-            assert twins.cuda._graphs[twins.arenas[0]]._captured
-            assert not SIMULATED or simulator.Graph.replays == replays + 3
+            if overlapped and launched:
+                launched[-1].collect()
+            step.sample({})
+            launched.append(step)
+            if not overlapped:
+                tokens = [each.token_ids[0] for each in step.collect()]
+        return launched
+
+    def test_a_step_takes_its_tokens_from_the_device_and_may_be_collected_late(self):
+        pair, steps = twins("qwen2"), 3 if SIMULATED else 300
+        want = [step.collect() for step in self.decode(pair, steps, overlapped=False)]
+        with torch.cuda.stream(torch.cuda.Stream()), torch.inference_mode():
+            assert [step.collect() for step in self.decode(pair, steps, overlapped=True)] == want
 
     if SIMULATED:
 
-        def test_a_step_waits_for_the_gpu_once(self):
-            twins = Twins("qwen2")
-            embeddings, adapter = np.ones((1, 64), np.float32), twins.adapter(("key",), 1.0, 0)
-            simulator.waits.clear()
-            twins.step(Segment([1, -1], 0, twins.tables(2), True, embeddings, adapter=adapter))
-            assert simulator.waits == ["synchronize"], simulator.waits
+        def test_a_decode_step_is_one_launch_and_a_few_bytes_down(self):
+            pair = twins("qwen2")
+            for record in (simulator.launches, simulator.waits, simulator.downloads):
+                record.clear()
+            self.decode(pair, 2, overlapped=True)
+            assert simulator.launches == ["graph"] * 2 and simulator.waits == ["event"]
+            assert simulator.downloads == [3 * 8] * 2
 
     def test_what_the_kernels_would_not_check_is_refused(self):
-        twins = Twins("qwen2")
-        for tokens, table in (([259], [0]), ([1], [PAGES * 9]), ([1], [-1]), ([1] * 33, [0])):
-            with self.assertRaises(InvalidInput):
-                twins.cuda.step(twins.arenas, [Segment(tokens, 0, [table], True)])
+        pair, good = twins("qwen2"), Segment([1], 0, [[0]], 1, targets=[1])
+        for wrong in (
+            *({"tokens": tokens} for tokens in ([259], [-1], [], [1] * 33)),
+            *({"tables": tables} for tables in ([[PAGES * 9]], [[-1]], [[]], [])),
+            *({"targets": targets} for targets in ([259], [-1], [1, 1])),
+            {"wanted": 2},
+            {"start": -1},
+        ):
+            with self.subTest(wrong), self.assertRaises(InvalidInput):
+                pair.runner.forward([good, good._replace(**wrong)])
+        with self.assertRaises(ContextOverflow):
+            pair.runner.forward([good._replace(start=4096, tables=[[0] * 129])])
         with self.assertRaisesRegex(InvalidInput, "on cuda"):
-            twins.cuda.step(twins.host_arenas, [Segment([1], 0, [[0]], True)])
+            pair.cuda.runner(pair.host_arenas)

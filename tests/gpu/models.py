@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import tenuto
+from tenuto.models.speech.whisper import _convolve
 from tenuto.models.video.tower import Tower
 from tests.families.checkpoints import tiny_general
 from tests.gpu.support import GREEDY, SIMULATED, assert_alike, new_folder
@@ -13,10 +14,6 @@ from tests.video.tiny import tiny_smolvlm
 
 
 class Models(unittest.TestCase):
-    def setUp(self):
-        # By default cuDNN rounds the inputs of float32 convolutions to 10 bits.
-        self.enterContext(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
-
     def test_the_general_path_resumes_the_cpus_sessions(self):
         # LFM2 has both pages and a state that is replaced whole.
         for kind in ("lfm2",) if SIMULATED else ("gpt2", "gemma2", "mamba", "lfm2"):
@@ -33,6 +30,13 @@ class Models(unittest.TestCase):
                 assert_alike(moved.send("Two", **GREEDY), chat.send("Two", **GREEDY))
                 moved.save(path)
                 assert_alike(cpu.load(path).send("Six", **GREEDY), chat.send("Six", **GREEDY))
+
+    def test_whispers_convolutions_keep_all_of_float32(self):
+        torch.manual_seed(0)
+        layer, rows = torch.nn.Conv1d(80, 64, 3, stride=2, padding=1), torch.randn(2, 300, 80)
+        want = layer.requires_grad_(False)(rows.mT).mT
+        got = _convolve(layer.cuda(), rows.cuda()).cpu()
+        torch.testing.assert_close(got, want, atol=1e-5, rtol=0)
 
     def test_the_vision_tower(self):
         folder = tiny_smolvlm(new_folder())

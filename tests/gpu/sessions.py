@@ -158,6 +158,32 @@ class Sessions(unittest.TestCase):
             assert not engine._runtime._pinned._copies
             assert engine.session().send("a" * 20, max_tokens=1).usage.cached_tokens == 0
 
+    def test_turns_capture_no_graph_and_may_run_under_any_stream(self):
+        def talk(engine):
+            with engine.session() as chat:
+                chat.send("One", **GREEDY)
+                chat.suspend()
+                return chat.fork().send("Two", **GREEDY).logprobs
+
+        engine = self.enterContext(tenuto.Engine(model("auto"), memory="1MiB", prefix_cache=False))
+        with patch("torch.cuda.CUDAGraph", side_effect=AssertionError("captured in a step")):
+            want = talk(engine)
+            with torch.cuda.stream(torch.cuda.Stream()):
+                assert talk(engine) == want
+
+    if not SIMULATED:
+
+        def test_closing_gives_back_pinned_memory(self):
+            def pinned():
+                return torch.cuda.host_memory_stats()["allocated_bytes.current"]
+
+            with tenuto.Engine(model("auto"), memory="1MiB", host_memory="1GiB") as engine:
+                chat = engine.session()
+                chat.send("One", **GREEDY)
+                chat.suspend()
+                assert pinned() >= 64 * 2**20
+            assert pinned() < 2**20
+
     def test_an_evicted_prefix_comes_back_from_pinned_memory_with_no_store(self):
         with tenuto.Engine(model("auto"), memory=4 * PAGE - 1, host_memory="1MiB") as engine:
             replies = []

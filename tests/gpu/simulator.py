@@ -4,10 +4,11 @@ Tensors that would be on the GPU say so, and refuse what CUDA refuses: operands 
 `.numpy()`, and waiting during a graph's capture. New memory holds NaN. A graph records operations
 with the memory that they used, and replays them. Triton's kernels run in its interpreter.
 
-It shows that the logic is right. It says nothing of races, drivers, cuBLAS or speed.
+It shows that the logic is right, and nothing of races, drivers, tensor cores' rounding or speed.
 """
 
 import threading
+import time
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from types import SimpleNamespace
@@ -29,7 +30,11 @@ _WAITING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "
 
 waits = []
 """The name of each operation for which the host has had to wait."""
-_capture = threading.local()
+launches = []
+"""The name of each kernel that the host has launched, or "graph"."""
+downloads = []
+"""The bytes of each queued copy to the host."""
+_capture, _current = threading.local(), threading.local()
 
 
 def on_gpu(tensor):
@@ -63,37 +68,67 @@ def _queue(function, args, kwargs):
     return result
 
 
+class Event:
+    def __init__(self, enable_timing=False):
+        self.record()
+
+    def record(self):
+        self.after, self.time = len(launches), time.perf_counter()
+
+    def elapsed_time(self, later):
+        return (later.time - self.time) * 1000
+
+    def synchronize(self):
+        _wait("event" if self.after < len(launches) else "the latest launch")
+
+
 class Stream:
-    def __init__(self, device=None):
+    device = GPU
+
+    def __init__(self, device=None, priority=0):
+        pass
+
+    def record_event(self):
+        return Event()
+
+    def wait_stream(self, other):
         pass
 
     def synchronize(self):
         _wait("synchronize")
 
 
-class Graph:
-    replays = 0
+_DEFAULT = Stream()
 
+
+@contextmanager
+def _on_stream(stream):
+    before, _current.stream = getattr(_current, "stream", _DEFAULT), stream
+    try:
+        yield
+    finally:
+        _current.stream = before
+
+
+class Graph:
     def __init__(self):
         self.operations = []
 
+    def capture_begin(self, pool, capture_error_mode):
+        assert _current.stream is not _DEFAULT, "the default stream cannot capture"
+        _capture.graph = self
+
+    def capture_end(self):
+        _capture.graph = None
+
     def replay(self):
-        Graph.replays += 1
+        launches.append("graph")
         with torch._C.DisableTorchFunction():
             for function, args, kwargs, result, is_new in self.operations:
                 again = _tensors(function(*args, **kwargs))
                 for target, source, fresh in zip(_tensors(result), again, is_new, strict=True):
                     if fresh:
                         target.copy_(source)
-
-
-@contextmanager
-def _capturing(graph, pool, stream, capture_error_mode):
-    _capture.graph = graph
-    try:
-        yield
-    finally:
-        _capture.graph = None
 
 
 class _Devices(TorchFunctionMode):
@@ -131,6 +166,8 @@ class _Devices(TorchFunctionMode):
                 torch._check(not _tensors(args[1]), lambda: "expected values on the same device")
             if indexes or (name == "copy_" and not _overlaps(hosted[0], **kwargs)):
                 _wait(name)
+            elif name == "copy_" and hosted[0] is args[0]:
+                downloads.append(args[0].nbytes)
         if name in _WAITING:
             _wait(name)
         return _queue(function, args, kwargs)
@@ -168,7 +205,10 @@ def launching(run):
                 raise ValueError("a pointer argument cannot be accessed from Triton (CPU tensor)")
             # The kernels index them as if they were.
             assert all(tensor.is_contiguous() for tensor in _tensors(args))
-            return _queue(run, (kernel, *args), kwargs)
+            if graph := getattr(_capture, "graph", None):
+                return graph.operations.append((run, (kernel, *args), kwargs, None, []))
+            launches.append(kernel.__name__)
+            return run(kernel, *args, **kwargs)
 
     return launch
 
@@ -195,18 +235,22 @@ def simulated_gpu():
         "get_device_properties": lambda _: PROPERTIES,
         "mem_get_info": lambda _: (MEMORY, MEMORY),
         "device": lambda _: nullcontext(),
-        "current_stream": Stream,
-        "synchronize": Stream().synchronize,
+        "default_stream": lambda _=None: _DEFAULT,
+        "current_stream": lambda _=None: getattr(_current, "stream", _DEFAULT),
+        "stream": _on_stream,
+        "synchronize": lambda _=None: _DEFAULT.synchronize(),
         "is_current_stream_capturing": lambda: bool(getattr(_capture, "graph", None)),
+        "Event": Event,
         "Stream": Stream,
         "graph_pool_handle": object,
         "CUDAGraph": Graph,
-        "graph": _capturing,
     }
     import_module("transformers.modeling_utils")  # It takes stock of torch.cuda on import.
 
     with ExitStack() as stack:
         stack.enter_context(patch.multiple("torch.cuda", **cuda))
+        stack.enter_context(patch.object(torch._C, "_host_emptyCache", lambda: None, create=True))
+        stack.enter_context(patch.object(Tensor, "record_stream", lambda *_: None))
         stack.enter_context(patch.object(threading.Thread, "start", start_with_gpu))
         stack.enter_context(_Devices())
         yield

@@ -24,12 +24,12 @@ def run(*arguments, **environment):
 
 
 def test_the_gpu_command_passes_on_the_simulator():
-    assert "tenuto, graphs" in run("tests.gpu", "--simulate")
+    assert "logprobs are equal" in run("tests.gpu", "--simulate")
 
 
 def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     printed = run("tests.gpu.compiling", TRITON_CACHE_DIR=str(tmp_path))
-    assert printed.count("sm_80 _attend") == printed.count("sm_90 _attend") == 4
+    assert printed.count("sm_80 _attend") == printed.count("sm_90 _attend") == 1
 
 
 @pytest.mark.parametrize("device", ["cuda", "cuda:1"])

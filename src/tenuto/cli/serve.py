@@ -61,8 +61,8 @@ def serve(
         str | None, Option(help="On a GPU, the host memory for state that has left it.")
     ] = None,
     cuda_graphs: Annotated[
-        bool, Option("--cuda-graphs", help="Replay decode steps as CUDA graphs.")
-    ] = False,
+        bool | None, Option(help="On a GPU, replay steps as CUDA graphs. On by default.")
+    ] = None,
     weights: Annotated[str | None, Option(help="How to hold the weights: auto or int8.")] = None,
     kv_dtype: Annotated[
         str | None, Option(help="auto, float16, float32 or, for DreamZero, bfloat16.")
@@ -126,7 +126,7 @@ def serve(
         "device": device,
         "threads": threads,
         "host_memory": host_memory,
-        "cuda_graphs": cuda_graphs or None,
+        "cuda_graphs": cuda_graphs,
         "weights": weights,
         "kv_dtype": kv_dtype,
         "durability": durability,

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -64,14 +65,42 @@ def free_bytes(gpu: torch.device) -> int:
     return torch.cuda.mem_get_info(gpu)[0]
 
 
-def pinned(array: np.ndarray) -> torch.Tensor:
-    """A copy that a GPU can fetch later: PyTorch does not reuse its memory before then."""
-    source = torch.from_numpy(array)
-    staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
-    staged.numpy()[...] = array
-    return staged
+@contextmanager
+def main_stream(gpu: torch.device) -> Iterator[torch.cuda.Stream]:
+    """Queue work on the GPU's default stream, which orders all that writes to pages.
+
+    Any thread may run a step, under any stream. The work comes after what that stream already has,
+    and before what it gets next.
+    """
+    with torch.cuda.device(gpu):
+        main, callers = torch.cuda.default_stream(), torch.cuda.current_stream()
+        if callers == main:
+            yield main
+            return
+        main.wait_stream(callers)
+        try:
+            with torch.cuda.stream(main):
+                yield main
+        finally:
+            callers.wait_stream(main)
 
 
 def upload(array: np.ndarray, gpu: torch.device) -> torch.Tensor:
     """Queue a copy to the GPU. A plain `.to` would wait for all the work queued before it."""
-    return pinned(array).to(gpu, non_blocking=True)
+    source = torch.from_numpy(array)
+    # PyTorch does not reuse this memory before the GPU has fetched it.
+    staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+    staged.numpy()[...] = array
+    return staged.to(gpu, non_blocking=True)
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    """Queue a copy to the host. It holds garbage until the current stream has got that far."""
+    staged = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return staged.copy_(tensor, non_blocking=True)
+
+
+def release_cached_memory() -> None:
+    """Give back what PyTorch only keeps for later, on the GPU and pinned on the host."""
+    torch.cuda.empty_cache()
+    torch._C._host_emptyCache()  # Older versions of PyTorch have no public name for it.

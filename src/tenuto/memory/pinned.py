@@ -19,7 +19,7 @@ class _Copy(NamedTuple):
     group: int
     start: int
     stop: int
-    layers: Tensor
+    memory: Tensor
     block: "_Block"
 
 
@@ -33,7 +33,7 @@ class _Block:
 class PinnedPages:
     """A cache of at most `limit` bytes: a ring of blocks, in which the oldest is overwritten.
 
-    Copies both ways are queued on the GPU's stream, in order, and the host never waits for one.
+    Copies both ways are queued in order on the pool's stream for copies. The host waits for none.
     """
 
     def __init__(self, pool: PagePool, limit: int) -> None:
@@ -73,8 +73,7 @@ class PinnedPages:
         with self._lock:
             if self._copies.get(key) is not copy:
                 return None  # Making room spilled other pages over it.
-            layers = copy.layers.to(self._pool.device, non_blocking=True)
-        self._arenas[copy.group].scatter(span.page.id, layers)
+            self._arenas[copy.group].copy_in(span.page.id, copy.memory)
         return span
 
     def discard(self, among: Callable[[bytes], bool]) -> None:
@@ -93,9 +92,9 @@ class PinnedPages:
         page = span.page
         if (block := self._block_with_room(page.nbytes)) is None:
             return None
-        layers = self._arenas[page.group].gather(page.id)
-        target = block.memory[block.used :][: layers.nbytes].view(layers.dtype).view(layers.shape)
-        target.copy_(layers, non_blocking=True)
+        arena = self._arenas[page.group]
+        target = block.memory[block.used :][: arena.group.layers * arena.slab.slot_bytes]
+        arena.copy_out(page.id, target)
         block.used += page.nbytes
         return _Copy(page.group, span.start, span.stop, target, block)
 

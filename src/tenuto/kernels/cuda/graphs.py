@@ -1,46 +1,104 @@
-"""Decode steps as CUDA graphs: one launch for what would take hundreds."""
+"""A pool's steps as CUDA graphs, and the memory that they work in: one launch for hundreds."""
 
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from tenuto.kernels.cuda.network import Network, Scores
-from tenuto.kernels.cuda.plan import Plan, Sizes
-from tenuto.memory.devices import pinned
+from tenuto.kernels.cuda.launch import compiling, padded
+from tenuto.kernels.cuda.matmul import matmul
+from tenuto.kernels.cuda.network import Cache, Network
+from tenuto.kernels.cuda.plan import HEAD_ROWS, Plan, Sizes
+from tenuto.kernels.cuda.sampler import MOST_TOP_LOGPROBS
+from tenuto.kernels.cuda.sampling import choose
 
-BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
-"""A step is padded to one of these. Each is captured when it is first needed."""
-MAX_PLAN = 2**22
-"""The most integers in a plan. A step with more is too long for its launches to matter."""
+TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048)
+PAGES, RANK = 2**15, 384
+"""The capacities that have graphs. A step beyond them is too long for its launches to matter."""
+
+_capturing = threading.Lock()
+"""PyTorch allows a process one capture at a time."""
 
 
-class DecodeGraphs:
-    """The graphs over one pool. They share their memory, so one runs at a time."""
+def sizes_for(needs: Sizes) -> Sizes:
+    tokens = next((tokens for tokens in TOKENS if tokens >= needs.tokens), None)
+    tokens = tokens or -(-needs.tokens // HEAD_ROWS) * HEAD_ROWS
+    return Sizes(tokens, max(padded(needs.pages), PAGES), needs.rank and max(needs.rank, RANK))
 
-    def __init__(self, network: Network, device: torch.device) -> None:
-        self._network = network
-        self._array = torch.empty(MAX_PLAN, dtype=torch.int32, device=device)
-        self._stream = torch.cuda.Stream(device)
-        self._memory = torch.cuda.graph_pool_handle()
-        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Scores]] = {}
 
-    def run(self, slabs: Sequence[Tensor], array: NDArray[np.int32], sizes: Sizes) -> Scores:
-        """Queue a step. The next one overwrites its scores."""
-        self._array[: len(array)].copy_(pinned(array), non_blocking=True)
-        key = sizes, *(slab.data_ptr() for slab in slabs)
-        if key not in self._captured:
-            self._captured[key] = self._capture(slabs, Plan.within(self._array, sizes, len(slabs)))
-        graph, scores = self._captured[key]
-        graph.replay()
-        return scores
+class Pass:
+    """A step of some sizes: its plan on the device, and its results until the next step."""
 
-    def _capture(self, slabs: Sequence[Tensor], step: Plan) -> tuple[torch.cuda.CUDAGraph, Scores]:
-        network, graph = self._network, torch.cuda.CUDAGraph()
-        # Kernels cannot be loaded during a capture, and repeating a step changes nothing.
-        network.run(network.embed(step), slabs, step)
-        # Other threads go on copying pages meanwhile, which the default mode would forbid.
-        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
-            return graph, network.run(network.embed(step), slabs, step)
+    hidden: Tensor
+
+    def __init__(
+        self, network: Network, caches: Sequence[Cache], rows: Tensor, sizes: Sizes
+    ) -> None:
+        self._network, self._caches = network, caches
+        self.logits, self._scratch = rows[:, : sizes.tokens]
+        self.array = rows.new_zeros(Plan.length(sizes, len(caches)), dtype=torch.int32)
+        self._plan = Plan.within(self.array, sizes, len(caches))
+        self.picks = self.array.new_zeros(sizes.tokens, 2)
+        self.tops = self.array.new_zeros(sizes.tokens, MOST_TOP_LOGPROBS, 2)
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def run(self) -> None:
+        """The layers, and `score(0)`."""
+        if self._graph:
+            self._graph.replay()
+        else:
+            self.hidden = self._network.run(self._plan, self._caches)
+            self.score(0)
+
+    def score(self, tile: int) -> None:
+        """The logits of these `HEAD_ROWS` of the wanted rows, and the choices that need no mask."""
+        hidden = self.hidden[tile * HEAD_ROWS :][:HEAD_ROWS]
+        matmul(hidden, self._network.head, self.logits, self._plan.wanted_counts[tile])
+        self.choose(tile)
+
+    def choose(self, tile: int, masks: Tensor | None = None) -> None:
+        plan, rows = self._plan, slice(tile * HEAD_ROWS, (tile + 1) * HEAD_ROWS)
+        choices, count = plan.choices[rows], plan.wanted_counts[tile]
+        choose(self.logits, self._scratch, choices, count, self.picks[rows], self.tops[rows], masks)
+
+    def capture(self, memory: Any, stream: torch.cuda.Stream) -> None:
+        graph = torch.cuda.CUDAGraph()
+        with _capturing, torch.cuda.stream(stream):
+            # Other threads go on using the GPU meanwhile, which the default mode would forbid.
+            graph.capture_begin(memory, capture_error_mode="thread_local")
+            try:
+                self.run()
+            finally:
+                graph.capture_end()
+        self._graph = graph
+        graph.replay()  # The first launch uploads it.
+
+
+class Passes:
+    """One for each size. They share their memory, so one runs at a time."""
+
+    def __init__(self, network: Network, caches: Sequence[Cache], *, graphs: bool) -> None:
+        self._network, self._caches = network, caches
+        shape = (2, HEAD_ROWS, network.shape.vocab_size)
+        self._rows = torch.empty(shape, dtype=torch.float32, device=network.device)
+        # The largest comes first, so that the others fit in the memory that it leaves.
+        sizes = [Sizes(tokens, PAGES, rank) for tokens in reversed(TOKENS) for rank in (RANK, 0)]
+        self._kept = {each: Pass(network, caches, self._rows, each) for each in sizes}
+        # Their plans are empty, so running them changes nothing.
+        with compiling():
+            for each in self._kept.values():
+                each.run()
+        for each in self._kept.values():
+            each.run()  # This loads the kernels.
+        if graphs:
+            torch.cuda.empty_cache()
+            # PyTorch lends streams out in turn. Few ask for this priority, so no one else is on it.
+            stream = torch.cuda.Stream(network.device, priority=-1)
+            memory = torch.cuda.graph_pool_handle()
+            for each in self._kept.values():
+                each.capture(memory, stream)
+
+    def __getitem__(self, sizes: Sizes) -> Pass:
+        return self._kept.get(sizes) or Pass(self._network, self._caches, self._rows, sizes)

@@ -1,101 +1,110 @@
-"""A step as one array of integers, so that a single copy tells the GPU all about it."""
+"""A step as one array of integers, so that a single copy tells the GPU all about it.
 
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
+Each part has a fixed place and capacity, and a count says how much of it is in use. An address
+takes two integers.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
+from math import prod
+from typing import Any, NamedTuple
 
-from tenuto.errors import InvalidInput
-from tenuto.kernels.batch import Segment
-from tenuto.memory.slab import DeviceArena
+POSITION, LOW, FIRST, PAGE = range(SPAN_FIELDS := 4)
+"""A token in one cache group: its position, its attention span, and its own page in the table."""
 
-POSITION, LOW, FIRST, FIRST_PAGES, LATEST_PAGES = range(SIGHT_FIELDS := 5)
-"""A token's sight in one cache group: its position, its attention span, and two offsets into the
-tables, at which page 0 is (or would be) for the first tokens and for the latest."""
+ROW, LENGTH, FIRST_STOP, START, STOP, FIRST_PAGES, LATEST_PAGES, PART, PARTS = range(
+    JOB_FIELDS := 9
+)
+"""A job of attention: `LENGTH` tokens from `ROW` see keys up to `FIRST_STOP`, and from `START` to
+`STOP`. For each range, page 0 is (or would be) at that place in the table. If a token's keys are
+split among `PARTS` jobs, each leaves its result in a `PART`, which is otherwise negative."""
+
+SAMPLER, _, ARGUMENT, MASK = range(CHOICE_FIELDS := 4)
+"""A wanted row: its sampler's address and the position to fill, or else 0 and the target. `MASK` is
+the number of its mask, or negative."""
+
+MOST_PARTS = 4096
+"""Of split attention in one step and group. Tokens that find no room are not split."""
+HEAD_ROWS = 256
+"""How many rows of logits exist at once."""
 
 
 class Sizes(NamedTuple):
-    """All that the launches of a step depend on. The rest they read from the array."""
+    """Capacities, which are all that the launches of a step depend on."""
 
     tokens: int
-    wanted: int
-    blocks: int
-    block_tokens: int
+    pages: int
+    """In the tables of one cache group."""
+    rank: int
+    """Of one stack's adapter, or 0 if the step has none."""
+
+
+class Group(NamedTuple):
+    """The parts that are one cache group's."""
+
+    spans: Any
+    merge_count: Any
+    merges: Any
+    """[token, 3]: the row, first part and number of parts of each token that is split."""
+    tall_count: Any
+    tall: Any
+    """Jobs for the blocks of long prompts."""
+    short_count: Any
+    short: Any
+    page_count: Any
+    pages: Any
+    """Every block table in turn."""
 
 
 class Plan(NamedTuple):
-    """The parts of the array, on the device."""
+    """Views of the array, on the host or on the device."""
 
     sizes: Sizes
-    tokens: Tensor
-    wanted: Tensor
-    """The rows whose logits are wanted."""
-    blocks: Tensor
-    """[blocks, 2]: the first row and the length of each run of one segment's queries."""
-    sights: list[Tensor]
-    """For each cache group, [tokens, SIGHT_FIELDS]."""
-    tables: Tensor
-    """Every block table in turn, as [page, layer] slots of the slab."""
+    count: Any
+    tokens: Any
+    """A negative one is row `-1 - token` of the embeddings."""
+    samplers: Any
+    """For each token, 0, or the address of the sampler whose latest choice it is."""
+    embeddings: Any
+    """Their address."""
+    wanted_counts: Any
+    """One for each `HEAD_ROWS` of the wanted rows."""
+    wanted: Any
+    choices: Any
+    adapted_count: Any
+    adapted: Any
+    """[block, 4]: an adapter's address, and the start and length of a run of `adapted_rows`."""
+    adapted_rows: Any
+    groups: list[Group]
 
     @classmethod
-    def within(cls, array: Tensor, sizes: Sizes, groups: int) -> "Plan":
-        lengths = [sizes.tokens, sizes.wanted, 2 * sizes.blocks]
-        lengths += [sizes.tokens * SIGHT_FIELDS] * groups
-        *starts, end = accumulate(map(_aligned, lengths), initial=0)
-        tokens, wanted, blocks, *sights = (
-            array[start : start + length] for start, length in zip(starts, lengths, strict=True)
-        )
-        sights = [sight.view(-1, SIGHT_FIELDS) for sight in sights]
-        return cls(sizes, tokens, wanted, blocks, sights, array[end:])
+    def within(cls, array: Any, sizes: Sizes, groups: int) -> "Plan":
+        parts, start = [], 0
+        own, each = _shapes(sizes)
+        for shape in own + each * groups:
+            parts.append(array[start : start + prod(shape)].reshape(shape))
+            start += _room(shape)
+        starts = range(len(own), len(parts), len(each))
+        by_group = [Group(*parts[first : first + len(each)]) for first in starts]
+        return cls._make([sizes, *parts[: len(own)], by_group])
+
+    @staticmethod
+    def length(sizes: Sizes, groups: int) -> int:
+        own, each = _shapes(sizes)
+        return sum(map(_room, own + each * groups))
 
 
-def lay_out(
-    arenas: Sequence[DeviceArena], segments: Sequence[Segment], block_tokens: int
-) -> tuple[NDArray[np.int32], Sizes]:
-    tokens: list[int] = []
-    wanted: list[int] = []
-    blocks: list[int] = []
-    for segment in segments:
-        start, stop = len(tokens), len(tokens) + len(segment.tokens)
-        tokens += (max(token, 0) for token in segment.tokens)
-        wanted += range(stop - segment.wanted, stop)
-        for row in range(start, stop, block_tokens):
-            blocks += row, min(block_tokens, stop - row)
-
-    parts = [tokens, wanted, blocks]
-    tables: list[NDArray[np.int32]] = []
-    for number, arena in enumerate(arenas):
-        sights, slots = _describe(arena, number, segments, sum(map(len, tables)))
-        parts.append(sights)
-        tables.append(slots)
-    padded = [np.array(part + [0] * (_aligned(len(part)) - len(part)), np.int32) for part in parts]
-    sizes = Sizes(len(tokens), len(wanted), len(blocks) // 2, block_tokens)
-    return np.concatenate(padded + tables), sizes
+_Shapes = list[tuple[int, ...]]
 
 
-def _describe(
-    arena: DeviceArena, number: int, segments: Sequence[Segment], offset: int
-) -> tuple[list[int], NDArray[np.int32]]:
-    """One cache group's sights, and its tables, which will lie at `offset` among all tables."""
-    sights: list[int] = []
-    pages: list[int] = []
-    for segment in segments:
-        table = segment.tables[number]
-        first_pages = offset + len(pages) * arena.group.layers
-        latest_pages = first_pages - segment.absent(table) * arena.group.layers
-        for position in range(segment.start, segment.end):
-            first, low = segment.attention_span(arena.group, position)
-            sights += position, low, first, first_pages, latest_pages
-        pages += table
-    ids = np.array(pages)
-    if ids.min() < 0 or ids.max() >= len(arena.slots):
-        raise InvalidInput(f"page ids must be from 0 to {len(arena.slots) - 1}")
-    return sights, arena.slots[ids].ravel()
+def _shapes(sizes: Sizes) -> tuple[_Shapes, _Shapes]:
+    tokens, count = sizes.tokens, (1,)
+    own: _Shapes = [count, (tokens,), (tokens, 2), (2,)]
+    own += [(-(-tokens // HEAD_ROWS), 4), (tokens,), (tokens, CHOICE_FIELDS)]
+    own += [count, (tokens, 4), (tokens,)]
+    each: _Shapes = [(tokens, SPAN_FIELDS), count, (tokens, 3), count, (tokens, JOB_FIELDS)]
+    each += [count, (tokens + MOST_PARTS, JOB_FIELDS), count, (sizes.pages,)]
+    return own, each
 
 
-def _aligned(length: int) -> int:
-    """To 16 bytes: Triton would compile a kernel again for a pointer that is not."""
-    return -(-length // 4) * 4
+def _room(shape: tuple[int, ...]) -> int:
+    """To 16 bytes: Triton would compile a kernel again for a pointer that is not aligned."""
+    return -(-prod(shape) // 4) * 4

@@ -10,11 +10,12 @@ from torch import Tensor
 from tenuto.kernels.architecture import Architecture, Rope
 from tenuto.kernels.cuda import plan
 from tenuto.kernels.cuda.attention import Pages
-from tenuto.kernels.cuda.rows import OPTIONS, TILE, inverse_rms, padded, programs
+from tenuto.kernels.cuda.launch import follow, launch, padded, programs
+from tenuto.kernels.cuda.rows import TILE, inverse_rms
 from tenuto.memory.layout import PAGE_TOKENS
 
-_PAGE, _FIELDS = tl.constexpr(PAGE_TOKENS), tl.constexpr(plan.SIGHT_FIELDS)
-_POSITION, _LATEST_PAGES = tl.constexpr(plan.POSITION), tl.constexpr(plan.LATEST_PAGES)
+_PAGE_TOKENS, _FIELDS = tl.constexpr(PAGE_TOKENS), tl.constexpr(plan.SPAN_FIELDS)
+_POSITION, _FIRST, _PAGE = map(tl.constexpr, (plan.POSITION, plan.FIRST, plan.PAGE))
 
 
 class Rotary:
@@ -24,10 +25,10 @@ class Rotary:
         self._frequencies = rope.frequencies(shape.head_dim).double().to(device)
         self._context, self._amplitude = shape.max_context, rope.amplitude
 
-    def cos_sin(self, sights: Tensor) -> Tensor:
+    def cos_sin(self, spans: Tensor) -> Tensor:
         """[token, 2, cosines then sines]: at its position, then as the first tokens see it."""
-        own = sights[:, plan.POSITION]
-        closed = own - sights[:, plan.LOW] + sights[:, plan.FIRST]
+        own = spans[:, plan.POSITION]
+        closed = own - spans[:, plan.LOW] + spans[:, plan.FIRST]
         positions = torch.stack([own, closed], 1)[..., None]
         exact = positions * self._frequencies
         angles = torch.where(positions < self._context, exact, exact % math.tau).float()
@@ -35,57 +36,63 @@ class Rotary:
 
 
 def rotate_and_store(
-    qkv: Tensor, gains: Tensor | None, cos_sin: Tensor, pages: Pages, shape: Architecture
+    qkv: Tensor,
+    gains: Tensor | None,
+    cos_sin: Tensor,
+    pages: Pages,
+    count: Tensor,
+    shape: Architecture,
 ) -> Tensor:
-    """Write keys and values. Return queries, [token, 2, head, head_dim], turned both ways.
+    """Write keys and values. Return queries, [token, 2, head, head_dim], turned as `cos_sin` is.
 
     `gains` are those of the query's norm and of the key's, if heads are normalised.
     """
-    count, pairs = len(qkv), padded(shape.head_dim // 2)
-    queries = pages.slab.new_empty(count, 2, shape.heads, shape.head_dim)
+    tokens, pairs = len(qkv), padded(shape.head_dim // 2)
+    queries = pages.slab.new_empty(tokens, 2, shape.heads, shape.head_dim)
     units = max(1, TILE // 2 // pairs)
-    _rotate_and_store[(programs(count * (shape.heads + shape.kv_heads), units),)](
-        qkv, gains, cos_sin, pages.sights, pages.tables, pages.slab, queries,
-        count, pages.plane, pages.planes, float(shape.norm_eps),
+    launch(
+        _rotate_and_store, (programs(tokens * (shape.heads + shape.kv_heads), units),),
+        qkv, gains, cos_sin, pages.group.spans, pages.slots, pages.slab, queries,
+        count, float(shape.norm_eps),
         HEADS=shape.heads, KV_HEADS=shape.kv_heads, DIM=shape.head_dim, UNITS=units, PAIRS=pairs,
-        **OPTIONS,
     )  # fmt: skip
     return queries
 
 
-@triton.jit(do_not_specialize=["count", "plane", "planes"])
+@triton.jit
 def _rotate_and_store(
-    qkv, gains, cos_sin, sights, tables, slab, queries, count, plane, planes, eps,
+    qkv, gains, cos_sin, spans, slots, slab, queries, count, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    UNITS: tl.constexpr, PAIRS: tl.constexpr,
+    UNITS: tl.constexpr, PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # A unit is one token's query head, or its key head together with that head's value.
-    unit = tl.program_id(0).to(tl.int64) * UNITS + tl.arange(0, UNITS)[:, None]
-    row, head = unit // (HEADS + KV_HEADS), unit % (HEADS + KV_HEADS)
-    pair = tl.arange(0, PAIRS)[None, :]
-    inside = (row < count) & (pair < DIM // 2)
+    unit = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None]
+    row, head = (unit // (HEADS + KV_HEADS)).to(tl.int64), unit % (HEADS + KV_HEADS)
+    pair, span, used = tl.arange(0, PAIRS)[None, :], spans + row * _FIELDS, row < tl.load(count)
+    inside = used & (pair < DIM // 2)
     is_query, is_key = inside & (head < HEADS), inside & (head >= HEADS)
+    position, page = tl.load(span + _POSITION, used, 0), tl.load(span + _PAGE, used, 0)
+    has_gap = is_query & (tl.load(span + _FIRST, used, 0) > 0)
+    follow(OVERLAP)
 
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + pair
     x, y = _halves(source, inside, DIM)
+    value_x, value_y = _halves(source + KV_HEADS * DIM, is_key, DIM)
+    cos, sin = _halves(cos_sin + row * 2 * DIM + pair, inside, DIM)
+    slot = tl.load(slots + page, used, 0).to(tl.int64)
     if gains is not None:
         gain_x, gain_y = _halves(gains + tl.where(head < HEADS, 0, DIM) + pair, inside, DIM)
         scale = inverse_rms(x * x + y * y, eps, DIM)
         x, y = x * scale * gain_x, y * scale * gain_y
 
-    position = tl.load(sights + row * _FIELDS + _POSITION, row < count, 0)
-    table = tables + tl.load(sights + row * _FIELDS + _LATEST_PAGES, row < count, 0)
-    slot = tl.load(table + position // _PAGE * planes + plane, row < count, 0).to(tl.int64)
-    key = slab + ((slot * 2 * KV_HEADS + head - HEADS) * _PAGE + position % _PAGE) * DIM + pair
+    plane = (slot * 2 * KV_HEADS + head - HEADS) * _PAGE_TOKENS
+    key = slab + (plane + position % _PAGE_TOKENS) * DIM + pair
     query = queries + (row * 2 * HEADS + head) * DIM + pair
-
-    cos, sin = _halves(cos_sin + row * 2 * DIM + pair, inside, DIM)
     _store_halves(key, x * cos - y * sin, y * cos + x * sin, is_key, DIM)
+    _store_halves(key + KV_HEADS * _PAGE_TOKENS * DIM, value_x, value_y, is_key, DIM)
     _store_halves(query, x * cos - y * sin, y * cos + x * sin, is_query, DIM)
-    cos, sin = _halves(cos_sin + (row * 2 + 1) * DIM + pair, is_query, DIM)
-    _store_halves(query + HEADS * DIM, x * cos - y * sin, y * cos + x * sin, is_query, DIM)
-    x, y = _halves(source + KV_HEADS * DIM, is_key, DIM)
-    _store_halves(key + KV_HEADS * _PAGE * DIM, x, y, is_key, DIM)
+    cos, sin = _halves(cos_sin + (row * 2 + 1) * DIM + pair, has_gap, DIM)
+    _store_halves(query + HEADS * DIM, x * cos - y * sin, y * cos + x * sin, has_gap, DIM)
 
 
 @triton.jit
@@ -95,5 +102,13 @@ def _halves(at, mask, DIM: tl.constexpr):
 
 @triton.jit
 def _store_halves(at, x, y, mask, DIM: tl.constexpr):
-    tl.store(at, x.to(at.dtype.element_ty), mask)
-    tl.store(at + DIM // 2, y.to(at.dtype.element_ty), mask)
+    tl.store(at, _narrow(x, at.dtype.element_ty), mask)
+    tl.store(at + DIM // 2, _narrow(y, at.dtype.element_ty), mask)
+
+
+@triton.jit
+def _narrow(x, dtype: tl.constexpr):
+    """float16 saturates, as it does on the CPU."""
+    if dtype == tl.float16:
+        x = tl.clamp(x, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    return x.to(dtype)

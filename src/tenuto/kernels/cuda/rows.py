@@ -5,19 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tenuto.kernels.cuda.launch import address, follow, launch, padded, programs
+from tenuto.kernels.cuda.plan import Plan
+
 TILE = 2048
 """About how many numbers one program takes."""
-OPTIONS = {"enable_fp_fusion": True}
-"""For every launch, since the default differs between Triton's versions."""
+RUN = tl.constexpr(8)
+"""Gate and up are one matrix, in which runs of this many rows alternate."""
 
 
-def padded(size: int) -> int:
-    """Triton's tiles have powers of two for sides."""
-    return 1 << (size - 1).bit_length()
-
-
-def programs(items: int, each: int) -> int:
-    return -(-items // each)
+def embed(table: Tensor, scale: float, step: Plan) -> Tensor:
+    """The residual's first value."""
+    out = table.new_empty(step.sizes.tokens, table.shape[1], dtype=torch.float32)
+    _by_rows(_embed, out, table, step.tokens, step.samplers, step.embeddings, step.count, scale)
+    return out
 
 
 def add_and_norm(
@@ -25,37 +26,62 @@ def add_and_norm(
     branch: Tensor | None,
     branch_gain: Tensor | None,
     gain: Tensor,
+    count: Tensor,
     eps: float,
     dtype: torch.dtype,
 ) -> Tensor:
     """Add a branch, normalised if it has a gain, to the residual `x`; return `x` normalised."""
-    count, width = x.shape
-    out, rows = torch.empty_like(x, dtype=dtype), max(1, TILE // padded(width))
-    _add_and_norm[(programs(count, rows),)](
-        x, branch, branch_gain, gain, out, count, eps,
-        WIDTH=width, ROWS=rows, COLUMNS=padded(width), num_warps=8, **OPTIONS,
-    )  # fmt: skip
+    out = torch.empty_like(x, dtype=dtype)
+    _by_rows(_add_and_norm, out, x, branch, branch_gain, gain, count, eps)
     return out
 
 
-def gate(both: Tensor, activation: str) -> Tensor:
-    """[tokens, gate then up] to the activated gate times up."""
-    out = both.new_empty(len(both), both.shape[1] // 2)
-    _gate[(programs(out.numel(), TILE),)](
-        both, out, len(out),
-        WIDTH=out.shape[1], GELU=activation == "gelu_tanh", BLOCK=TILE, **OPTIONS,
-    )  # fmt: skip
+def gate(both: Tensor, out: Tensor, count: Tensor, activation: str) -> Tensor:
+    """The activated gate times up, from the product of their interleaved matrix."""
+    _by_rows(_gate, out, both, count, ACTIVATION=activation, BOTH=both.shape[1])
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
-def _add_and_norm(
-    residual, branch, branch_gain, gain, out, count, eps,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+def _by_rows(kernel, out, *args, **constants):
+    tokens, width = out.shape
+    rows = max(1, TILE // padded(width))
+    launch(
+        kernel, (programs(tokens, rows),), out, *args,
+        WIDTH=width, ROWS=rows, COLUMNS=padded(width), num_warps=8, **constants,
+    )  # fmt: skip
+
+
+@triton.jit
+def _rows(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
-    at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+    column, used = tl.arange(0, COLUMNS)[None, :], row < tl.load(count)
+    return row, column, used, used & (column < WIDTH)
+
+
+@triton.jit
+def _embed(
+    out, table, tokens, samplers, embeddings, count, scale,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    follow(OVERLAP)
+    row, column, used, inside = _rows(count, WIDTH, ROWS, COLUMNS)
+    sampler = tl.load(samplers.to(tl.pointer_type(tl.int64)) + row, used, 0)
+    latest = tl.load(sampler.to(tl.pointer_type(tl.int32)), sampler != 0, 0)
+    token = tl.where(sampler != 0, latest, tl.load(tokens + row, used, 0)).to(tl.int64)
+    x = tl.load(table + token * WIDTH + column, inside & (token >= 0), 0.0).to(tl.float32)
+    given = address(embeddings, tl.float32) + (-1 - token) * WIDTH + column
+    x = tl.where(token >= 0, x * scale, tl.load(given, inside & (token < 0), 0.0))
+    tl.store(out + row * WIDTH + column, x, inside)
+
+
+@triton.jit
+def _add_and_norm(
+    out, residual, branch, branch_gain, gain, count, eps,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, column, _, inside = _rows(count, WIDTH, ROWS, COLUMNS)
+    at, gains = row * WIDTH + column, tl.load(gain + column, column < WIDTH, 0.0)
+    follow(OVERLAP)
     x = tl.load(residual + at, inside, 0.0)
     if branch is not None:
         y = tl.load(branch + at, inside, 0.0).to(tl.float32)
@@ -63,20 +89,28 @@ def _add_and_norm(
             y *= inverse_rms(y * y, eps, WIDTH) * tl.load(branch_gain + column, column < WIDTH, 0.0)
         x += y
         tl.store(residual + at, x, inside)
-    x *= inverse_rms(x * x, eps, WIDTH) * tl.load(gain + column, column < WIDTH, 0.0)
+    x *= inverse_rms(x * x, eps, WIDTH) * gains
     tl.store(out + at, x.to(out.dtype.element_ty), inside)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _gate(both, out, count, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = at < count.to(tl.int64) * WIDTH
-    source = both + at // WIDTH * WIDTH + at
-    x = tl.load(source, inside, 0.0).to(tl.float32)
-    up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
+@triton.jit
+def _gate(
+    out, both, count, ACTIVATION: tl.constexpr, BOTH: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    row, column, _, inside = _rows(count, WIDTH, ROWS, COLUMNS)
+    follow(OVERLAP)
+    source = both + row * BOTH + column // RUN * RUN + column
+    y = activate(tl.load(source, inside, 0.0), tl.load(source + RUN, inside, 0.0), ACTIVATION)
+    tl.store(out + row * WIDTH + column, y, inside)
+
+
+@triton.jit
+def activate(gate, up, ACTIVATION: tl.constexpr):
+    x = gate.to(tl.float32)
     # GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
-    opening = 1.5957691216057308 * (x + 0.044715 * x * x * x) if GELU else x
-    tl.store(out + at, (x * tl.sigmoid(opening) * up).to(out.dtype.element_ty), inside)
+    opening = 1.5957691216057308 * (x + 0.044715 * x * x * x) if ACTIVATION == "gelu_tanh" else x
+    return (x / (1 + tl.exp(-opening)) * up.to(tl.float32)).to(up.dtype)
 
 
 @triton.jit

@@ -33,7 +33,7 @@ def load(
     kv_dtype: str | torch.dtype = "auto",
     weights: str = "auto",
     adapters: Mapping[str, Source] | None = None,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool = True,
 ) -> ChatModel:
     if (name := str(kv_dtype).removeprefix("torch.")) not in _KV_DTYPES:
         raise InvalidInput(f"kv_dtype must be one of {', '.join(_KV_DTYPES)}, not {kv_dtype!r}")
@@ -62,9 +62,8 @@ def load(
         _log.info("Fused path on %s, because its kernels have this whole configuration.", device)
         return fused
 
-    if weights != "auto" or cuda_graphs:
-        option = "cuda_graphs" if cuda_graphs else f"weights={weights!r}"
-        raise InvalidInput(f"{option} needs the fused path, but {reason}; leave it out")
+    if weights != "auto":
+        raise InvalidInput(f"weights={weights!r} needs the fused path, but {reason}; leave it out")
     from tenuto.models import general  # Slow to import.
 
     model = general.load(folder, device=device, kv_dtype=dtype, adapters=adapters)

@@ -19,7 +19,7 @@ def load_decoder(
     kv_dtype: torch.dtype,
     weights: str = "auto",
     device: str = "cpu",
-    cuda_graphs: bool = False,
+    cuda_graphs: bool = True,
 ) -> tuple[Decoder, dict[str, str]]:
     """The decoder, and what identifies it on any device: its weights, settings and dtypes."""
     if weights not in ("auto", "int8"):
@@ -41,6 +41,7 @@ def load_decoder(
         raise InvalidInput('weights="int8" is for the CPU; leave it out, or use device="cpu"')
     else:
         cuda = import_extra("tenuto.kernels.cuda.decoder", "cuda")
-        decoder = cuda.CudaDecoder(shape, read, kv_dtype, chosen, graphs=cuda_graphs)
+        stored = checkpoint.read_stored
+        decoder = cuda.CudaDecoder(shape, read, kv_dtype, chosen, stored=stored, graphs=cuda_graphs)
     dtypes = f"kv={str(kv_dtype).removeprefix('torch.')} weights={weights}"
     return decoder, checkpoint.identity() | {"dtype": dtypes}

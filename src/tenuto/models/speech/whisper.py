@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, scaled_dot_product_attention
+from torch.nn.functional import gelu, linear, pad, scaled_dot_product_attention
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from transformers.utils import logging
@@ -128,9 +128,8 @@ class Whisper:
         extract = self._processor.feature_extractor
         spectra = extract(sounds, sampling_rate=RATE, return_tensors="pt").input_features
         spectra = spectra.to(self._device)
-        hidden = (
-            gelu(encoder.conv2(gelu(encoder.conv1(spectra)))).mT + encoder.embed_positions.weight
-        )
+        hidden = gelu(_convolve(encoder.conv1, spectra.mT))
+        hidden = gelu(_convolve(encoder.conv2, hidden)) + encoder.embed_positions.weight
         return [{"features": None, "embeddings": rows} for rows in hidden]
 
     def _encode(self, layer: Any, batch: list[Entries]) -> list[Changes]:
@@ -168,6 +167,13 @@ class Whisper:
             {"whisper": {"logits": row, "written": written}}
             for row, *written in zip(logits, *by_layer, strict=True)
         ]
+
+
+def _convolve(layer: Any, rows: Tensor) -> Tensor:
+    """Over [batch, time, channel], as a product: cuDNN would round float32 inputs to 10 bits."""
+    padded = pad(rows, (0, 0, *layer.padding * 2))
+    taps = padded.unfold(1, *layer.kernel_size, *layer.stride)
+    return linear(taps.flatten(2), layer.weight.flatten(1), layer.bias)
 
 
 def _keys_values(attention: Any, hidden: Tensor) -> Tensor:

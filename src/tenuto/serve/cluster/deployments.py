@@ -90,17 +90,20 @@ def _within_its_share(recipe: Recipe) -> Recipe:
     """Each of the replicas on a node would otherwise take the defaults for a whole machine."""
     import torch  # Only in a replica: a front and the command start without it.
 
-    from tenuto.engine.limits import default_budget
+    from tenuto.engine.limits import default_budget, default_host_memory
 
     here = ray.get_runtime_context()
     assigned = here.get_assigned_resources()
     cores = assigned.get("CPU", 1)
     torch.set_num_threads(max(int(cores), 1))
-    if "GPU" in assigned:
-        return recipe
     node = next(each for each in ray.nodes() if each["NodeID"] == here.get_node_id())
-    memory = int(default_budget() * cores / max(node["Resources"].get("CPU", 0), cores))
-    engine = {"memory": memory, "device": "auto", **recipe.engine}
+    scarce = "GPU" if "GPU" in assigned else "CPU"
+    mine = assigned.get(scarce, 1)
+    share = mine / max(node["Resources"].get(scarce, 0), mine)
+    if "GPU" in assigned or str(recipe.engine.get("device")).startswith("cuda"):
+        pinned = int(default_host_memory(default_budget()) * share)
+        return replace(recipe, engine={"host_memory": pinned, **recipe.engine})
+    engine = {"memory": int(default_budget() * share), "device": "auto", **recipe.engine}
     if engine["device"] == "auto":  # Ray does not hide the GPUs that it has not assigned.
         engine["device"] = "cpu"
     return replace(recipe, engine=engine)
@@ -135,7 +138,8 @@ def replicas_of(recipe: Recipe, cores: int = 1, **options: Any) -> serve.Applica
         # With fallbacks, a session would move whenever its replica took 0.1 s over a probe.
         "request_router_kwargs": {"num_fallback_replicas": 0, "num_virtual_nodes": 500},
     }
-    gpus = int(str(recipe.engine.get("device")).startswith("cuda"))
+    # A replica sees only the GPU that Ray assigns it, so one that names its own asks for none.
+    gpus = int(recipe.engine.get("device") == "cuda")
     deployment = serve.deployment(
         Replica,
         ray_actor_options={"num_cpus": cores, "num_gpus": gpus},
