@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tenuto.engine.sessions.session import Session
     from tenuto.media.audio import Audio
     from tenuto.models.speech.reply import Transcript
-    from tenuto.ops.reply import Reply
+    from tenuto.ops.reply import Reasoning, Reply
 
 __all__ = [
     "AsyncEngine",
@@ -33,6 +33,7 @@ __all__ = [
     "InvalidInput",
     "NotFound",
     "OverBudget",
+    "Reasoning",
     "Reply",
     "Session",
     "StoreError",
@@ -46,6 +47,7 @@ _LAZY = {
     "AsyncSession": "tenuto.engine.aio",
     "Audio": "tenuto.media.audio",
     "Engine": "tenuto.api",
+    "Reasoning": "tenuto.ops.reply",
     "Reply": "tenuto.ops.reply",
     "Session": "tenuto.engine.sessions.session",
     "Transcript": "tenuto.models.speech.reply",

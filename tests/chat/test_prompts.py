@@ -7,7 +7,8 @@ import pytest
 
 from tenuto import Engine
 from tenuto.api import load_model
-from tenuto.models.chat.locality import writes_messages_apart
+from tenuto.models.chat.template import ChatTemplate
+from tenuto.models.chat.tokenizer import ChatTokenizer
 from tests.tiny_models import CHATML
 
 TEMPLATES = {
@@ -18,15 +19,25 @@ TEMPLATES = {
 }
 
 
-def test_only_a_template_that_carries_nothing_between_messages_is_rendered_in_part():
-    assert [name for name, text in TEMPLATES.items() if writes_messages_apart(text)] == [
-        "apart",
-        "last only",
-    ]
-    alias = "{% set rest = messages[1:] %}{% for m in rest %}{{ m.content }}{% endfor %}"
-    assert writes_messages_apart(alias)
-    for change in ("rest[-1]", "rest | length", "loop.previtem", "namespace(n=0)"):
-        assert not writes_messages_apart(alias.replace("m.content", change))
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        *((text, name in ("apart", "last only")) for name, text in TEMPLATES.items()),
+        (CHATML.replace("in messages", "in messages[-200:]"), False),
+        ("{{ 'Long.' if messages | length > 300 }}" + CHATML, False),
+        ("{{ 'Long.' if messages | length > 3000 }}" + CHATML, False),
+        (
+            "{{ 'Called.' if messages | selectattr('role', 'eq', 'system') | list | length > 1 }}"
+            + CHATML,
+            False,
+        ),
+        (CHATML.replace("message['role']", "(loop.previtem or message).role"), True),
+    ],
+)
+def test_only_a_template_that_ignores_the_middle_is_rendered_in_part(
+    template, expected, tiny_folder
+):
+    assert ChatTemplate(ChatTokenizer(tiny_folder), template).ignores_middle == expected
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -71,7 +73,7 @@ def test_greedy_chat_equals_transformers(reference, kv_dtype, worst, median):
 def test_the_tokenizer_is_the_one_that_transformers_would_load(smollm, tiny_model, tiny_folder):
     for model, name in ((smollm, NAME), (tiny_model, tiny_folder)):
         expected = AutoTokenizer.from_pretrained(name).backend_tokenizer
-        assert model.tokenizer.to_json() == expected.to_str()
+        assert json.loads(model.tokenizer.to_json(())) == json.loads(expected.to_str())
 
 
 def test_a_stop_string_is_neither_streamed_nor_kept(smollm):

@@ -4,20 +4,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tenuto.models.text.detokenize import Pieces, TextStream
+from tenuto.models.text.detokenize import Detokenizer, Pieces, StopFilter
 
 
 def stream(chunks, stops=()):
     """The pieces that a reply spelt in these byte strings is streamed as."""
-    text = TextStream(
-        Pieces(lambda ids: b"".join(chunks[i] for i in ids).decode(errors="replace")), stops
+    text = Detokenizer(
+        Pieces(lambda ids: b"".join(chunks[i] for i in ids).decode(errors="replace"))
     )
-    pieces = []
+    stop, pieces = StopFilter(stops), []
     for token in range(len(chunks)):
-        pieces.append(text.push(token))
-        if text.hit_stop:
+        pieces.append(stop.push(text.push(token)))
+        if stop.hit:
             break
-    return [piece for piece in (*pieces, text.flush()) if piece]
+    else:
+        pieces.append(stop.push("", last=True))
+    return [piece for piece in pieces if piece]
 
 
 def split(data, cuts):

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 import tenuto
+from tenuto.models.chat.dialects.calls import CallParser
+from tenuto.models.chat.dialects.families import dialect_of
 from tenuto.models.chat.state import KEPT_RECEIPTS
-from tenuto.models.chat.tools import TAGGED, CallReader
 from tests.serve.puppet import Puppet
 from tests.serve.support import CALL, WEATHER, user
 from tests.tiny_models import CHATML, tiny_llama
@@ -133,7 +134,7 @@ def test_calls_can_be_turned_off_or_limited_to_one(engine):
 @given(st.lists(st.sampled_from([CALL, "<", "<tool_call>", "a", "\n", "{"])), st.integers(1, 9))
 def test_calls_are_read_the_same_however_the_text_is_cut(parts, size):
     def read(pieces):
-        reader = CallReader(TAGGED, [WEATHER])
+        reader = CallParser(dialect_of("", None), [WEATHER], str)
         return "".join(map(reader.push, pieces)) + reader.flush(), reader.calls
 
     text = "".join(parts)
@@ -142,10 +143,12 @@ def test_calls_are_read_the_same_however_the_text_is_cut(parts, size):
     assert len(calls) == parts.count(CALL)
 
 
-def test_a_template_that_would_drop_the_tools_is_an_error(tmp_path):
+def test_tools_reach_a_model_whose_template_drops_system_messages(tmp_path):
     deaf = CHATML.replace("in messages", "in messages if message.role != 'system'")
-    with engine_with(tmp_path, deaf) as engine, pytest.raises(tenuto.InvalidInput, match="weather"):
-        engine.session(tools=[WEATHER]).send("hi")
+    with engine_with(tmp_path, deaf) as engine:
+        chat = engine.session(tools=[WEATHER])
+        chat.send("hi", max_tokens=1)
+        assert "The weather in a city" in engine.model.tokenizer.decode(chat.token_ids)
 
 
 def test_a_formatted_reply_fits_its_schema_and_ignores_the_batch(engine):
@@ -168,7 +171,7 @@ def test_a_formatted_reply_fits_its_schema_and_ignores_the_batch(engine):
         ({"tools": [WEATHER], "tool_choice": WEATHER | {"function": {"name": "x"}}}, "names 'x'"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "needs an id"),
         ({"messages": [user("hi")[0] | {"function_call": {"name": "f"}}]}, "function_call"),
-        ({"idempotency_key": ""}, "1 to 255"),
+        ({"idempotency_key": ""}, "at least 1 character"),
     ],
 )
 def test_bad_options_are_refused_with_the_reason(engine, options, reason):
@@ -184,8 +187,8 @@ def test_only_the_latest_keys_are_kept_and_a_rewind_forgets_its_turns_key(engine
 
     replies = [send(key) for key in range(KEPT_RECEIPTS + 1)]
     assert (send(1), chat.turns) == (replies[1], KEPT_RECEIPTS + 1)
-    send(0)
-    assert chat.turns == KEPT_RECEIPTS + 2
-    chat.rewind(2)
+    with pytest.raises(tenuto.Conflict, match="has run"):
+        send(0)
+    chat.rewind(1)
     send(KEPT_RECEIPTS)
     assert chat.turns == KEPT_RECEIPTS + 1

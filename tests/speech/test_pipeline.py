@@ -156,8 +156,10 @@ def test_reasoning_that_the_template_opens_is_not_spoken(voice, tmp_path):
     with tenuto.Engine(SpeechModel(load_model(tmp_path), None, voice)) as engine:
         bias = {engine.model.tokenizer.encode("a")[0]: 100}
         reply = engine.session().send("Hi", logit_bias=bias, max_tokens=3)
-        assert (reply.text, reply.audio.seconds) == ("aaa", 0)
-        assert engine.session().send("Hi", **saying("Hi")).audio.seconds > 0
+        assert (reply.reasoning, reply.text, reply.audio.seconds) == ("aaa", "", 0)
+        assert (
+            engine.session().send("Hi", reasoning_effort="none", **saying("Hi")).audio.seconds > 0
+        )
 
 
 @pytest.mark.parametrize(

@@ -25,22 +25,6 @@ def test_sentences_do_not_depend_on_how_the_text_came(step):
     assert [each.strip() for each in found + sentences.flush()] == [each.strip() for each in wanted]
 
 
-@pytest.mark.parametrize("step", [1, 1000])
-@pytest.mark.parametrize(
-    ("text", "thinking", "spoken"),
-    [
-        ("\n<think>\nHm. So.\n</think>\n\nYes. No.", False, "Yes. No."),
-        ("Hm. So.</think>Yes.", True, "Yes."),
-        ("<think>Hm. Cut off.", False, ""),
-        ("<thin> is. Write <think> so.", False, "<thin> is. Write <think> so."),
-    ],
-)
-def test_reasoning_is_left_out(step, text, thinking, spoken):
-    sentences = Sentences(thinking)
-    found = [s for at in range(0, len(text), step) for s in sentences.push(text[at : at + step])]
-    assert "".join(found + sentences.flush()).strip() == spoken
-
-
 def test_text_with_no_break_is_not_held_for_ever():
     assert Sentences().push("x" * (2 * LONGEST + 1)) == ["x" * LONGEST] * 2
 

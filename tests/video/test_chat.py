@@ -322,3 +322,12 @@ def test_a_frame_waits_for_no_room_for_a_reply(model):
         frame = camera._verb("observe")(picture(0)).task
         question = camera._turn("What?", {}, streaming=False).task
     assert frame.headroom < question.headroom - model.cache.growth(model.decoder, 256)
+
+
+def test_a_tool_can_return_an_image(model):
+    call = {"id": "a", "function": {"name": "look", "arguments": {}}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+    with tenuto.Engine(model) as engine:
+        results = [{"role": "tool", "content": ["Here:", part(picture(n))]} for n in (0, 1)]
+        replies = [engine.session().send(messages=[*messages, r], **GREEDY) for r in results]
+    assert model.encoded == 2 and replies[0].logprobs != replies[1].logprobs

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.identity import digest
 from tenuto.models.hub import find_folder
-from tenuto.models.peft import FILES, Adapter, read_adapter
+from tenuto.models.peft import FILES, TEMPLATE_FILES, Adapter, read_adapter, read_template
 
 Source = str | os.PathLike[str]
 
@@ -31,6 +31,8 @@ class Applied(NamedTuple):
     """Covers the content and the scale, and neither name nor path."""
     weights: Any
     """In the form that the model's forward pass takes."""
+    template: str | None = None
+    """The chat template that was saved with it."""
 
 
 class _Kept(NamedTuple):
@@ -57,7 +59,9 @@ class Adapters:
         self._bind = bind
         self._folders = {name: _find(source) for name, source in named.items()}
         self._kept: LRUCache[tuple[str, float], _Kept] = LRUCache(KEPT_BYTES, _Kept.share)
-        self._digests: LRUCache[tuple[Path, object], str] = LRUCache(KNOWN_FOLDERS)
+        self._digests: LRUCache[tuple[Path, object], tuple[str, str | None]] = LRUCache(
+            KNOWN_FOLDERS
+        )
         """What a folder holds, for as long as its files keep this stamp."""
         self._lock = threading.Lock()
         for name in named:
@@ -75,16 +79,16 @@ class Adapters:
         stamp = _stamp(folder)
         with self._lock:
             known = self._digests.get((folder, stamp)) if stamp else None
-            if known and (kept := self._kept.get((known, scale))):
-                return kept.applied
-        content = read_adapter(folder)
+            if known and (kept := self._kept.get((known[0], scale))):
+                return kept.applied._replace(template=known[1])
+        content, template = read_adapter(folder), read_template(folder)
         key = content.digest, scale
         with self._lock:
-            self._digests[folder, stamp] = content.digest
+            self._digests[folder, stamp] = content.digest, template
             kept = self._kept.get(key)
         kept = kept or _Kept(Applied(digest(key).hex(), self._bind(content, scale)), content.nbytes)
         with self._lock:
-            return self._kept.setdefault(key, kept).applied
+            return self._kept.setdefault(key, kept).applied._replace(template=template)
 
     def _folder(self, adapter: Source) -> Path:
         if isinstance(adapter, str) and adapter in self._folders:
@@ -108,7 +112,8 @@ def _find(source: object) -> Path:
 def _stamp(folder: Path) -> object:
     """Changes whenever the files do; None if that cannot be promised."""
     try:
-        stats = [(folder / name).stat() for name in FILES]
+        names = [*FILES, *(name for name in TEMPLATE_FILES if (folder / name).exists())]
+        stats = [(folder / name).stat() for name in names]
     except OSError:
         return None
     if any(time.time_ns() - stat.st_ctime_ns < SETTLING_NS for stat in stats):

@@ -74,7 +74,9 @@ def _from_hub(name: str, kind: Kind, revision: str | None) -> Path:
     from tenuto.models.hub_cache import find_snapshot  # The hub's client is slow to import.
 
     if kind == "adapter":
-        return find_snapshot(name, [_CONFIGS[kind], "adapter_model.safetensors"], revision=revision)
+        required = [_CONFIGS[kind], "adapter_model.safetensors"]
+        template = ["chat_template.jinja", "tokenizer_config.json"]
+        return find_snapshot(name, required, extras=template, revision=revision)
     return find_snapshot(name, [_CONFIGS[kind]], _model_files, _EXTRAS, revision)
 
 

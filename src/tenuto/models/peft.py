@@ -15,6 +15,7 @@ from tenuto.identity import digest
 from tenuto.models.hub import read_json
 
 CONFIG, WEIGHTS = FILES = "adapter_config.json", "adapter_model.safetensors"
+TEMPLATE_FILES = "chat_template.jinja", "tokenizer_config.json"
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 
@@ -80,6 +81,18 @@ def read_adapter(folder: Path) -> Adapter:
     if not updates:
         raise InvalidInput(f"the adapter in {folder} changes no layer; save it again")
     return Adapter(folder, updates, digest(updates).hex())
+
+
+def read_template(folder: Path) -> str | None:
+    """The chat template, if a tokenizer was saved with the adapter."""
+    own, settings = (folder / name for name in TEMPLATE_FILES)
+    if own.exists():
+        try:
+            return own.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise InvalidInput(f"cannot read {own} ({error}); save it as UTF-8") from error
+    template = read_json(settings).get("chat_template") if settings.exists() else None
+    return template if isinstance(template, str) else None
 
 
 def _read_tensors(path: Path) -> dict[str, torch.Tensor]:

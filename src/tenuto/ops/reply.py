@@ -26,8 +26,17 @@ class Reply:
     """In OpenAI's shape: an `id`, and a `function` with a `name` and JSON `arguments`."""
     top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
     """With that option, the likeliest tokens at each position and their logprobs."""
+    reasoning: str = field(default="", kw_only=True)
+    """The thought that came before the text, without its markers."""
     dropped_tokens: int = field(default=0, kw_only=True)
     """How many tokens of the session its `window` has left behind so far."""
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The event that brings more of a reply's thought."""
+
+    text: str
 
 
 class Scores(NamedTuple):
@@ -47,4 +56,4 @@ class Piece(str):
     """Streamed text, when `top_logprobs` was given."""
 
     tokens: list[Scored]
-    """Those generated since the piece before."""
+    """Those generated since the piece of text before, a thought's among them."""

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import json
-import re
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.kernels.sampling import Mask
+from tenuto.models.chat.dialects.description import Stage
+from tenuto.models.chat.dialects.rules import Rules
 from tenuto.models.chat.options import Options
-from tenuto.models.chat.tokenizer import ChatTokenizer
-from tenuto.models.chat.tools import CallSyntax, Tool, ToolTemplate
+from tenuto.models.chat.template import ChatTemplate
+from tenuto.models.chat.tools import Tool
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-# With free whitespace, a small model can pad its JSON until it runs out of tokens.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Constraint:
@@ -41,11 +38,13 @@ class Constraint:
 
 
 class Grammars:
-    def __init__(self, tokenizer: ChatTokenizer, template: ToolTemplate, vocab_size: int) -> None:
-        self._tokenizer, self._template, self._vocab_size = tokenizer, template, vocab_size
+    def __init__(self, template: ChatTemplate, vocab_size: int) -> None:
+        self.template, self._vocab_size = template, vocab_size
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
-    def constraint(self, options: Options, tools: list[Tool]) -> Constraint | None:
+    def constraint(
+        self, options: Options, tools: list[Tool], stage: Stage = Stage.OPENING
+    ) -> Constraint | None:
         """Slow for a grammar that is new, and quick from then on."""
         strict = any(tool["function"].get("strict") for tool in tools)
         if not (strict or options.forces_call or options.response_format is not None):
@@ -55,7 +54,7 @@ class Grammars:
                 "ignore_eos cannot go with response_format, strict tools or a forced call, "
                 "which decide where the reply ends; leave it out"
             )
-        matcher = self._compiled("\n".join(self._rules(options, tools)))
+        matcher = self._compiled(self._lark(options, tools, stage))
         return Constraint(matcher.deep_copy(), self._vocab_size)
 
     def clear(self) -> None:
@@ -65,8 +64,11 @@ class Grammars:
     def vocabulary(self) -> LLTokenizer:
         """Takes up to a second to build, so it waits until it is needed."""
         make = import_extra("llguidance", "serve").LLTokenizer
-        source, ends = self._tokenizer.to_json(), sorted(self._tokenizer.end_tokens)
-        size = max(self._vocab_size, self._tokenizer.vocab_size)
+        template, tokenizer = self.template, self.template.tokenizer
+        source = tokenizer.to_json(
+            special={*template.marks.tokens.values(), *template.ending.tokens}
+        )
+        size, ends = max(self._vocab_size, tokenizer.vocab_size), sorted(template.ending.tokens)
         try:
             vocabulary: LLTokenizer = make(source, n_vocab=size, eos_token=ends or None)
         except ValueError as error:
@@ -80,53 +82,21 @@ class Grammars:
         _require_sound(matcher)
         return matcher
 
-    def _rules(self, options: Options, tools: list[Tool]) -> list[str]:
-        if not tools:
-            return [f"start: {_json(options.response_format or {})}"]
-        syntax = self._template.syntax
+    def _lark(self, options: Options, tools: list[Tool], stage: Stage) -> str:
+        template = self.template
+        if stage is Stage.OPENING and not template.reasons:
+            stage = Stage.ANSWER
+        rules = Rules(template.marks, template.ending.tokens, stage)
         functions = [tool["function"] for tool in tools]
         if isinstance(options.tool_choice, tuple):
             functions = [each for each in functions if each["name"] in options.tool_choice]
-        marker = self._literal(syntax.marker)
-        rest = " | ".join(self._after_marker(syntax, function) for function in functions)
-        rules = [f"call: {marker} rest", f"rest: {rest}"]
-        more = '("\\n" call)*' if options.parallel_tool_calls and syntax.opener else ""
-        if options.forces_call:
-            return ["start: call", *rules]
-        if options.response_format is not None:
-            return [f"start: call {more} | {_json(options.response_format)}", *rules]
-        # Free text, until the marker. A special token cannot be mistaken for text.
-        lead = f"lead: TEXT {marker}" if "<[" in marker else f"lead[lazy]: TEXT {marker}"
-        return [f"start: TEXT | lead rest {more}", lead, r"TEXT: /(.|\n)*/", *rules]
-
-    def _after_marker(self, syntax: CallSyntax, function: dict[str, Any]) -> str:
-        schema = {"type": "object"} | function.get("parameters", {"properties": {}})
-        if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
-            schema.setdefault("additionalProperties", False)
-        head = self._literal(syntax.head(function["name"]).removeprefix(syntax.marker))
-        tail = self._literal("}" + syntax.closer)
-        return f"{head} {_json(schema, lenient=not function.get('strict'))} {tail}"
-
-    def _literal(self, text: str) -> str:
-        """In a grammar, text never matches a special token, so those go by their ids."""
-        parts: list[str] = []
-        for token in self._tokenizer.encode(text):
-            if self.vocabulary.is_special_token(token):
-                before, found, after = text.partition(self.vocabulary.decode_str([token]))
-                if found:
-                    parts, text = [*parts, *_lexemes(before), f"<[{token}]>"], after
-        return " ".join([*parts, *_lexemes(text)])
-
-
-def _lexemes(text: str) -> list[str]:
-    """Cut where JSON is cut: the longest lexeme wins, and would shut out an answer in JSON."""
-    return [json.dumps(part) for part in re.split(r'("[^"]*"|[{}])', text) if part]
-
-
-def _json(schema: dict[str, Any], *, lenient: bool = False) -> str:
-    """`lenient` lets through the keywords that llguidance cannot enforce."""
-    settings = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
-    return f"%json {json.dumps(schema | {'x-guidance': settings})}"
+        several = options.parallel_tool_calls
+        if functions and options.forces_call:
+            return rules.lark(rules.calls(functions, several=False))
+        if functions and options.response_format is None:
+            return rules.lark(rules.text_or_calls(functions, several=several))
+        answers = [rules.calls(functions, several=several)] if functions else []
+        return rules.lark(*answers, rules.formatted(options.response_format or {}))
 
 
 def _require_sound(matcher: LLMatcher) -> None:

@@ -1,10 +1,12 @@
 """Messages in OpenAI's shape, checked and brought to one form."""
 
+import json
 from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
 
 from tenuto.errors import InvalidInput
+from tenuto.models.chat.tools import as_json
 
 Message = dict[str, Any]
 Part = dict[str, str]
@@ -41,13 +43,17 @@ def _parse_message(message: object, where: str, read: ReadMedia) -> Message:
     content, calls = message.get("content"), message.get("tool_calls")
     if content is None and role == "assistant":
         content = message.get("refusal") or ""
-    if role != "user" and read is not refuse_media:
+    if role not in ("user", "tool") and read is not refuse_media:
         read = _refuse_outside_user_message
     content = parse_content(content, f"{where}.content", read)
     parsed: Message = {"role": _ROLES[role], "content": content}
     for name in ("name", "tool_call_id"):
         if message.get(name) is not None:
             parsed[name] = parse_text(message[name], f"{where}.{name}")
+    # vLLM's and OpenRouter's clients know a thought as `reasoning`.
+    for name in ("reasoning", "reasoning_content") if role == "assistant" else ():
+        if message.get(name) not in (None, ""):
+            parsed["reasoning_content"] = parse_text(message[name], f"{where}.{name}")
     if calls:
         if not isinstance(calls, list | tuple):
             raise InvalidInput(f"{where}.tool_calls must be a list")
@@ -59,10 +65,13 @@ def _parse_call(call: object, where: str) -> dict[str, Any]:
     match call:
         case {"id": str(id), "function": {"name": str(name), "arguments": str(arguments)}}:
             return tool_call(*(parse_text(text, where) for text in (id, name, arguments)))
-    raise InvalidInput(f"each of {where} needs an id, and a function's name and arguments as text")
+        case {"id": str(id), "function": {"name": str(name), "arguments": dict(given)}}:
+            arguments = json.dumps(as_json(given, where), ensure_ascii=False)
+            return tool_call(parse_text(id, where), parse_text(name, where), arguments)
+    raise InvalidInput(f"each of {where} needs an id, and a function's name and arguments")
 
 
-def tool_call(id: str, name: str, arguments: str) -> dict[str, Any]:
+def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -130,4 +139,4 @@ def _refuse_all_but_text(content: object, where: str) -> list[Part]:
 
 
 def _refuse_outside_user_message(media: object, where: str) -> list[Part]:
-    raise InvalidInput(f"{where} must be text: images go in user messages")
+    raise InvalidInput(f"{where} must be text: images go in user messages and tools' results")

@@ -3,34 +3,38 @@
 import os
 from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from tenuto.errors import InvalidInput
 from tenuto.kernels.runner import Decoder
-from tenuto.models.adapters import Adapters, Applied
+from tenuto.models.adapters import KEPT_ADAPTERS, Adapters, Applied
+from tenuto.models.chat.dialects.families import dialect_of
+from tenuto.models.chat.dialects.markers import Marks
 from tenuto.models.chat.grammar import Grammars
 from tenuto.models.chat.media import Media
-from tenuto.models.chat.messages import Message, parse_content, parse_messages, parse_text
+from tenuto.models.chat.messages import parse_content, parse_messages, parse_text
 from tenuto.models.chat.options import Options
 from tenuto.models.chat.prompts import Encoded, Prompter
 from tenuto.models.chat.raw import RawTurn
 from tenuto.models.chat.receipts import Receipt, stored_reply
 from tenuto.models.chat.reply import Audience
 from tenuto.models.chat.request import Request, is_token_ids, overflow, parse_token_ids
-from tenuto.models.chat.state import ChatState, Context, chat_objects
+from tenuto.models.chat.state import ChatState, Context, chat_objects, session_date
+from tenuto.models.chat.template import ChatTemplate
 from tenuto.models.chat.token_turn import TokenTurn
 from tenuto.models.chat.tokenizer import ChatTokenizer
-from tenuto.models.chat.tools import Tool, ToolTemplate, parse_tools
+from tenuto.models.chat.tools import Tool, parse_tools
 from tenuto.models.chat.turn import ChatTurn
 from tenuto.models.chat.window import FixedContext
 from tenuto.models.text.cache.base import SequenceCache
 from tenuto.models.text.cache.paged import WINDOW_MARGIN
-from tenuto.models.text.detokenize import Pieces
 from tenuto.ops.migration import StoredState
-from tenuto.ops.model import Model, Turn, prepared_by, refuse_unknown, verb
-from tenuto.ops.reply import Reply, Scores, Usage
+from tenuto.ops.model import Model, SideEvent, Turn, prepared_by, refuse_unknown, verb
+from tenuto.ops.reply import Reasoning, Reply, Scores, Usage
+from tenuto.ops.work import BackgroundJob
 from tenuto.state import PagePool
 from tenuto.state.state import freeze, thaw
 
@@ -41,7 +45,10 @@ TYPICAL_REPLY_TOKENS = 256
 MAX_CANDIDATES = 4096
 _SETTINGS = ("system", "messages", "tools", "adapter", "adapter_scale", "window", "raw")
 _RAW_SETTINGS = ("raw", "adapter", "adapter_scale")
-_READING_OPTIONS = ("adapter", "adapter_scale", "cache_salt", "instructions", "priority", "tools")
+_READING_OPTIONS = (
+    *("adapter", "adapter_scale", "cache_salt", "instructions", "priority", "tools"),
+    *("reasoning_effort", "chat_template_kwargs"),
+)
 
 
 class ChatModel(Model):
@@ -72,9 +79,13 @@ class ChatModel(Model):
         self.arithmetic = decoder.arithmetic
         if self.cache_device != "cpu":
             self.step_tokens = 2048
-        self.template = ToolTemplate(tokenizer)
-        self.grammars = Grammars(tokenizer, self.template, self.vocab_size)
-        self.pieces = Pieces(tokenizer.decode)
+        self.template = ChatTemplate(tokenizer)
+        self.grammars = Grammars(self.template, self.vocab_size)
+        self.no_marks = Marks(dialect_of("", None), {}, tokenizer.decode)
+        """For text that is in no dialect."""
+        self._other_grammars = lru_cache(KEPT_ADAPTERS)(
+            lambda source: Grammars(ChatTemplate(tokenizer, source), decoder.vocab_size)
+        )
         self._identity = {**identity, "tokenizer": tokenizer.identity}
         self._former_identities = former_identities
         self._cache_names: Collection[str] = ()
@@ -114,14 +125,22 @@ class ChatModel(Model):
             self.refuse_if_hopeless([system])
             messages.insert(0, {"role": "system", "content": system})
         state.messages.extend(messages)
-        if tools := parse_tools(settings.get("tools", [])):
-            self.grammars.constraint(Options(), tools)
-            state.tools.commit(tools)
+        adapter = None
         if chosen := {name: settings[name] for name in settings if name.startswith("adapter")}:
-            self.find_adapter(Options.parse(chosen, self.vocab_size))
+            adapter = self.find_adapter(Options.parse(chosen, self.vocab_size))
             state.adapter.commit(chosen)
+        grammars = self.grammars_for(adapter)
+        if tools := parse_tools(settings.get("tools", [])):
+            grammars.constraint(Options(), tools)
+            state.tools.commit(tools)
+        if grammars.template.shows_date:
+            session_date(state)
         if "window" in settings:
-            encode = self.prompter(Options(), tools).encode
+            encode = (
+                self.prompter(grammars.template, state, Options(), tools)
+                ._replace(check=None)
+                .encode
+            )
             self.context_policy.open(state, settings["window"], lambda each: encode(each).tokens)
         self.media.start(state, settings, self.context_policy.window(state))
 
@@ -134,6 +153,8 @@ class ChatModel(Model):
         Encoded.read(tokens, state.tokens.note)
         Options.parse(state.adapter.view() or {}, self.vocab_size)
         self.context_policy.check(state)
+        if state.date.view() is not None:
+            session_date(state)
         if context.forgotten and not self.context_policy.window(state):
             raise ValueError("it has dropped messages, but has no window")
         if context.skipped and state.kv.sequence.seen != context.skipped + len(tokens):
@@ -150,7 +171,7 @@ class ChatModel(Model):
         """Its settings have given it its tools, adapter and window."""
         if not {"messages", "tokens"} <= stored.records.keys():
             raise ValueError("it is not a chat")
-        stored.copy_to(state, "messages", "receipts", "spent_keys", "note")
+        stored.copy_to(state, "messages", "receipts", "spent_keys", "note", "date")
         self.media.migrate(state, stored)
         if state.raw.view():
             if "tokenizer" in stored.changed:
@@ -161,6 +182,7 @@ class ChatModel(Model):
 
     def erase_caches(self, among: Callable[[bytes], bool], /) -> None:
         self.grammars.clear()
+        self._other_grammars.cache_clear()
 
     def prepare(self, content: Any, /, **options: Any) -> Request:
         given, read = options.pop("messages", None), self.media.reader()
@@ -183,7 +205,8 @@ class ChatModel(Model):
         ) > self.max_context:
             raise overflow(f"over {least} tokens", self.max_context)
         # A bad schema is refused before the turn waits for anything.
-        self.grammars.constraint(parsed, [] if parsed.tools is None else parsed.offered_tools([]))
+        tools = [] if parsed.tools is None else parsed.offered_tools([])
+        self.grammars_for(adapter).constraint(parsed, tools)
         return request
 
     def priority(self, request: Request, /) -> int:
@@ -213,8 +236,11 @@ class ChatModel(Model):
     ) -> Turn[Reply]:
         audience, receipt = audience or Audience(), request.receipt
         if receipt and (reply := receipt.find(state)):
+            if reply.reasoning:
+                yield from audience.tell(SideEvent(Reasoning(reply.reasoning)))
             yield from audience.tell(reply.text or None)
             return reply
+        request = yield from self._with_adapter(state, request)
         reply = yield from self._begin(state, request).reply(audience)
         if receipt:
             receipt.keep(state, reply)
@@ -239,7 +265,7 @@ class ChatModel(Model):
     @prepared_by(_prepare_candidates)
     def score(self, state: ChatState, request: Request, /, **_: Any) -> Turn[list[Scores]]:
         """The logprobs of each candidate as what comes next. The session stays as it is."""
-        before = freeze(state)
+        before, request = freeze(state), (yield from self._with_adapter(state, request))
         found = yield from self._begin(state, request).score()
         thaw(state, before)
         return found
@@ -258,6 +284,7 @@ class ChatModel(Model):
             raise InvalidInput("a raw session has no messages; send to it with max_tokens=0")
         if request.receipt and (reply := request.receipt.find(state)):
             return reply.usage
+        request = yield from self._with_adapter(state, request)
         usage = yield from ChatTurn(self, state, request).append()
         if request.receipt:
             request.receipt.keep(state, Reply("", [], [], "stop", usage))
@@ -288,15 +315,22 @@ class ChatModel(Model):
         """Keep data with the session that the model never sees. `view("note")` reads it."""
         state.note.commit(note)
 
-    def prompter(self, options: Options, tools: list[Tool]) -> Prompter:
-        system = (
-            [{"role": "system", "content": options.instructions}] if options.instructions else []
-        )
+    def prompter(
+        self, template: ChatTemplate, state: ChatState, options: Options, tools: list[Tool]
+    ) -> Prompter:
+        text = options.instructions
+        system = [{"role": "system", "content": text}] if text else []
+        variables = template.variables(options.reasoning_effort, options.chat_template_kwargs)
+        today = session_date(state) if template.shows_date else None
+        check = None if self.context_policy.window(state) else self.refuse_if_hopeless
+        return Prompter(template, system, tools, variables, today, check)
 
-        def render(messages: list[Message]) -> str:
-            return self.template.render(system + messages, tools)
-
-        return Prompter(self.tokenizer, render, str(tools))
+    def grammars_for(self, adapter: Applied | None) -> Grammars:
+        """With the template that goes with them, which is the adapter's if it has one."""
+        source = adapter.template if adapter else None
+        if source in (None, self.template.source):
+            return self.grammars
+        return self._other_grammars(source)
 
     def find_adapter(self, options: Options, state: ChatState | None = None) -> Applied | None:
         """The turn's, or else the session's. It may read files."""
@@ -305,7 +339,9 @@ class ChatModel(Model):
             name, scale = own.get("adapter"), own.get("adapter_scale") if scale is None else scale
         if name is None and scale is not None:
             raise InvalidInput("adapter_scale needs an adapter; give adapter= too")
-        return None if name is None else self.adapters.get(name, 1.0 if scale is None else scale)
+        adapter = None if name is None else self.adapters.get(name, 1.0 if scale is None else scale)
+        self.grammars_for(adapter)  # So that its template is not compiled inside a step.
+        return adapter
 
     def encode_text(self, text: str, *, opens: bool = False) -> "array[int]":
         """If it `opens` a sequence, it gets the tokens that the tokenizer starts one with."""
@@ -342,6 +378,13 @@ class ChatModel(Model):
         if tokenizer != self.tokenizer.identity and tokenizer != self.tokenizer.former_identity:
             return False
         return any(identity == {**each, "tokenizer": tokenizer} for each in among())
+
+    def _with_adapter(self, state: ChatState, request: Request) -> Turn[Request]:
+        """With the session's, if it names none."""
+        if request.adapter or not (len(state.adapter) or request.options.adapter_scale is not None):
+            return request
+        adapter = yield BackgroundJob(partial(self.find_adapter, request.options, state))
+        return request._replace(adapter=adapter)
 
     def _begin(self, state: ChatState, request: Request) -> TokenTurn:
         return (RawTurn if state.raw.view() else ChatTurn)(self, state, request)

@@ -1,9 +1,11 @@
 """The options of a chat turn."""
 
+import logging
 import os
 import secrets
 from collections.abc import Mapping, Set
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -13,11 +15,17 @@ from tenuto.identity import digest
 from tenuto.kernels.sampling import SamplingParams
 from tenuto.models.chat.messages import parse_text
 from tenuto.models.chat.tools import Tool, as_json, parse_tools
+from tenuto.models.hub import read_json
 from tenuto.ops.model import refuse_unknown
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOP_LOGPROBS = 20
+
+_FROM_CHECKPOINT = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_OUR_VARIABLES = {"messages", "tools", "add_generation_prompt", "strftime_now"}
+
+_log = logging.getLogger("tenuto.models")
 
 
 def _from_numpy(value: object) -> object:
@@ -63,6 +71,16 @@ def _parse_format(response_format: object) -> dict[str, Any] | None:
     )
 
 
+def _parse_variables(given: object) -> dict[str, Any]:
+    variables = as_json(given, "chat_template_kwargs")
+    if not isinstance(variables, dict):
+        raise InvalidInput("chat_template_kwargs must be a dictionary of the template's variables")
+    if ours := sorted(_OUR_VARIABLES & variables.keys()):
+        raise InvalidInput(f"chat_template_kwargs cannot set {ours[0]}; leave it out")
+    return variables
+
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Integer = Annotated[int, BeforeValidator(_from_numpy)]
 Number = Annotated[int | float, BeforeValidator(_from_numpy)]
 """It keeps its type, since stored receipts hash 0 and 0.0 apart."""
@@ -105,6 +123,8 @@ class Options(BaseModel):
     parallel_tool_calls: bool = True
     response_format: Annotated[dict[str, Any] | None, BeforeValidator(_parse_format)] = None
     """As a JSON schema."""
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_variables)] = {}
     idempotency_key: str | None = Field(None, min_length=1, max_length=255)
     adapter: Annotated[str | None, Field(min_length=1), BeforeValidator(_from_path)] = None
     """In place of the session's, for this turn."""
@@ -126,6 +146,11 @@ class Options(BaseModel):
         if options.max_tokens is not None and options.min_tokens > options.max_tokens:
             raise InvalidInput(f"min_tokens must be at most max_tokens, {options.max_tokens}")
         return options
+
+    def over(self, defaults: Mapping[str, Any]) -> Self:
+        """With these values for the options that were not given."""
+        unset = {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
+        return self.model_copy(update=unset) if unset else self
 
     @property
     def forces_call(self) -> bool:
@@ -160,6 +185,19 @@ class Options(BaseModel):
             logit_bias=self.logit_bias,
             top_logprobs=self.top_logprobs or 0,
         )
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, Any]:
+    """The options that a checkpoint's makers recommend."""
+    file, defaults = folder / "generation_config.json", {}
+    config = read_json(file) if file.exists() else {}
+    for name in _FROM_CHECKPOINT:
+        if (value := config.get(name)) is not None:
+            try:
+                defaults[name] = getattr(Options.parse({name: value}, vocab_size=1), name)
+            except InvalidInput as error:
+                _log.warning("Passing over a default in %s: %s.", file, error)
+    return defaults
 
 
 def _refusal(error: ValidationError) -> InvalidInput:

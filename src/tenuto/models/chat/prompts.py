@@ -1,29 +1,31 @@
 """From messages to the tokens that the whole template gives, at the cost of what a turn adds.
 
-A tokenizer never joins text across a special token. So a prompt's last few are kept as anchors,
+A tokenizer never joins text across a special token. So some of a prompt's are kept as anchors,
 and a later prompt whose text agrees up to one of them is tokenised only from there.
 """
 
 from array import array
 from collections.abc import Callable
+from datetime import date
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from blake3 import blake3
 
 from tenuto.identity import digest
-from tenuto.models.chat.locality import writes_messages_apart
 from tenuto.models.chat.messages import Message
-from tenuto.models.chat.tokenizer import ChatTokenizer
+from tenuto.models.chat.template import ChatTemplate
+from tenuto.models.chat.template.locality import left_out
+from tenuto.models.chat.tools import Tool
 from tenuto.models.chat.transcript import Transcript
 
-Render = Callable[[list[Message]], str]
-
-NEW_ANCHORS = 3
-"""For each prompt. A template may open a reply otherwise than it later writes it."""
-KEPT_ANCHORS = 9
+ANCHOR_RANKS = (256, 64, 32, 16, 8, 4, 3, 2, 1)
+"""Which special tokens, from the end. A template may rewrite all since the last question."""
 EXCERPT_MESSAGES = 8
 """How many to render at each end of a chat, if the template allows leaving the rest out."""
+_MOST_TOKENS_PER_CHARACTER = 4
+"""With images there can be more, and then fewer anchors are found."""
 
 
 class Anchor(NamedTuple):
@@ -54,10 +56,20 @@ class Encoded(NamedTuple):
 
 
 class Prompter(NamedTuple):
-    tokenizer: ChatTokenizer
-    render: Render
-    salt: object
-    """Covers all that `render` depends on but the messages and the template."""
+    template: ChatTemplate
+    system: list[Message]
+    """Goes before a transcript's messages."""
+    tools: list[Tool]
+    variables: dict[str, Any]
+    today: date | None
+    check: Callable[[list[str]], None] | None = None
+    """May refuse texts before they are tokenised."""
+    unfinished: bool = False
+    """Whether the prompt ends inside the last message."""
+
+    def render(self, messages: list[Message]) -> str:
+        render = self.template.render_unfinished if self.unfinished else self.template.render
+        return render(self.system + messages, self.tools, self.variables, self.today)
 
     def extend(self, before: Encoded, transcript: Transcript) -> Encoded | None:
         """None if the prompt differs from the one `before` ahead of all its anchors."""
@@ -68,51 +80,52 @@ class Prompter(NamedTuple):
         kept = [each for each, held in zip(found, before.anchors, strict=True) if each == held]
         if not kept or kept[-1].tokens > len(before.tokens):
             return None
-        return self._encode(transcript, text, before.gap, kept, before.tokens[: kept[-1].tokens])
+        last, tokens = kept[-1], before.tokens[: kept[-1].tokens]
+        tokens.extend(self._tokenise(text[last.characters :]))
+        return self._anchored(transcript, text, tokens, before.gap, kept[0].characters)
 
     def encode(self, transcript: Transcript) -> Encoded:
-        return self._encode(transcript, self.render(transcript.read()), range(0), [], array("q"))
+        text = self.render(transcript.read())
+        return self._anchored(transcript, text, array("q", self._tokenise(text)), range(0), 0)
 
-    def _encode(
-        self,
-        transcript: Transcript,
-        text: str,
-        gap: range,
-        kept: list[Anchor],
-        tokens: "array[int]",
+    def _tokenise(self, text: str) -> list[int]:
+        if self.check:
+            self.check([text])
+        return self.template.tokenizer.encode(text)
+
+    def _anchored(
+        self, transcript: Transcript, text: str, tokens: "array[int]", gap: range, start: int
     ) -> Encoded:
-        """`tokens` are those before the last of the anchors that are `kept`."""
-        start = kept[-1].characters if kept else 0
-        places = [each[:2] for each in kept]
-        for begin, end in pairwise([start, *self._last_boundaries(text, start), len(text)]):
-            if begin > start:
-                places.append((begin, len(tokens)))
-            tokens.extend(self.tokenizer.encode(text[begin:end]))
-        places = places[-KEPT_ANCHORS:]
-        if places and (wider := self._wider_gap(transcript, gap)):
+        """From `start` on, the text is that of the last tokens."""
+        if wider := self._wider_gap(transcript, gap):
             shorter = self._excerpt(transcript, wider)
-            shift = len(text) - len(shorter)
-            places = [(at - shift, count) for at, count in places if shorter.endswith(text[at:])]
-            text, gap = shorter, wider
-        return Encoded(tokens, tuple(self._anchors(text, places)), gap)
+            if gone := left_out(text, shorter):
+                text, gap, start = shorter, wider, max(gone.start, start - len(gone))
+        places = self._last_boundaries(text, start, tokens)
+        ranks = sorted({len(places), *ANCHOR_RANKS}, reverse=True)
+        chosen = [places[-rank] for rank in ranks if 0 < rank <= len(places)]
+        return Encoded(tokens, tuple(self._anchors(text, chosen)), gap)
 
-    def _last_boundaries(self, text: str, start: int) -> list[int]:
-        found, end = list[int](), len(text)
-        for _ in range(NEW_ANCHORS):
-            places = (text.rfind(each, start + 1, end) for each in self.tokenizer.boundaries)
-            if (end := max(places, default=-1)) < 0:
-                break
-            found.insert(0, end)
-        return found
+    def _last_boundaries(
+        self, text: str, start: int, tokens: "array[int]"
+    ) -> list[tuple[int, int]]:
+        """The places of special tokens in the text, each with its place in the tokens."""
+        found = self.template.boundaries.pattern.finditer(text, start)
+        characters = [each.start() for each in found][-ANCHOR_RANKS[0] :]
+        first = max(len(tokens) - _MOST_TOKENS_PER_CHARACTER * (len(text) - start), 0)
+        ids = np.frombuffer(tokens, np.int64)[first:, None]
+        counts = (np.flatnonzero((ids == self.template.boundaries.tokens).any(1)) + first).tolist()
+        return list(zip(reversed(characters), reversed(counts), strict=False))[::-1]
 
     def _anchors(self, text: str, places: list[tuple[int, int]]) -> list[Anchor]:
-        hasher = blake3(digest((self.salt, self.tokenizer.template)))
+        hasher = blake3(digest((str(self.tools), str(self.variables), self.template.source)))
         anchors, done = [], 0
         for at, tokens in places:
-            special = next((s for s in self.tokenizer.boundaries if text.startswith(s, at)), "")
-            hasher.update(text[done : at + len(special)].encode(errors="surrogatepass"))
+            special = self.template.boundaries.pattern.match(text, at)
+            end = special.end() if special else at
+            hasher.update(text[done:end].encode(errors="surrogatepass"))
             anchors.append(Anchor(at, tokens, hasher.hexdigest(12)))
-            done = at + len(special)
+            done = end
         return anchors
 
     def _excerpt(self, transcript: Transcript, gap: range) -> str:
@@ -123,7 +136,8 @@ class Prompter(NamedTuple):
         latest = transcript.length - EXCERPT_MESSAGES
         if latest - max(gap.stop, EXCERPT_MESSAGES) < EXCERPT_MESSAGES:
             return None
-        if not writes_messages_apart(self.tokenizer.template):
+        # A number among the variables may be one that the template counts messages up to.
+        if int in map(type, self.variables.values()) or not self.template.ignores_middle:
             return None
         start = gap.start or _question(transcript, 2)
         stop = _question(transcript, latest - 2)
@@ -131,7 +145,12 @@ class Prompter(NamedTuple):
 
 
 def _question(transcript: Transcript, first: int) -> int | None:
-    """The place of a user's message that follows a reply, among a few from `first` on."""
-    roles = [each["role"] for each in transcript.read(first - 1, first + EXCERPT_MESSAGES - 2)]
-    pairs = enumerate(pairwise(roles), first)
-    return next((at for at, pair in pairs if pair == ("assistant", "user")), None)
+    """The place of a user's message that follows an answer, among a few from `first` on."""
+    pairs = pairwise(transcript.read(first - 1, first + EXCERPT_MESSAGES - 2))
+    for at, (before, message) in enumerate(pairs, first):
+        if (before["role"], message["role"]) == (
+            "assistant",
+            "user",
+        ) and "tool_calls" not in before:
+            return at
+    return None

@@ -6,6 +6,8 @@ from array import array
 from functools import partial
 
 from tenuto.errors import InvalidInput
+from tenuto.models.chat.dialects.description import Stage
+from tenuto.models.chat.dialects.parser import ReplyParser
 from tenuto.models.chat.prompts import Encoded
 from tenuto.models.chat.reply import Audience
 from tenuto.models.chat.token_turn import TokenTurn, beside_steps
@@ -18,18 +20,23 @@ class RawTurn(TokenTurn):
         given, options = self.request.raw, self.options
         if (given is None and self.request.messages) or options.instructions or self.tools:
             raise InvalidInput("a raw session takes text or token ids, and no messages or tools")
+        if options.reasoning_effort or options.chat_template_kwargs:
+            raise InvalidInput(
+                "a raw session has no template; leave out reasoning_effort and chat_template_kwargs"
+            )
         if isinstance(given, str):
             encode = partial(self.model.encode_text, given, opens=not self.held)
             given = yield from beside_steps(encode, len(given))
         return self.held + (given or array("q"))
 
     def reply(self, audience: Audience) -> Turn[Reply]:
-        sequence = yield from self._sequence((yield from self.prompt()))
+        sequence = self._sequence((yield from self.prompt()))
         if not sequence.tokens:
             raise InvalidInput("there is nothing to go on from; send text or token ids")
-        work, reply = yield from self._generate(
-            sequence, audience, stops=self.options.stop, goes_on=True
-        )
+        model = self.model
+        parser = ReplyParser(model.no_marks, Stage.ANSWER, [], self.options.stop, goes_on=True)
+        ends = model.tokenizer.end_tokens
+        work, reply = yield from self._generate(sequence, audience, parser, ends)
         tokens = sequence.tokens + array("q", reply.token_ids)
         # The next turn may add nothing, and then needs the last token's row anew.
         work.close(len(tokens) - bool(reply.token_ids))

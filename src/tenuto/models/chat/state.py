@@ -1,5 +1,6 @@
 """The objects that every chat has. Its cache and its media add their own."""
 
+from datetime import date
 from typing import NamedTuple, Self
 
 from tenuto.models.text.tokens import IdList
@@ -20,6 +21,8 @@ class ChatState(State):
     tools: FixedState
     adapter: FixedState
     """The options `adapter` and `adapter_scale`, for turns that name no other."""
+    date: FixedState
+    """The day that a template shows as today, so that a prompt does not change at midnight."""
     receipts: LatentBuffer
     spent_keys: IdList
     """Hashes of the idempotency keys whose receipts have gone."""
@@ -35,10 +38,18 @@ def chat_objects() -> dict[str, StateObject]:
         "window": FixedState(),
         "tools": FixedState(),
         "adapter": FixedState(),
+        "date": FixedState(),
         "receipts": LatentBuffer(KEPT_RECEIPTS),
         "spent_keys": IdList(),
         "note": FixedState(),
     }
+
+
+def session_date(state: ChatState) -> date:
+    """The day on which this was first asked."""
+    if state.date.view() is None:
+        state.date.commit(date.today().isoformat())
+    return date.fromisoformat(state.date.view())
 
 
 class Context(NamedTuple):

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Set
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from tenuto.errors import InvalidInput
 from tenuto.memory.prefix import common_prefix
-from tenuto.models.adapters import Applied
+from tenuto.models.chat.dialects.parser import ReplyParser
 from tenuto.models.chat.prompts import Encoded
 from tenuto.models.chat.reply import Audience, ReplyBuilder
 from tenuto.models.chat.request import Request, overflow
 from tenuto.models.chat.state import ChatState, Context
-from tenuto.models.chat.tools import CallReader
-from tenuto.models.text.detokenize import TextStream
 from tenuto.models.text.forward import TokenSequence
 from tenuto.models.text.generate import Generate
 from tenuto.models.text.score import Score
@@ -50,6 +48,7 @@ class TokenTurn(ABC):
         self.context = Context.read(state.context)
         self.held = state.tokens.ids()
         self.tools = self.options.offered_tools(state.tools.view() or [])
+        self._grammars = model.grammars_for(request.adapter)
         self._cache = model.cache(model.decoder, state)
 
     @abstractmethod
@@ -59,7 +58,7 @@ class TokenTurn(ABC):
     def reply(self, audience: Audience) -> Turn[Reply]: ...
 
     def score(self) -> Turn[list[Scores]]:
-        sequence, found = (yield from self._sequence((yield from self.prompt()))), []
+        sequence, found = self._sequence((yield from self.prompt())), []
         if not sequence.tokens:
             raise InvalidInput("a first token has nothing to follow; send at least one, then score")
         longest = max(map(len, self.request.candidates), default=0)
@@ -71,13 +70,11 @@ class TokenTurn(ABC):
                 sequence = sequence._replace(reusable=len(sequence.tokens))
         return found
 
-    def _sequence(self, tokens: array[int]) -> Turn[TokenSequence]:
+    def _sequence(self, tokens: array[int]) -> TokenSequence:
         """Also brings `context` up to date."""
         model, state, before = self.model, self.state, self.context
-        adapter: Applied | None = self.request.adapter
-        if adapter is None and (len(state.adapter) or self.options.adapter_scale is not None):
-            adapter = yield BackgroundJob(partial(model.find_adapter, self.options, state))
-        key, weights = adapter or ("", None)
+        adapter = self.request.adapter
+        key, weights = (adapter.key, adapter.weights) if adapter else ("", None)
         reusable = common_prefix(self.held, tokens) if key == before.adapter else 0
         # Rows behind a window cannot be computed again, so a prompt takes them all or none.
         if before.skipped and not len(self.held) == reusable < len(tokens):
@@ -90,9 +87,8 @@ class TokenTurn(ABC):
         )
 
     def _generate(
-        self, sequence: TokenSequence, audience: Audience, *, stops: Sequence[str], goes_on: bool
+        self, sequence: TokenSequence, audience: Audience, parser: ReplyParser, ends: Set[int]
     ) -> Turn[tuple[Generate, Reply]]:
-        """If the reply `goes_on` from the prompt's text, its first space is its own."""
         model, options, prompt = self.model, self.options, sequence.tokens
         limit = model.max_context if options.max_tokens is None else options.max_tokens
         self._require_room(len(prompt) + min(limit, 1))
@@ -101,13 +97,11 @@ class TokenTurn(ABC):
         constraint = None
         if self.tools or options.response_format is not None:
             constraint = yield BackgroundJob(
-                partial(model.grammars.constraint, options, self.tools)
+                partial(self._grammars.constraint, options, self.tools, parser.stage)
             )
-        params = options.sampling(limit, model.tokenizer.end_tokens)
-        generate = Generate(sequence, params, constraint, eager=bool(stops))
-        text = TextStream(model.pieces, stops, prompt if goes_on else ())
-        reader = CallReader(model.template.syntax, self.tools) if self.tools else None
-        builder = ReplyBuilder(generate, options, text, reader)
+        params = options.over(model.tokenizer.sampling_defaults).sampling(limit, ends)
+        generate = Generate(sequence, params, constraint, eager=parser.stops is not None)
+        builder = ReplyBuilder(generate, options, parser)
         return generate, (yield from builder.run(audience, self.context.forgotten + len(prompt)))
 
     def _commit_tokens(self, encoded: Encoded) -> None:

@@ -1,17 +1,22 @@
 """A checkpoint's tokenizer and chat template."""
 
+import json
+import re
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tenuto.errors import InvalidInput
+from tenuto.models.chat.dialects.markers import BREAK
 from tenuto.models.chat.messages import Message
+from tenuto.models.chat.options import read_sampling_defaults
 from tenuto.models.chat.tokenizer_identity import identify, identify_by_file
-from tenuto.models.chat.transcript import opening
 from tenuto.models.hub import read_json
 
-PLAIN_STOP = "\nUser:"
-"""Where a model that continues a transcript begins to speak for the other side."""
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
     "{{ message.role | capitalize }}:"
@@ -23,6 +28,13 @@ _PLAIN_TEMPLATE = (
 _COUNTED_CHARACTERS = 2**17
 
 
+class Boundaries(NamedTuple):
+    """A template's special tokens before which a text can be cut and encoded in two."""
+
+    pattern: re.Pattern[str]
+    tokens: NDArray[np.int64]
+
+
 class ChatTokenizer:
     def __init__(self, folder: Path) -> None:
         try:
@@ -32,10 +44,12 @@ class ChatTokenizer:
             raise InvalidInput(f"cannot load the tokenizer in {folder}: {error}") from error
         self.is_plain = not self._tokenizer.chat_template
         """Whether the model has no chat template, and so continues a plain transcript."""
-        if self.is_plain:
-            self._tokenizer.chat_template = _PLAIN_TEMPLATE
-        elif isinstance(template := self._tokenizer.chat_template, str):
-            self._tokenizer.chat_template = template.removeprefix("\ufeff")  # Editors add it.
+        self._templates = _by_name(self._tokenizer.chat_template or _PLAIN_TEMPLATE)
+        self.template = self._templates["default"]
+        self._added = self._backend.get_added_tokens_decoder()
+        self.added_tokens = {token.content: id for id, token in self._added.items()}
+        self.special_tokens = {token.content for token in self._added.values() if token.special}
+        self._named_tokens = self._tokenizer.special_tokens_map
         self._backend.no_truncation()
         self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
@@ -43,46 +57,60 @@ class ChatTokenizer:
         self.vocab_size = max(vocabulary.values()) + 1
         """A model may score more tokens, as padding, or fewer, as Gemma 3 1B does."""
         self.end_tokens = _end_tokens(folder) | {self._tokenizer.eos_token_id} - {None}
+        self.sampling_defaults = read_sampling_defaults(folder)
         self.identity, self._folder = identify(self._backend), folder
 
     @cached_property
     def former_identity(self) -> str:
         return identify_by_file(self._folder, self._backend)
 
-    def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] = {},
+        source: str | None = None,
+    ) -> str:
+        """Run a template on these as they are. `ChatTemplate` makes users' messages fit for it."""
+        # `apply_chat_template` copies each message three times, and cannot be given a date.
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        if source in (None, self.template):
+            source = self._templates.get("tool_use" if tools else "default", self.template)
+        given = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
+        given |= {**variables, "messages": messages, "tools": tools or None}
         try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tools=[*tools] if tools else None,
-                add_generation_prompt=True,
-                tokenize=False,
-            )
+            return str(_compile_jinja_template(source).render(given))
         except Exception as error:
-            texts = [message["content"] for message in opening(messages)]
-            # Gemma's and Mistral's templates take only one system message.
-            if len(texts) > 1 and all(isinstance(text, str) for text in texts):
-                system = {"role": "system", "content": "\n\n".join(texts)}
-                return self.render([system, *messages[len(texts) :]], tools)
-            raise InvalidInput(f"the chat template refuses these messages: {error}") from error
-        return str(text)
+            reason = str(error).encode(errors="ignore").decode()
+            raise InvalidInput(f"the chat template refuses these messages: {reason}") from error
 
     def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, this lets other threads run.
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        """No token reaches across a `BREAK`."""
+        first, *rest = text.split(BREAK)
+        (tokens,) = self._encode([first])
+        if rest:
+            # SentencePiece puts a space before a text, which a piece in the middle must not get.
+            lead, *encoded = self._encode(["\n" + piece for piece in ("", *rest)])
+            for piece, led in zip(rest, encoded, strict=True):
+                tokens += led[len(lead) :] if led[: len(lead)] == lead else self._encode([piece])[0]
+        return tokens
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        # Unlike the backend's `encode`, this lets other threads run.
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def count_at_least(self, text: str, enough: int) -> int:
         """A lower bound on the text's tokens. It stops counting at `enough`."""
         count = 0
         for at in range(0, len(text), _COUNTED_CHARACTERS):
             # A cut can make each character of the token that it falls in a token of its own.
-            count += len(self.encode(text[at : at + _COUNTED_CHARACTERS])) - self.longest_token
+            piece = text[at : at + _COUNTED_CHARACTERS].encode(errors="ignore").decode()
+            count += len(self.encode(piece)) - self.longest_token
             if count >= enough:
                 break
         return count
-
-    @property
-    def template(self) -> str:
-        return str(self._tokenizer.chat_template)
 
     @cached_property
     def opening(self) -> list[int]:
@@ -90,18 +118,17 @@ class ChatTokenizer:
         encoding = self._backend.encode("a", add_special_tokens=True)
         return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
 
-    @cached_property
-    def boundaries(self) -> list[str]:
-        """The template's special tokens before which a text can be cut and encoded in two."""
-        added = self._backend.get_added_tokens_decoder().values()
-        written = f"{self.template} {self._tokenizer.eos_token}"
-        return [
+    def boundaries(self, template: str) -> Boundaries:
+        added, written = self._added.values(), f"{template} {self._tokenizer.eos_token}"
+        found = [
             token.content
             for token in added
             if token.special and token.content in written
             if not (token.lstrip or token.single_word or token.normalized)
             if sum(token.content in other.content for other in added) == 1
         ]
+        pattern = re.compile("|".join(map(re.escape, found)) or "(?!)")
+        return Boundaries(pattern, np.array([self.added_tokens[each] for each in found], np.int64))
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
@@ -109,8 +136,20 @@ class ChatTokenizer:
     def spelling(self, token: int) -> str:
         return str(self._backend.id_to_token(token))
 
-    def to_json(self) -> str:
-        return str(self._backend.to_str())
+    def to_json(self, special: Collection[int]) -> str:
+        """With these added tokens as special ones, which a grammar never takes for text."""
+        content = json.loads(self._backend.to_str())
+        for token in content["added_tokens"]:
+            token["special"] |= token["id"] in special
+        return json.dumps(content)
+
+
+def _by_name(given: str | Mapping[str, str]) -> dict[str, str]:
+    """Some checkpoints have another template for turns with tools."""
+    named = {"default": given} if isinstance(given, str) else given
+    if "default" not in named:
+        raise InvalidInput(f"the chat templates are {sorted(named)}; name one of them default")
+    return {name: text.removeprefix("\ufeff") for name, text in named.items()}  # Editors add it.
 
 
 def _load(folder: Path) -> Any:

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING
 
 from tenuto.errors import InvalidInput
 from tenuto.memory.prefix import common_prefix
+from tenuto.models.chat.dialects.description import Stage
+from tenuto.models.chat.dialects.parser import ReplyParser
 from tenuto.models.chat.messages import Message
 from tenuto.models.chat.prompts import Encoded, Prompter
 from tenuto.models.chat.reply import Audience
 from tenuto.models.chat.request import Request
 from tenuto.models.chat.state import ChatState, Context
+from tenuto.models.chat.template import is_mid_thought
 from tenuto.models.chat.token_turn import TokenTurn, beside_steps
-from tenuto.models.chat.tokenizer import PLAIN_STOP
 from tenuto.models.chat.transcript import Transcript
 from tenuto.models.chat.window import shorten
 from tenuto.models.text.forward import Forward, TokenSequence
@@ -27,8 +29,6 @@ from tenuto.ops.work import BackgroundJob
 if TYPE_CHECKING:
     from tenuto.models.chat.model import ChatModel
 
-_END_OF_PROMPT = "\udfff"
-"""A lone surrogate, which no message can hold."""
 INLINE_MESSAGES = 200
 """More than this are copied into the state beside the steps."""
 
@@ -38,38 +38,32 @@ class ChatTurn(TokenTurn):
         super().__init__(model, state, request)
         self.transcript = Transcript(state.messages.handles()).plus(request.messages)
         self._encoded = Encoded.read(self.held, state.tokens.note)
-        self._prompter = model.prompter(self.options, self.tools)
-        self._settings_size = len(str(self.tools)) + len(self.options.instructions or "")
+        self._template = self._grammars.template
+        self._prompter = prompter = model.prompter(self._template, state, self.options, self.tools)
+        self._settings_size = len(str((prompter.system, prompter.tools, prompter.variables)))
 
     def prompt(self) -> Turn[array[int]]:
         if self.request.raw and not isinstance(self.request.raw, str):
             raise InvalidInput("token ids are for a raw session; open one with raw=True")
         yield from self._refuse_if_hopeless()
         yield from self.model.media.encode(self)
-        shown = yield from self.model.media.show(self)
+        prompter = self._prompter
         if self.options.continue_final_message:
-            self._encoded = yield from self._encode_unfinished(shown)
-        else:
-            self._encoded = yield from self.encode(shown)
+            self.transcript = self.transcript.with_last(self._unfinished())
+            prompter = prompter._replace(unfinished=True)
+        self._encoded = yield from self.encode((yield from self.model.media.show(self)), prompter)
         return self._encoded.tokens
 
     def reply(self, audience: Audience) -> Turn[Reply]:
         options = self.options
         if options.max_tokens == 0:
             raise InvalidInput("max_tokens must be from 1 up in a chat; to only add, use append")
-        sequence = yield from self._sequence((yield from self.prompt()))
-        ends_turn = (
-            (PLAIN_STOP,) if self.model.tokenizer.is_plain and not options.ignore_eos else ()
-        )
-        goes_on = options.continue_final_message
-        work, reply = yield from self._generate(
-            sequence, audience, stops=options.stop + ends_turn, goes_on=goes_on
-        )
-        message: Message = {"role": "assistant", "content": reply.text}
-        if reply.tool_calls:
-            message["tool_calls"] = reply.tool_calls
-        if goes_on and (begun := self.transcript.last):
-            message = begun | message | {"content": begun["content"] + reply.text}
+        sequence = self._sequence((yield from self.prompt()))
+        begun = self.transcript.last if options.continue_final_message else None
+        parser, ends = self._parser(sequence.tokens, begun), self._template.ending.tokens
+        work, reply = yield from self._generate(sequence, audience, parser, ends)
+        message = _with_reply(begun or {"role": "assistant", "content": ""}, reply)
+        if begun:
             self.transcript = self.transcript.with_last(message)
         else:
             self.transcript = self.transcript.plus([message])
@@ -83,7 +77,7 @@ class ChatTurn(TokenTurn):
         prompt = self._encoded.tokens
         self._require_room(len(prompt) + 1)
         coming = (yield from self.encode(self.transcript.continued())).tokens
-        sequence = yield from self._sequence(prompt[: common_prefix(prompt, coming)])
+        sequence = self._sequence(prompt[: common_prefix(prompt, coming)])
         yield (work := Forward(sequence))
         tokens = self.context.forgotten + len(sequence.tokens)
         yield from self._finish_turn(sequence, work)
@@ -102,25 +96,22 @@ class ChatTurn(TokenTurn):
         self.model.require_known(encoded.tokens)
         return encoded
 
-    def _encode_unfinished(self, transcript: Transcript) -> Turn[Encoded]:
-        last = transcript.last
+    def _unfinished(self) -> Message:
+        last = self.transcript.last
         if not last or last["role"] != "assistant" or "tool_calls" in last:
             raise InvalidInput(
                 "continue_final_message needs an assistant's text as the last message"
             )
+        return self._template.with_thought_apart(last)
 
-        def render(messages: list[Message]) -> str:
-            marked = messages[-1] | {"content": messages[-1]["content"] + _END_OF_PROMPT}
-            text, found, _ = self._prompter.render([*messages[:-1], marked]).partition(
-                _END_OF_PROMPT
-            )
-            if not found:
-                raise InvalidInput(
-                    "the chat template leaves out the message that is to be continued"
-                )
-            return text
-
-        return (yield from self.encode(transcript, self._prompter._replace(render=render)))
+    def _parser(self, prompt: Sequence[int], begun: Message | None) -> ReplyParser:
+        template, stops = self._template, self.options.stop
+        if not self.options.ignore_eos:
+            stops += template.ending.texts_with_tools if self.tools else template.ending.texts
+        if begun is None:
+            return ReplyParser(template.marks, template.stage_after(prompt), self.tools, stops)
+        stage = Stage.THOUGHT if is_mid_thought(begun) else Stage.ANSWER
+        return ReplyParser(template.marks, stage, self.tools, stops, goes_on=True)
 
     def _refuse_if_hopeless(self) -> Turn[None]:
         if not self.window:
@@ -180,3 +171,12 @@ class ChatTurn(TokenTurn):
         gone = len(coming) - len(kept)
         self.context = Context(adapter, skipped + gone, forgotten + gone)
         self._encoded = Encoded(array("q", kept[: len(self._encoded.tokens) - gone]))
+
+
+def _with_reply(begun: Message, reply: Reply) -> Message:
+    message = begun | {"content": begun["content"] + reply.text}
+    if thought := message.pop("reasoning_content", "") + reply.reasoning:
+        message["reasoning_content"] = thought
+    if reply.tool_calls:
+        message["tool_calls"] = reply.tool_calls
+    return message

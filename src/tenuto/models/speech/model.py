@@ -14,11 +14,9 @@ from tenuto.errors import InvalidInput, import_extra
 from tenuto.models.chat.model import TYPICAL_REPLY_TOKENS, ChatModel
 from tenuto.models.chat.request import Request
 from tenuto.models.chat.state import ChatState
-from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.hub import find_folder
 from tenuto.models.speech.question import Question, Recording, fill_in
 from tenuto.models.speech.reply import SpokenReply, Transcript
-from tenuto.models.speech.sentences import END_THINK, THINK, Sentences
 from tenuto.models.speech.speaker import Speaker
 from tenuto.models.speech.voice import Voice
 from tenuto.ops.migration import StoredState
@@ -55,7 +53,6 @@ class SpeechModel(Model):
         # A client with no session sends its earlier recordings again in every request.
         self._transcripts: LRUCache[bytes, str] = LRUCache(KEPT_TRANSCRIPTS)
         self._transcripts_lock = threading.Lock()
-        self._begins_thinking = _opens_reasoning(chat.tokenizer)
 
     def __getattr__(self, name: str) -> Any:
         """The chat's verbs are this model's too."""
@@ -121,9 +118,7 @@ class SpeechModel(Model):
         extra = {"voice.repeatable": options.temperature == 0 or options.seed is not None}
         slot = self.buffer.add(uuid.uuid4().hex, extra=extra, budget=scope.pool.budget)
         with Relay(self.buffer, slot) as relay:
-            # A format's grammar leaves a reply no way to close what its prompt has opened.
-            sentences = Sentences(self._begins_thinking and options.response_format is None)
-            speaker = Speaker(self.voice if request.speak else None, relay, sentences)
+            speaker = Speaker(self.voice if request.speak else None, relay)
             transcript, asked = None, request.chat
             if request.spoken:
                 transcript, asked = yield from self._listen(relay, request, scope.namespace)
@@ -161,12 +156,6 @@ class SpeechModel(Model):
         with self._transcripts_lock:
             self._transcripts[key] = text
         return text
-
-
-def _opens_reasoning(tokenizer: ChatTokenizer) -> bool:
-    """Whether the template begins each reply with a tag whose end will show in the text."""
-    prompt = tokenizer.render([{"role": "user", "content": "?"}])
-    return prompt.rstrip().endswith(THINK) and bool(tokenizer.decode(tokenizer.encode(END_THINK)))
 
 
 def load(load_chat: Callable[[], Model], *, listen: Any, voice: Any) -> SpeechModel:

@@ -4,7 +4,6 @@ import re
 
 LONGEST = 240
 """Characters to wait for a sentence's end. Even at four bytes each they fit eSpeak's line."""
-THINK, END_THINK = "<think>", "</think>"
 
 _END = re.compile(r"""[.!?\u2026]["'\u201d\u2019)*_]*\s|[\u3002\uff01\uff1f\n]""")
 # A list's number, an initial, or a title.
@@ -12,21 +11,12 @@ _NOT_AN_END = re.compile(r"(^\s*\d+|\b[A-Z]|\b(Mrs?|Ms|Dr|Prof|St|Mt|vs|e\.g|i\.
 
 
 class Sentences:
-    """Reasoning with which the text begins is left out. With `thinking`, it has already begun."""
-
-    def __init__(self, thinking: bool = False) -> None:
-        self._held = THINK if thinking else ""
-        self._answering = False
+    def __init__(self) -> None:
+        self._held = ""
 
     def push(self, text: str) -> list[str]:
         """The sentences that this text finishes."""
         self._held += text
-        if not self._answering:
-            start = self._held.lstrip()
-            if THINK.startswith(start) or (start.startswith(THINK) and END_THINK not in start):
-                return []
-            self._held = start.partition(END_THINK)[2] if start.startswith(THINK) else self._held
-            self._answering = True
         found = []
         while end := self._first_end():
             found.append(self._held[:end])
@@ -35,7 +25,7 @@ class Sentences:
 
     def flush(self) -> list[str]:
         held, self._held = self._held, ""
-        return [held] if held and self._answering else []
+        return [held] if held else []
 
     def _first_end(self) -> int:
         text = self._held[:LONGEST]

@@ -7,13 +7,14 @@ from tenuto.models.chat.reply import Audience
 from tenuto.models.speech.sentences import Sentences
 from tenuto.models.speech.voice import Voice
 from tenuto.ops.model import SideEvent, Turn, WaitForReader
+from tenuto.ops.reply import Reasoning
 from tenuto.ops.stages import Relay
 from tenuto.ops.work import Work
 
 
 class Speaker(Audience):
-    def __init__(self, voice: Voice | None, relay: Relay, sentences: Sentences) -> None:
-        self._voice, self._relay, self._sentences = voice, relay, sentences
+    def __init__(self, voice: Voice | None, relay: Relay) -> None:
+        self._voice, self._relay, self._sentences = voice, relay, Sentences()
         self._shown: list[type] = []
         """The kind of each output, to tell how much text and sound a reader who stops has had."""
         self._heard: Counter[type] | None = None
@@ -21,14 +22,16 @@ class Speaker(Audience):
     def follow(self, work: Work) -> None:
         self._relay.interrupted = work
 
-    def tell(self, piece: str | None) -> Turn[bool]:
+    def tell(self, piece: str | SideEvent | None) -> Turn[bool]:
         if piece is not None:
             yield from self.show(piece)
+        if isinstance(piece, str):
             yield from self._say(self._sentences.push(piece))
         return bool((yield None))
 
     def count_heard(self) -> Turn[int]:
-        return (yield from self._finish())[str]
+        heard = yield from self._finish()
+        return heard[str] + heard[Reasoning]
 
     def audio(self) -> Turn[Audio | None]:
         """All the sound that the reader took."""

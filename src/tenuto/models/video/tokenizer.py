@@ -1,6 +1,6 @@
 """Prompts with images in them. An image's tokens are negative ids made from its content."""
 
-import re
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,8 @@ from tenuto.models.chat.messages import Message, image_ids, parts_of
 from tenuto.models.chat.tokenizer import ChatTokenizer
 
 _PLACEHOLDER, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
-# Lone surrogates, which no message can hold.
-_BREAK, _IMAGE = "\ud800", "\ud801"
-_SPELT = re.compile(r"<(?=(?:image|fake_token_around_image|global-img|row_\d+_col_\d+)>)")
+_IMAGE = "\ud801"
+"""A lone surrogate, which no message can hold."""
 
 
 @lru_cache(maxsize=1024)
@@ -36,10 +35,19 @@ class VideoTokenizer(ChatTokenizer):
                 f"the tokenizer in {folder} lacks SmolVLM's chat template or image tokens; "
                 "download the model again"
             )
+        self.special_tokens |= set(self.added_tokens)  # The tags of an image's rows among them.
         self.image_length = len(self._before) + tokens_per_image + len(self._after)
 
-    def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None) -> str:
-        first, *rest = super().render(list(map(_escaped, messages)), tools).split(_PLACEHOLDER)
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] = {},
+        source: str | None = None,
+    ) -> str:
+        # Some templates take only lists of parts.
+        in_parts = [message | {"content": parts_of(message)} for message in messages]
+        first, *rest = super().render(in_parts, tools, variables, source).split(_PLACEHOLDER)
         if len(ids := image_ids(messages)) != len(rest):
             raise InvalidInput(f"the chat template shows {len(rest)} images of {len(ids)}")
         marked = (f"{_IMAGE}{id}{_IMAGE}{text}" for id, text in zip(ids, rest, strict=True))
@@ -50,16 +58,6 @@ class VideoTokenizer(ChatTokenizer):
         for index, piece in enumerate(text.split(_IMAGE)):
             if index % 2:
                 tokens += [*self._before, *image_tokens(piece, self._count), *self._after]
-                continue
-            for plain in filter(None, piece.split(_BREAK)):
-                tokens += super().encode(plain)
+            else:
+                tokens += super().encode(piece)
         return tokens
-
-
-def _escaped(message: Message) -> Message:
-    """Break up text that spells an image's token. Some templates take only lists of parts."""
-    parts = [
-        part | {"text": _SPELT.sub("<" + _BREAK, part["text"])} if "text" in part else part
-        for part in parts_of(message)
-    ]
-    return message | {"content": parts}

@@ -1,0 +1,1 @@
+"""How each family writes its thoughts and its calls, and the parser and grammar that follow it."""
