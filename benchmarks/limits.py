@@ -12,9 +12,9 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from tenuto.kernels.architecture import PROJECTIONS
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.cpu.packing import narrowest, reserve
+from tenuto.kernels.roles import EXPERTS
 from tenuto.memory.layout import PAGE_TOKENS, Arena
 from tenuto.models.fused import Weights, load_decoder
 from tenuto.models.hub import find_folder
@@ -48,14 +48,23 @@ def prefill_flops(shape):
 
 
 def decode_bytes(checkpoint, weights, context):
-    """What one step reads: every matrix, and float16 keys and values."""
-    shape = checkpoint.architecture
-    layer = weights_in(shape, *PROJECTIONS)
+    """What one step reads: the matrices that a token uses, float16 keys and values, and a slot."""
+    shape, active = checkpoint.architecture, 0
+    for role, layer in shape.linears:
+        size = shape.shape(role, layer)
+        active += shape.experts.chosen * prod(size[1:]) if role in EXPERTS else prod(size)
     # 32 int8 weights share a two-byte scale.
-    each = 34 / 32 if weights == "int8" else narrowest(checkpoint.read("down", 0)).itemsize
-    seen = sum(len(group.layers) * min(context, group.window or context) for group in shape.groups)
-    kv_bytes = 2 * 2 * shape.kv_heads * shape.head_dim * seen
-    return each * (shape.layers * layer + weights_in(shape, "head")) + kv_bytes
+    each = 34 / 32 if weights == "int8" else narrowest(checkpoint.read("embedding", 0)).itemsize
+    kv_bytes = sum(
+        4
+        * group.kv_heads
+        * group.head_dim
+        * len(group.layers)
+        * min(context, group.window or context)
+        for group in shape.groups
+    )
+    slot_bytes = 4 * prod(shape.delta_net.slot_shape) if shape.delta_net else 0
+    return each * (active + weights_in(shape, "head")) + kv_bytes + slot_bytes
 
 
 def decoder_probes(folder, weights):

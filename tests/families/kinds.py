@@ -17,6 +17,7 @@ import pytest
 
 from tenuto.api import load_model
 from tests.families.checkpoints import save_adapter, tiny_general
+from tests.kernels.extended import EXTENDED, tiny_extended
 from tests.speech.support import VOICE, WHISPER, recorded
 from tests.tiny_models import FAMILIES, tiny_checkpoint
 from tests.video.tiny import tiny_smolvlm
@@ -27,7 +28,7 @@ OPTIONS = {"temperature": 0.9, "seed": 7, "max_tokens": 4, "ignore_eos": True, *
 
 
 def question(index):
-    return f"Question {index}, which is longer than a page.", OPTIONS
+    return f"Question {index}, which is longer than a page.", OPTIONS | {"seed": index}
 
 
 def short_question(index):
@@ -60,6 +61,10 @@ def _once(write, folder, *arguments, **options):
 
 def fused(family, folder, shared, **settings):
     return Kind(load_model(_once(tiny_checkpoint, folder, family), device="cpu"), settings=settings)
+
+
+def extended(kind, folder, shared):
+    return Kind(load_model(_once(tiny_extended, folder, kind), device="cpu"))
 
 
 def general(architecture, folder, shared, **options):
@@ -130,6 +135,7 @@ def own_model(folder, shared):
 
 KINDS = {
     **{family: partial(fused, family) for family in FAMILIES},
+    **{kind: partial(extended, kind) for kind in EXTENDED},
     "llama-window": partial(fused, "llama", window=96),
     "llama-adapter": partial(adapted, tiny_checkpoint, "llama"),
     **{name: partial(general, name) for name in ("gpt2", "gemma2", "mamba", "lfm2")},

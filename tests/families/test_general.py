@@ -29,12 +29,12 @@ HELD_AS = {
     "gpt2": "paged",
     "gemma2": "paged",
     "deepseek_v3": "paged",
-    "mamba": "checkpoints",
-    "lfm2": "checkpoints",
-    "falcon_h1": "checkpoints",
+    "mamba": "snapshots",
+    "lfm2": "snapshots",
+    "falcon_h1": "snapshots",
     "jamba": "one token at a time",
     "recurrent_gemma": "recomputes",
-    "rwkv": "checkpoints",
+    "rwkv": "snapshots",
     "openai-gpt": "recomputes",
 }
 
@@ -216,7 +216,9 @@ def test_identity_covers_weights_config_tokenizer_and_dtypes_but_not_the_path(ge
     assert differing("a", lambda f: edit_json(f / "config.json", layer_norm_epsilon=0.1)) == [
         "config"
     ]
-    assert differing("b", lambda f: edit_json(f / "tokenizer.json", decoder=None)) == ["tokenizer"]
+    assert differing(
+        "b", lambda f: edit_json(f / "tokenizer.json", normalizer={"type": "Lowercase"})
+    ) == ["tokenizer"]
     assert differing("c", kv_dtype="float16") == ["dtype"]
     with Engine(case.model) as engine:
         engine.session().save(tmp_path / "chat")
@@ -235,13 +237,24 @@ def test_start_up_says_which_path_and_why(tmp_path, tiny_folder, caplog):
         assert_follows(transformers_model(folder), chat, chat.send("Hi", **GREEDY))
 
 
-def test_a_context_ends_where_longrope_would_change_earlier_keys(tmp_path):
+def test_longrope_has_its_whole_context_and_changes_its_rotation_as_transformers_does(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-    folder = tiny_general(
-        tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64
-    )
-    with Engine(folder) as engine, pytest.raises(ContextOverflow, match="64"):
-        engine.session().send("x" * 64)
+    tiny_general(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    reference, one = transformers_model(tmp_path), GREEDY | {"max_tokens": 1}
+    with Engine(sliced(load_model(tmp_path), 20)) as engine:
+        chat = engine.session(raw=True)
+        reply = chat.send("x" * 62, **GREEDY)
+        for index, logprob in enumerate(reply.logprobs):
+            tokens = torch.tensor(chat.token_ids[: len(chat.token_ids) - 6 + index])
+            expected = reference(tokens[None]).logits[0, -1].log_softmax(-1).max().item()
+            assert logprob == pytest.approx(expected, abs=2e-4)
+        assert_follows(reference, chat, reply := chat.send("More", **one))
+        assert reply.usage.cached_tokens > 64
+        # Each shares rows only with sequences on its own side of the change.
+        for text, shared in (("x" * 50 + "y", 50), ("x" * 50 + "y" * 30, 50)):
+            other = engine.session(raw=True)
+            assert_follows(reference, other, reply := other.send(text, **one))
+            assert reply.usage.cached_tokens >= shared
 
 
 def test_a_checkpoints_own_code_is_never_run(general, tmp_path):

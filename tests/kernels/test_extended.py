@@ -1,19 +1,32 @@
 """Experts, DeltaNet, Gemma 4's layers and FP8: against transformers, and bit for bit."""
 
 import json
+import random
 import shutil
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
 
 from tenuto.errors import InvalidInput
+from tenuto.kernels.batch import Carry
 from tenuto.models.fused import NotFusable, Weights
 from tenuto.models.fused.config import architecture, language_model
 from tests.kernels.extended import EXTENDED, FULL, LINEAR, SLIDING, quantise_fp8, tiny_extended
-from tests.kernels.harness import Pages, bits, edit_config, edit_tensors, reference
-from tests.kernels.test_families import TOKENS, YARN, expected_logits, worst_error
+from tests.kernels.harness import (
+    Pages,
+    Stream,
+    bits,
+    edit_config,
+    edit_tensors,
+    error,
+    prompt,
+    random_lora,
+    reference,
+)
+from tests.kernels.test_families import TOKENS, YARN, expected_logits, load, worst_error
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +52,53 @@ def test_logits_match_transformers(tmp_path, kind, settings):
     folder = tiny_extended(tmp_path, kind, **settings)
     expected = expected_logits(folder)
     assert worst_error(reference(folder), expected) < 2e-4
+    assert worst_error(load(folder)[0], expected) < 2e-4
+
+
+@pytest.mark.parametrize("weights", ["auto", "int8"])
+@pytest.mark.parametrize("kind", EXTENDED)
+def test_bits_do_not_depend_on_the_batch_the_slicing_or_the_threads(saved, threads, kind, weights):
+    decoder, _ = load(saved(kind), kv_dtype=torch.float16, weights=weights)
+    adapters = [None, *(decoder.adapter(random_lora(saved(kind), seed=i), 0.5) for i in (0, 1))]
+    pages, dice = Pages(decoder), random.Random(0)
+    chats = [(prompt(70 + i, seed=i), adapters[i % 3]) for i in range(5)]
+    threads(1)
+    expected = [Stream(pages, tokens, adapter=adapter).finish(1) for tokens, adapter in chats]
+
+    threads(3)
+    streams = [Stream(pages, tokens, adapter=adapter) for tokens, adapter in chats]
+    while running := [i for i, stream in enumerate(streams) if stream.left]:
+        segments = [streams[i].next(dice.choice([1, 2, 5, 40]), dice.randrange(2)) for i in running]
+        pages.step(*segments)  # A step may be repeated.
+        for i, segment, row in zip(running, segments, pages.step(*segments), strict=True):
+            assert row is None or bits(row) == bits(expected[i][segment.end - 1])
+
+
+@pytest.mark.parametrize("kind", EXTENDED)
+def test_adapters_and_int8_follow_the_reference(saved, kind):
+    fused, plain, lora = load(saved(kind))[0], reference(saved(kind)), random_lora(saved(kind))
+    some = {place: pair for place, pair in lora.items() if place[0].endswith(("up", "gate"))}
+    for each in lora, some:
+        found, expected = (
+            Pages(d).last(TOKENS, adapter=d.adapter(each, 0.5)) for d in (fused, plain)
+        )
+        assert error(found, expected) < 2e-4 < 0.1 < error(Pages(fused).last(TOKENS), expected)
+
+    # Rounding may change a token's experts, so most rows are near, and not each.
+    rounded = load(saved(kind), weights="int8")[0]
+    found, expected = (Stream(Pages(each), TOKENS).finish(15) for each in (rounded, plain))
+    assert 1e-3 < np.median(list(map(error, found, expected))) < 0.4
+
+
+def test_a_step_reads_one_slot_and_writes_another(saved):
+    pages = Pages(load(saved("qwen3_5"))[0])
+    stream = Stream(pages, TOKENS)
+    pages.step(stream.next(9))
+    segment = stream.next(9)
+    before = segment.carry.before
+    for carry in None, Carry(None, before), Carry(before, before), Carry(before, before[1:]):
+        with pytest.raises(InvalidInput, match=r"slot|carry"):
+            pages.step(segment._replace(carry=carry))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +155,7 @@ def test_fp8_weights_count_times_their_scales(saved, tmp_path, block, suffix):
     edit_tensors(wide, lambda tensors: tensors.update(meant))
     for_activations = {"model.layers.0.self_attn.q_proj.input_scale": torch.tensor(0.5)}
     edit_tensors(narrow, lambda tensors: tensors.update(for_activations))
-    assert bits(Pages(reference(narrow)).last(TOKENS)) == bits(Pages(reference(wide)).last(TOKENS))
+    assert bits(Pages(load(narrow)[0]).last(TOKENS)) == bits(Pages(load(wide)[0]).last(TOKENS))
     assert Weights(narrow).read_stored("expert_up", 0).values.dtype == torch.float8_e4m3fn
 
     name = f"model.layers.0.self_attn.q_proj.weight{suffix}"

@@ -104,8 +104,9 @@ def test_an_adapter_is_its_product_added_to_the_weights(tmp_path):
     folder = tiny_llama(tmp_path, dtype=torch.float32)
     lora, decoder = random_lora(folder), load(folder)
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
-    for module, place in Weights(folder).projections().items():
-        tensors[f"{module}.weight"] -= 0.5 * lora[place][1] @ lora[place][0]
+    for module, (role, layer, _) in Weights(folder).projections().items():
+        a, b = lora[role, layer]
+        tensors[f"{module}.weight"] -= 0.5 * b @ a
     save_file(tensors, folder / "model.safetensors")
     found = Pages(decoder).last(prompt(50), adapter=decoder.adapter(lora, -0.5))
     assert error(found, Pages(load(folder)).last(prompt(50))) < 1e-4
@@ -179,7 +180,7 @@ def test_an_adapter_for_another_model_is_refused(tiny_folder, folder, decoder):
     with pytest.raises(InvalidInput, match="made for this model"):
         decoder.adapter(random_lora(tiny_folder), 1.0)
     for place in ("head", 0), ("query", 9):
-        with pytest.raises(InvalidInput, match="can be adapted"):
+        with pytest.raises(InvalidInput, match="not a linear layer"):
             decoder.adapter({place: (torch.ones(1, 75), torch.ones(301, 1))}, 1.0)
     with pytest.raises(InvalidInput, match="its decoder"):
         Pages(load(tiny_folder)).last([1], adapter=decoder.adapter(random_lora(folder), 1.0))

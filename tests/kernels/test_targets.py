@@ -51,8 +51,12 @@ COMPILE_FOR_ARM = """
 import gc; gc.disable()
 import sys
 from llvmlite import binding, ir
+from numpy._core._multiarray_umath import __cpu_features__
+
+__cpu_features__["ASIMDDP"] = sys.argv[1] == "dotprod"
 from tenuto.kernels.cpu import compiler
 
+assert ("dotprod" in compiler.FEATURES) == (sys.argv[1] == "dotprod")
 compiler.FEATURES, compiler.REGISTER = {sys.argv[1]}, 4
 compiler.IS_ARM = compiler.HAS_FMA = compiler.HAS_FLOAT16 = True
 compiler.IS_X86 = compiler.HAS_AVX512 = False

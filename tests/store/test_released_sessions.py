@@ -23,6 +23,8 @@ FILES = Path(__file__).with_name("format_1") / "kinds"
 # Replies of ASCII letters come back from the template as the tokens that were generated.
 LETTERS = dict.fromkeys(range(67, 93), 50)
 GREEDY = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "logit_bias": LETTERS}
+# Their stored caches are of another dtype and layout, so they are computed again, once.
+NOW_FUSED = ("qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4")
 CHATS = {
     # The kind's model, and its session's settings.
     "chat": ("llama", {"system": "Be brief."}),
@@ -34,7 +36,7 @@ CHATS = {
     "video": ("smolvlm", {"window": 160, "recall": 4}),
     # These were stored by the general path.
     "hybrid": ("lfm2", {}),
-    **{name: (name, {}) for name in ("qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4")},
+    **{name: (name, {}) for name in NOW_FUSED},
 }
 
 
@@ -79,8 +81,9 @@ def assert_same_reply(reply, expected, tolerance):
 @pytest.mark.parametrize("kind", CHATS)
 def test_a_chat_goes_on_as_the_release_did(kind, tmp_path):
     store, expected = opened(kind, tmp_path)
-    # Kernels may change, so the last bits may too. That model computed in bfloat16.
-    tolerance = 0.15 if kind == "qwen3_moe" else 0.02
+    # Kernels may change, so the last bits may too. The first of these computed in bfloat16, and the
+    # second, whose scores are not divided, had float32 keys.
+    tolerance = {"qwen3_moe": 0.15, "gemma4": 0.05}.get(kind, 0.02)
     with chat_engine(kind, FILES, store) as engine:
         chat = engine.session("ada", create=False)
         assert (chat.turns, chat.messages) == (3, expected["messages"])
@@ -89,10 +92,12 @@ def test_a_chat_goes_on_as_the_release_did(kind, tmp_path):
             assert len(chat.view("frames")) == 3
         reply = ask(chat, kind, 3)
         assert_same_reply(reply, expected["replies"][3], tolerance)
-        assert reply.usage.cached_tokens >= expected["replies"][3]["usage"]["cached_tokens"] > 0
+        if kind not in NOW_FUSED:
+            assert reply.usage.cached_tokens >= expected["replies"][3]["usage"]["cached_tokens"] > 0
     with chat_engine(kind, FILES, store) as engine:
         chat = engine.session("ada", create=False)
-        assert_same_reply(ask(chat, kind, 4), expected["replies"][4], tolerance)
+        assert_same_reply(reply := ask(chat, kind, 4), expected["replies"][4], tolerance)
+        assert reply.usage.cached_tokens > 0
         chat.rewind(to=2)
         assert_same_reply(ask(chat, kind, 2), expected["replies"][2], tolerance)
 

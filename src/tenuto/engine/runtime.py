@@ -243,12 +243,11 @@ class Runtime:
         turns = [
             task for task in self.scheduler.tasks.copy() if not (task.closed or task.cancelled)
         ]
-        other = self.pool.other_cache
         return Stats(
             **asdict(self.counters),
             budget_bytes=self.pool.budget.limit,
             resident_bytes=self.pool.budget.resident,
-            cached_bytes=self.pool.cached_bytes + (other.nbytes if other else 0),
+            cached_bytes=self.pool.cached_bytes + sum(c.nbytes for c in self.pool.other_caches),
             stored_prefix_bytes=self._stored_prefixes.stored_bytes if self._stored_prefixes else 0,
             resident_sessions=len(self.residency),
             running=sum(task.admitted for task in turns),

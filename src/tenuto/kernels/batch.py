@@ -1,5 +1,6 @@
 """What goes into a decoder's step and what comes out, whichever kernels run it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,6 +31,27 @@ class Carry:
     before: Any
     """None at the start of the sequence."""
     after: Any = None
+
+
+@dataclass(kw_only=True)
+class Carrying:
+    """What a decoder carries of a sequence from one step to the next, beside its pages."""
+
+    nbytes: int = 0
+    layout: str = ""
+    """Stored state of another layout is computed again."""
+    slot_shape: tuple[int, ...] | None = None
+    """If set, a `Carry` has two slots, float32 tensors of this shape on the decoder's device, and
+    the step fills the second. If not, `before` is a `Blob`, and the step sets `after`."""
+    token_by_token: bool = False
+    """Whether each token after a sequence's first segment takes a forward pass of its own."""
+
+    @staticmethod
+    def of(shape: Architecture) -> "Carrying | None":
+        if shape.delta_net is None:
+            return None
+        slot = shape.delta_net.slot_shape
+        return Carrying(nbytes=4 * math.prod(slot), layout="delta_net/1", slot_shape=slot)
 
 
 class Segment(NamedTuple):

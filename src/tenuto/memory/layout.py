@@ -50,6 +50,12 @@ class CacheGroup:
         return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
+def saturate(numbers: Tensor) -> Tensor:
+    """As float16. An infinite value would turn the zero weight that others give it into NaN."""
+    largest = torch.finfo(torch.float16).max
+    return numbers.half().clamp(-largest, largest)
+
+
 class BaseArena(ABC):
     """One cache group's pages, by number. Dense keys and values are [tokens, head, head_dim]."""
 
@@ -137,6 +143,8 @@ class Arena(BaseArena):
         self._bytes[target] = self._bytes[source]
 
     def write(self, layer: int, rows: Sequence[Rows], keys: Tensor, values: Tensor) -> None:
+        if self.group.dtype == torch.float16:
+            keys, values = saturate(keys), saturate(values)
         keys, values, done = keys.permute(1, 2, 0), values.transpose(0, 1), 0
         for page, each in rows:
             source = slice(done, done := done + each.stop - each.start)

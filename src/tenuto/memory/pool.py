@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 
@@ -79,6 +79,11 @@ class OtherCache(Protocol):
 
     def evict(self) -> bool: ...
 
+    def discard(self, among: Callable[[bytes], bool]) -> None: ...
+
+
+Cache = TypeVar("Cache", bound=OtherCache)
+
 
 class PagePool:
     """Pages of 32 tokens for one or more cache groups, within `memory` bytes in all.
@@ -102,9 +107,20 @@ class PagePool:
         """Pages that only the prefix index knows, least recently used first."""
         self.evict: Callable[[], bool] = lambda: False
         """Set by the prefix index: turns the oldest cached page into a spare one."""
-        self.other_cache: OtherCache | None = None
-        """Gives way once no cached page is left."""
+        self._other_caches: dict[object, Any] = {}
         self._spare: list[list[int]] = [[] for _ in groups]
+
+    def other_cache(self, kind: Callable[[Budget], Cache]) -> Cache:
+        """This pool's one cache of a kind. It gives way once no cached page is left."""
+        with self.lock:
+            if kind not in self._other_caches:
+                self._other_caches[kind] = kind(self.budget)
+            cache: Cache = self._other_caches[kind]
+            return cache
+
+    @property
+    def other_caches(self) -> list[OtherCache]:
+        return list(self._other_caches.values())
 
     def allocate(self, group: int, start: int, stop: int) -> Span:
         """A span of a page that no one else holds. Its rows hold garbage until written."""
@@ -181,7 +197,7 @@ class PagePool:
             assert len(set(idle)) == len(idle), "a page was freed twice"
             assert all(page.entry and not page.stops for page in self.cached)
             assert self.held_pages + len(idle) == sum(arena.in_use for arena in self.arenas)
-            other = self.other_cache.nbytes if self.other_cache else 0
+            other = sum(cache.nbytes for cache in self.other_caches)
             assert self.budget.droppable == other + sum(self.groups[g].page_bytes for g, _ in idle)
             assert 0 <= self.budget.resident <= self.budget.limit - self.budget.droppable
 
@@ -196,7 +212,7 @@ class PagePool:
                     arena.give_back(spare.pop())
                     self.budget.droppable -= arena.group.page_bytes
                     return True
-        return self.evict() or bool(self.other_cache and self.other_cache.evict())
+        return self.evict() or any(cache.evict() for cache in self.other_caches)
 
 
 def _new_arenas(

@@ -37,6 +37,11 @@ def find_folder(
     except (OSError, RuntimeError) as error:  # No such home, no permission, or too long a name.
         raise NotFound(f"cannot look for the {kind} {os.fspath(name)!r:.200}: {error}") from error
     if not is_folder:
+        if folder.suffix.lower() == ".gguf":
+            raise InvalidInput(
+                f"{os.fspath(name)!r} is a GGUF file, which tenuto cannot read; name the folder or "
+                f"the hub name of the same {kind} in safetensors"
+            )
         if not isinstance(name, str) or name.startswith((".", "/", "~")) or folder.exists():
             raise NotFound(f"there is no {kind} folder {os.fspath(name)!r}")
         folder = _from_hub(name, kind, revision)

@@ -34,7 +34,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "bias": ("none",),
     # The other ways to start, such as PiSSA, change the base model's weights too.
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 
 

@@ -55,6 +55,18 @@ class Blob:
         return blob
 
     @classmethod
+    def around(cls, tensor: torch.Tensor) -> Blob:
+        """With no copy and no charge, for a caller that answers for both."""
+        blob = cls({"$tensor": 0}, tensor.nbytes, None)
+        blob._tensors = [tensor]
+        return blob
+
+    @property
+    def tensors(self) -> Sequence[torch.Tensor]:
+        """As they are held, for kernels to read in place."""
+        return self._tensors
+
+    @classmethod
     def decode(cls, document: bytes | memoryview, budget: Budget | None) -> Blob:
         skeleton, raw = codec.unpack(document)
         with parsing("a chunk"):

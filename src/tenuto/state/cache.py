@@ -26,10 +26,7 @@ class ResultCache:
 
     @classmethod
     def of(cls, pool: PagePool) -> Self:
-        with pool.lock:
-            if not isinstance(pool.other_cache, cls):
-                pool.other_cache = cls(pool.budget)
-            return pool.other_cache
+        return pool.other_cache(cls)
 
     def get(self, key: Hashable) -> Any:
         """The value, or None."""

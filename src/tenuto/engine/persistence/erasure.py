@@ -12,7 +12,6 @@ from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import PagePool, Span
 from tenuto.memory.prefix import PrefixIndex
 from tenuto.ops.model import Model
-from tenuto.state.cache import ResultCache
 from tenuto.store import Head, erasure
 from tenuto.store.keys import may_belong_to
 
@@ -51,7 +50,8 @@ class Erasure:
         """Remove all that a deleted session may have left. `id` is its name in the store."""
         is_erased = partial(may_belong_to, tenant)
         self._model.erase_caches(is_erased)
-        ResultCache.of(self._pool).discard(is_erased)
+        for cache in self._pool.other_caches:
+            cache.discard(is_erased)
         try:
             with self._stored_prefixes.held_still() if self._stored_prefixes else nullcontext():
                 if self._prefixes:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tenuto.kernels.cpu.compiler import kernel
 from tenuto.kernels.cpu.emit import FLOAT32
-from tenuto.kernels.cpu.layers import Floats, Integers, row_max
+from tenuto.kernels.cpu.layers import Floats, Integers, inverse_rms, row_max
 from tenuto.kernels.cpu.team import Member, deal
 from tenuto.kernels.cpu.tiles import WIDTH, multiply
 from tenuto.kernels.cpu.vectors import (
@@ -61,8 +61,13 @@ class Heads(NamedTuple):
 
     qkv: Floats
     queries: int
+    stride: int
+    """From one query to the next, which is two heads if each has a gate."""
+    is_compact: bool
+    """Whether `qkv` has rows only for the tokens that attend."""
     cos_sin: Floats
     """[OWN or GAPLESS, token]: cosines, then sines."""
+    pairs: int
     query_scale: float
 
 
@@ -108,19 +113,32 @@ def _locate(cache: Cache, plane: int) -> tuple[int, int, int]:
 
 
 @kernel
-def _rotate(
-    qkv: Floats, row: int, head: int, dim: int, cos_sin: Floats, scale: float, out: Floats
+def head_norms(
+    team: Member, heads: Heads, rows: int, keys: int, dim: int, gains: Floats, eps: float
 ) -> None:
+    """Normalise in place the heads of queries, and those of keys that follow, each by its gain."""
+    x, queries = heads.qkv, heads.queries
+    for row in deal(team, rows):
+        for head in range(queries + keys):
+            start = min(head, queries) * heads.stride + max(head - queries, 0) * dim
+            scale = inverse_rms(x, row, start, dim, eps)
+            for i in range(0, dim, LANES):
+                values = load(x, row, start + i)
+                normed = values * scale * load(gains, int(head >= queries), i)
+                store(x, row, start + i, keep_first(dim - i, normed, values))
+
+
+@kernel
+def _rotate(head: Floats, dim: int, cos_sin: Floats, half: int, scale: float, out: Floats) -> None:
     """Up to a vector past the head's end is overwritten."""
-    half, start = dim // 2, head * dim
     for i in range(0, half, LANES):
-        first, second = load(qkv, row, start + i), load(qkv, row, start + half + i)
-        turned = first * load(cos_sin, row, i) - second * load(cos_sin, row, half + i)
+        turned = load(head, i) * load(cos_sin, i) - load(head, half + i) * load(cos_sin, half + i)
         store(out, i, turned * scale)
     for i in range(0, half, LANES):
-        first, second = load(qkv, row, start + i), load(qkv, row, start + half + i)
-        turned = second * load(cos_sin, row, i) + first * load(cos_sin, row, half + i)
+        turned = load(head, half + i) * load(cos_sin, i) + load(head, i) * load(cos_sin, half + i)
         store(out, half + i, turned * scale)
+    for i in range(2 * half, dim, LANES):
+        store(out, i, load(head, i) * scale)
 
 
 @kernel
@@ -133,10 +151,11 @@ def write_kv(team: Member, cache: Cache, layer: int, heads: Heads, scratch: Floa
         last = cache.views[row, LAST]
         page, slot = _page(cache, row, last // WIDTH), last % WIDTH
         keys, values, size = _locate(cache, layer * cache.heads + head)
-        _rotate(qkv, row, heads.queries + head, dim, heads.cos_sin[OWN], 1.0, scratch[0])
+        key = heads.queries * heads.stride + head * dim
+        _rotate(qkv[row, key:], dim, heads.cos_sin[OWN, row], heads.pairs, 1.0, scratch[0])
         for i in range(dim):
             write_number(keys + page + (i * WIDTH + slot) * size, cache.format, scratch[0, i])
-        source = (heads.queries + cache.heads + head) * dim
+        source = key + cache.heads * dim
         target = values + page + slot * dim * size
         for i in range(0, whole, LANES):
             write_vector(target + i * size, cache.format, load(qkv, row, source + i))
@@ -245,9 +264,10 @@ def attend(
         plane, rows = layer * cache.heads + head, len(block) * group
         for part, cos_sin in ((_FIRST_KEYS, heads.cos_sin[GAPLESS]), (_KEYS, heads.cos_sin[OWN])):
             for i, token in enumerate(block):
+                own = heads.qkv[first + i if heads.is_compact else token]
                 for j in range(group if part == _KEYS or views[token, FIRSTS] else 0):
-                    query, target = head * group + j, vectors[i * group + j]
-                    _rotate(heads.qkv, token, query, dim, cos_sin, heads.query_scale, target)
+                    query, target = own[(head * group + j) * heads.stride :], vectors[i * group + j]
+                    _rotate(query, dim, cos_sin[token], heads.pairs, heads.query_scale, target)
             _sweep(cache, plane, block, group, part, vectors, scores)
         for i, token in enumerate(block):
             blind, end = views[token, BLIND], views[token, LAST] + 1

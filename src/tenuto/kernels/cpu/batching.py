@@ -1,22 +1,29 @@
 """Segments laid out as the arrays of one step. The kernels check no bounds, so this does."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from tenuto.errors import InvalidInput
-from tenuto.kernels.architecture import Architecture
+from tenuto.kernels.architecture import Architecture, DeltaNet
 from tenuto.kernels.batch import Adapter, Segment
 from tenuto.kernels.cpu.attention import LAST, VIEW_COLUMNS, Cache, Queries
+from tenuto.kernels.cpu.delta import AFTER, BEFORE, Carries
 from tenuto.kernels.cpu.forward import Batch
 from tenuto.kernels.cpu.layers import Floats, Integers
-from tenuto.kernels.cpu.packing import FORMATS, MATRIX
-from tenuto.kernels.cpu.weights import JOINED, PackedLora
+from tenuto.kernels.cpu.model import JOINED
+from tenuto.kernels.cpu.packing import FORMATS, MATRIX, reserve
+from tenuto.kernels.cpu.weights import PackedLora
 from tenuto.memory.layout import PAGE_TOKENS, Arena
+
+_NO_CARRIES = Carries(np.zeros((0, 4), np.int64), np.zeros(0, np.int64))
 
 
 def neighbourhood(segment: Segment) -> tuple[int, list[int]]:
@@ -66,6 +73,8 @@ class Layout:
             self._loras(shape, adapters),
             _queries(range(len(tokens)), runs, adapted, block),
             _queries(wanted, runs, adapted, block),
+            self._carries(shape.delta_net, segments) if shape.delta_net else _NO_CARRIES,
+            np.zeros(shape.layers, np.int64),
         )
 
     def _cache(self, arena: Arena, number: int, segments: Sequence[Segment]) -> Cache:
@@ -93,6 +102,18 @@ class Layout:
         arrays = _array(tables), _array(views).reshape(-1, VIEW_COLUMNS)
         return Cache(arena.flat.data_ptr(), FORMATS[group.dtype], *sizes, *arrays)
 
+    def _carries(self, net: DeltaNet, segments: Sequence[Segment]) -> Carries:
+        table, end = [], 0
+        for segment in segments:
+            assert segment.carry
+            before, after = segment.carry.before, segment.carry.after
+            source = _empty_slot(net).ctypes.data if before is None else _address(before, net)
+            table.append((end, end := end + len(segment.tokens), source, _address(after, net)))
+        if len({row[AFTER] for row in table} - {row[BEFORE] for row in table}) < len(table):
+            raise InvalidInput("each segment must write a slot that no other reads or writes")
+        owners = np.repeat(np.arange(len(table)), [len(each.tokens) for each in segments])
+        return Carries(np.array(table, np.int64), owners)
+
     def _loras(self, shape: Architecture, adapters: list[Adapter]) -> NDArray[Any]:
         loras = np.empty((shape.layers, len(JOINED), len(adapters), 2), MATRIX)
         for i, adapter in enumerate(adapters):
@@ -100,6 +121,19 @@ class Layout:
                 raise InvalidInput("a segment's adapter must come from its decoder's `adapter`")
             loras[:, :, i], self.rank = adapter.matrices, max(self.rank, adapter.rank)
         return loras
+
+
+@cache
+def _empty_slot(net: DeltaNet) -> NDArray[np.uint8]:
+    """The state before a first token. It is never written, so it takes no memory."""
+    return reserve(4 * math.prod(net.slot_shape))
+
+
+def _address(slot: torch.Tensor, net: DeltaNet) -> int:
+    is_plain = isinstance(slot, torch.Tensor) and slot.is_cpu and slot.is_contiguous()
+    if not (is_plain and slot.dtype == torch.float32 and slot.shape == net.slot_shape):
+        raise InvalidInput(f"a slot must be a float32 tensor of {net.slot_shape}")
+    return slot.data_ptr()
 
 
 def _array(numbers: Sequence[int]) -> Integers:

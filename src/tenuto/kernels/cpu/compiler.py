@@ -8,16 +8,31 @@ from importlib.resources import files
 from typing import Any, TypeVar, cast
 
 from numba import njit, typeof
-from numba.core import event
+from numba.core import config, event
+from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from tenuto.kernels.cpu.disk_cache import DiskCache
 from tenuto.memory.layout import PAGE_TOKENS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Numba's target, not the host: NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can make them differ.
-_TRIPLE, _CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+
+def _find_target() -> tuple[str, str, str]:
+    """Numba's target, not the host: NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can make them differ."""
+    settings: Any = config
+    chosen = settings.CPU_FEATURES
+    # LLVM leaves Arm's dot product out of the host's features, but NumPy asks the system.
+    if chosen is None and settings.CPU_NAME is None and __cpu_features__.get("ASIMDDP"):
+        settings.CPU_FEATURES = f"{get_host_cpu_features()},+dotprod".lstrip(",")  # type: ignore[no-untyped-call]
+    try:
+        return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
+    finally:
+        settings.CPU_FEATURES = chosen
+
+
+_TRIPLE, _CPU, _FEATURES = _find_target()
 FEATURES = frozenset(name[1:] for name in _FEATURES.split(",") if name.startswith("+"))
 IS_X86 = _TRIPLE.startswith("x86_64")
 IS_ARM = _TRIPLE.startswith(("aarch64", "arm64"))
@@ -54,16 +69,17 @@ def inlined(function: Function) -> Function:
     return cast(Function, njit(inline="always", **_OPTIONS)(function))
 
 
-def compile_entry(function: Function, *example: object) -> Function:
+def compile_entry(function: Function, *example: object, name: str | None = None) -> Function:
     """Compile a function for Python to call without the GIL, or fetch it from the disk cache.
 
     The result checks no types: its arguments must have those of `example`.
     """
     # Numba watches only the file that defines the function, but names the cache after it.
-    function.__qualname__ = f"{function.__name__}_{BUILD}"
+    name = name or function.__name__
+    function.__qualname__ = f"{name}_{BUILD}"
     dispatcher = njit(nogil=True, **_OPTIONS)(function)
     dispatcher._cache = DiskCache(function)
-    with event.install_listener("numba:compile", _Progress(function.__name__)):
+    with event.install_listener("numba:compile", _Progress(name)):
         return cast(Function, dispatcher.compile(tuple(map(typeof, example))))
 
 
@@ -71,7 +87,7 @@ class _Progress(event.Listener):
     """Prints a dot for each function compiled. A cache hit compiles none, and prints nothing."""
 
     def __init__(self, name: str) -> None:
-        self._name = name.strip("_")
+        self._name = name.strip("_").replace("_", " ")
         self._depth = 0
         self._began = time.monotonic()
 

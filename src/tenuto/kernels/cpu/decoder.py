@@ -1,6 +1,5 @@
 """The fused decoder's Python side: it owns the packed weights and the memory of a step."""
 
-import math
 import threading
 from collections.abc import Sequence
 
@@ -8,18 +7,21 @@ import numpy as np
 import torch
 
 from tenuto.errors import InvalidInput
-from tenuto.kernels.architecture import Architecture, ReadWeight
-from tenuto.kernels.batch import Logits, Lora, Segment, check_lora, check_segment
-from tenuto.kernels.cpu import attention
+from tenuto.kernels.architecture import Architecture
+from tenuto.kernels.batch import Carry, Carrying, Logits, Lora, Segment, check_lora, check_segment
 from tenuto.kernels.cpu.batching import Layout, neighbourhood
 from tenuto.kernels.cpu.compiler import BUILD
-from tenuto.kernels.cpu.forward import Batch, Results, Workspace, forward
+from tenuto.kernels.cpu.forward import Batch, Results, forward
 from tenuto.kernels.cpu.layers import Floats
-from tenuto.kernels.cpu.packing import Packer, padded, reserve
-from tenuto.kernels.cpu.vectors import LANES
-from tenuto.kernels.cpu.weights import PackedLora, pack_lora, pack_model
+from tenuto.kernels.cpu.packing import Packer
+from tenuto.kernels.cpu.team import TeamFunction
+from tenuto.kernels.cpu.weights import PackedLora, pack_lora, pack_model, pack_taps
+from tenuto.kernels.cpu.workspace import Room, block_tokens, new_extended, new_workspace, row_width
+from tenuto.kernels.roles import ReadWeight
 from tenuto.kernels.runner import HostDecoder
 from tenuto.memory.layout import Arena
+
+_PLAIN, _EXTENDED = TeamFunction(forward), TeamFunction(forward, "extended_forward")
 
 
 class FusedDecoder(HostDecoder):
@@ -34,17 +36,19 @@ class FusedDecoder(HostDecoder):
         self.max_context = shape.max_context
         self.vocab_size = shape.vocab_size
         self.arithmetic = f"cpu/{BUILD}/{torch.__version__}/{'int8' if int8 else 'float'}"
+        self.carrying = Carrying.of(shape)
         self._shape = shape
         self._packers = Packer(int8=int8), Packer(int8=False)
         self._model = pack_model(shape, read, *self._packers)
-        self._group = shape.heads // shape.kv_heads
-        self._block_tokens = max(1, attention.BLOCK_ROWS // self._group)
+        self._taps = pack_taps(shape, read)
+        self._forward = _EXTENDED if shape.extensions else _PLAIN
+        self._block_tokens = block_tokens(shape)
         self._lock = threading.Lock()
-        self._room = (1, 1, 1, 1)
-        self._work = self._new_workspace(*self._room)
+        self._room = Room(0, 0, 0, 0)
         # Compile now, so that no request has to wait for it.
         arenas = [Arena(group, 1) for group in self.cache_groups]
-        self.step(arenas, [Segment([0], 0, [[0]] * len(arenas), wanted=0)])
+        carry = shape.delta_net and Carry(None, torch.empty(shape.delta_net.slot_shape))
+        self.step(arenas, [Segment([0], 0, [[0]] * len(arenas), wanted=0, carry=carry)])
 
     def adapter(self, lora: Lora, scale: float) -> PackedLora:
         check_lora(lora, self._shape)
@@ -62,55 +66,28 @@ class FusedDecoder(HostDecoder):
         batch, threads = layout.batch, torch.get_num_threads()
         results = self._new_results(batch)
         with self._lock:
-            work = self._workspace(len(batch.tokens), threads, layout.span, layout.rank)
-            forward.run(threads, self._model, batch, work, results)
+            self._make_room(len(batch.tokens), threads, layout.span, layout.rank)
+            self._forward.run(threads, self._model, batch, self._work, self._more, results)
             hidden: list[Floats | None] = [None] * len(results.best)
             if any(segment.keeps_rows for segment in segments):
-                hidden = list(work.normed[: len(hidden), : self._shape.hidden].copy())
+                hidden = list(self._work.normed[: len(hidden), : self._shape.hidden].copy())
         logits = results.logits[:, : self.vocab_size]
         rows = list(map(Logits, logits, results.best.tolist(), results.log_totals.tolist(), hidden))
         owners = [i for i in order for _ in range(segments[i].wanted)]
         return [rows[row] for row in sorted(range(len(rows)), key=owners.__getitem__)]
 
     def _new_results(self, batch: Batch) -> Results:
-        count, width = len(batch.wanted.rows), _row_width(self.vocab_size)
+        count, width = len(batch.wanted.rows), row_width(self.vocab_size)
         logits = np.empty((count, width), np.float32)
         return Results(logits, np.empty(count, np.int64), np.empty(count, np.float32))
 
-    def _workspace(self, *needed: int) -> Workspace:
-        """The kept workspace, grown if need be: fresh memory would fault in on every step."""
+    def _make_room(self, *needed: int) -> None:
         if any(need > room for need, room in zip(needed, self._room, strict=True)):
             rows, threads, span, rank = map(max, needed, self._room)
-            room = (_power_of_two(rows), threads, _power_of_two(span), rank)
-            self._work, self._room = self._new_workspace(*room), room
-        return self._work
-
-    def _new_workspace(self, rows: int, threads: int, span: int, rank: int) -> Workspace:
-        shape, block = self._shape, self._block_tokens * self._group
-        attended = shape.heads * shape.head_dim
-        return Workspace(
-            x=_zeros(rows, shape.hidden),
-            wanted_x=_zeros(rows, shape.hidden),
-            normed=_zeros(rows, shape.hidden),
-            qkv=_zeros(rows, attended + 2 * shape.kv_heads * shape.head_dim),
-            mixed=_zeros(rows, attended),
-            gated=_zeros(rows, 2 * padded(shape.ffn)),
-            quantised=_zeros(rows, max(shape.hidden, shape.ffn, attended)),
-            reduced=_zeros(rows, rank),
-            cos_sin=_zeros(len(self.cache_groups), 2, rows, shape.head_dim),
-            vectors=_zeros(threads, block, shape.head_dim),
-            scores=_zeros(threads, block, span),
-        )
-
-
-def _row_width(columns: int) -> int:
-    """The spare vector takes overruns, and keeps successive rows out of one set of the cache."""
-    return padded(columns) + LANES
-
-
-def _zeros(*sizes: int) -> Floats:
-    shape = (*sizes[:-1], _row_width(sizes[-1]))
-    return reserve(4 * math.prod(shape)).view(np.float32).reshape(shape)
+            shape, room = self._shape, Room(_power_of_two(rows), threads, _power_of_two(span), rank)
+            self._work = new_workspace(shape, room)
+            self._more = new_extended(shape, room, self._taps) if shape.extensions else None
+            self._room = room
 
 
 def _power_of_two(least: int) -> int:

@@ -69,7 +69,7 @@ def embed(
 
 
 @inlined
-def _inverse_rms(x: Floats, row: int, start: int, width: int, eps: float) -> float:
+def inverse_rms(x: Floats, row: int, start: int, width: int, eps: float) -> float:
     squares = spread(0)
     for i in range(0, width, LANES):
         values = keep_first(width - i, load(x, row, start + i), 0)
@@ -82,57 +82,70 @@ def rms_norm(
     team: Member, x: Floats, rows: int, gain: Floats, width: int, eps: float, mode: Any, out: Floats
 ) -> None:
     for row in deal(team, rows):
-        scale = _inverse_rms(x, row, 0, width, eps)
+        scale = inverse_rms(x, row, 0, width, eps)
         for i in range(0, (width + WIDTH - 1) // WIDTH * WIDTH, LANES):
             normed = load(x, row, i) * scale * load(gain, i)
             store(out, row, i, load(out, row, i) + normed if mode == ADD else normed)
 
 
-@kernel
-def head_norms(
-    team: Member, x: Floats, rows: int, gains: Floats, counts: tuple[int, int], dim: int, eps: float
-) -> None:
-    """Normalise in place the heads of queries, and those of keys that follow, each by its gain."""
-    for row in deal(team, rows):
-        for head in range(counts[0] + counts[1]):
-            start, kind = head * dim, int(head >= counts[0])
-            scale = _inverse_rms(x, row, start, dim, eps)
-            for i in range(0, dim, LANES):
-                values = load(x, row, start + i)
-                normed = values * scale * load(gains, kind, i)
-                store(x, row, start + i, keep_first(dim - i, normed, values))
+@inlined
+def zero_padding(x: Floats, row: int, width: int) -> None:
+    for i in range(width, (width + WIDTH - 1) // WIDTH * WIDTH):
+        x[row, i] = 0
 
 
 @inlined
-def _panel(matrix: Matrix, index: int) -> int:
+def panel_at(matrix: Matrix, index: int) -> int:
     start: int = matrix.address + index * matrix.steps * matrix.step_bytes
     return start
 
 
 @inlined
-def _product(
+def product(
     out: Any, inputs: Any, matrix: Matrix, panel: int, rows: int, add: Any, ahead: int = 0
 ) -> None:
     """Meanwhile it fetches from `ahead`, or else the next panel."""
-    right, ahead = (_panel(matrix, panel), matrix.step_bytes), ahead or _panel(matrix, panel + 1)
+    right, ahead = (
+        (panel_at(matrix, panel), matrix.step_bytes),
+        ahead or panel_at(matrix, panel + 1),
+    )
     multiply(out, inputs, right, matrix.format, rows, matrix.steps, add, ahead)
 
 
 @inlined
-def _at(x: Floats, row: int, panel: int) -> tuple[int, int]:
+def rows_at(x: Floats, row: int, panel: int) -> tuple[int, int]:
     return address(x, row, panel * WIDTH), x.strides[0]
 
 
 @inlined
-def _gate(x: Floats, first: int, end: int, panel: int, panels: int, mode: Any) -> None:
-    """Both activations are the gate times a sigmoid. What it gates lies `panels` further on."""
+def activate(gate: Any, mode: Any) -> Any:
+    """Both activations are the gate times a sigmoid."""
+    steep = gate
+    if mode == GEGLU:
+        # Any lower, and the result would be subnormal and slow.
+        steep = maximum(gate * (1 + gate * gate * 0.044715) * math.sqrt(8 / math.pi), -60)
+    return gate / (1 + exp(0 - steep))
+
+
+@inlined
+def gate_panel(x: Floats, first: int, end: int, panel: int, panels: int, mode: Any) -> None:
+    """What a panel of gates gates lies `panels` further on."""
     for row in range(first, end):
         for i in range(panel * WIDTH, (panel + 1) * WIDTH, LANES):
-            gate = steep = load(x, row, i)
-            if mode == GEGLU:
-                # Any lower, and the result would be subnormal and slow.
-                steep = maximum(gate * (1 + gate * gate * 0.044715) * math.sqrt(8 / math.pi), -60)
-            store(x, row, i, gate / (1 + exp(0 - steep)) * load(x, row, panels * WIDTH + i))
+            store(x, row, i, activate(load(x, row, i), mode) * load(x, row, panels * WIDTH + i))
+
+
+@inlined
+def prepare_inputs(
+    team: Member, x: Floats, rows: int, weight: Matrix, quantised: Floats
+) -> tuple[int, int]:
+    """The rows in the form that this weight multiplies."""
+    inputs, stride = rows_at(x, 0, 0)
+    if weight.format == INT8:
+        inputs, stride = address(quantised, 0, 0), weight.steps * INPUT_GROUP_BYTES
+        for row in deal(team, rows):
+            quantise(x, row, weight.steps, inputs + row * stride)
+    return inputs, stride
 
 
 @kernel
@@ -148,42 +161,37 @@ def linear(
     # For a plain False and True, Numba would compile more copies of the multiply.
     overwrite, add = np.bool_(False), np.bool_(True)
 
-    inputs, stride = _at(x, 0, 0)
-    if weight.format == INT8:
-        inputs, stride = address(quantised, 0, 0), weight.steps * INPUT_GROUP_BYTES
-        for row in deal(team, total):
-            quantise(x, row, weight.steps, inputs + row * stride)
-
+    inputs, stride = prepare_inputs(team, x, total, weight, quantised)
     if len(loras):
         for task in deal(team, blocks * len(loras)):
             block, i = task // len(loras), task % len(loras)
             low = max(block * total // blocks, adapted[i])
             high = min((block + 1) * total // blocks, adapted[i + 1])
             for panel in range(loras[i, A].panels if low < high else 0):
-                source, target = _at(x, low, 0), _at(reduced, low, panel)
-                _product(target, source, loras[i, A], panel, high - low, overwrite)
+                source, target = rows_at(x, low, 0), rows_at(reduced, low, panel)
+                product(target, source, loras[i, A], panel, high - low, overwrite)
 
     parts = 2 if mode >= SWIGLU else 1
     columns, ones = weight.panels // parts, (address(_ONE, 0), np.int64(0))
     last_task = min((team.number + 1) * share_of(team, blocks * columns), blocks * columns) - 1
-    next_start = _panel(then[WEIGHT], team.number * share_of(team, then[WEIGHT].panels))
+    next_start = panel_at(then[WEIGHT], team.number * share_of(team, then[WEIGHT].panels))
     for task in deal(team, blocks * columns):
         block, column = task // columns, task % columns
         first, end = block * total // blocks, (block + 1) * total // blocks
         for part in range(parts):
             panel, place = column * parts + part, part * columns + column
-            source, target = (inputs + first * stride, stride), _at(out, first, place)
+            source, target = (inputs + first * stride, stride), rows_at(out, first, place)
             ahead = next_start if task == last_task and part == parts - 1 else 0
-            _product(target, source, weight, panel, end - first, mode == ADD, ahead)
+            product(target, source, weight, panel, end - first, mode == ADD, ahead)
             if bias.panels:
-                _product(target, ones, bias, panel, end - first, add)
+                product(target, ones, bias, panel, end - first, add)
             for i in range(len(loras)):
                 low, high = max(first, adapted[i]), min(end, adapted[i + 1])
                 if low < high and loras[i, B].panels:
-                    source, target = _at(reduced, low, 0), _at(out, low, place)
-                    _product(target, source, loras[i, B], panel, high - low, add)
+                    source, target = rows_at(reduced, low, 0), rows_at(out, low, place)
+                    product(target, source, loras[i, B], panel, high - low, add)
         if parts == 2:
-            _gate(out, first, end, column, columns, mode)
+            gate_panel(out, first, end, column, columns, mode)
 
 
 @kernel

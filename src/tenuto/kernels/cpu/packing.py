@@ -51,11 +51,14 @@ class Packer:
         self._free = np.empty(0, np.uint8)
 
     def pack(self, *parts: Tensor, alternate: bool = False) -> tuple[int, ...]:
-        """Make one MATRIX of [outputs, inputs] parts: end to end, or a panel of each in turn."""
-        parts = tuple(part.contiguous() for part in parts)
+        """Make one MATRIX of [outputs, inputs] parts: end to end, or a panel of each in turn.
+
+        With a first dimension more, it has such a matrix for each expert, one after another.
+        """
+        parts = tuple(part if part.stride(-1) == 1 else part.contiguous() for part in parts)
         rows = list(map(_locate_rows, parts))
-        panels = np.stack(list(map(_cut, rows)), 1) if alternate else _cut(np.concatenate(rows))
-        panels, inputs = panels.reshape(-1, WIDTH, 2), parts[0].shape[1]
+        panels = np.stack(list(map(_cut, rows)), 2) if alternate else _cut(np.concatenate(rows, 1))
+        panels, inputs = np.ascontiguousarray(panels.reshape(-1, WIDTH, 2)), parts[0].shape[-1]
         if self._int8:
             format, steps, step_bytes = INT8, padded(inputs) // GROUP, WEIGHT_GROUP_BYTES
         else:
@@ -83,14 +86,17 @@ def narrowest(matrix: Tensor) -> torch.dtype:
 
 
 def _locate_rows(matrix: Tensor) -> NDArray[np.int64]:
-    """The address and the format of each row."""
-    starts = matrix.data_ptr() + np.arange(len(matrix)) * matrix.stride(0) * matrix.element_size()
-    return np.stack([starts, np.full_like(starts, FORMATS[matrix.dtype])], axis=1)
+    """[expert, row]: its address and its format."""
+    stack = matrix if matrix.ndim == 3 else matrix[None]
+    experts, rows = (np.arange(stack.shape[axis]) * stack.stride(axis) for axis in (0, 1))
+    starts = matrix.data_ptr() + (experts[:, None] + rows) * matrix.element_size()
+    return np.stack([starts, np.full_like(starts, FORMATS[matrix.dtype])], axis=-1)
 
 
 def _cut(rows: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Cut into panels. The last is filled up with rows at address 0, which stay zero."""
-    return np.pad(rows, [(0, -len(rows) % WIDTH), (0, 0)]).reshape(-1, WIDTH, 2)
+    """Cut into panels. An expert's last is filled up with rows at address 0, which stay zero."""
+    filled = np.pad(rows, [(0, 0), (0, -rows.shape[1] % WIDTH), (0, 0)])
+    return filled.reshape(len(rows), -1, WIDTH, 2)
 
 
 @kernel

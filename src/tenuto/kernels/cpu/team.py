@@ -110,8 +110,9 @@ def deal(member: Member, tasks: int) -> Iterator[int]:
 class TeamFunction:
     """A compiled function that every thread of a team runs, given its Member first."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., None], name: str | None = None) -> None:
+        """One function compiled for two sets of types needs a `name` for each."""
+        self._function, self._name = function, name
         self._compiled: Callable[..., None] | None = None
 
     def run(self, threads: int, *arguments: object) -> None:
@@ -119,7 +120,9 @@ class TeamFunction:
         board = np.zeros((threads, _COLUMNS), np.int64)
         with _helpers.lock:
             if self._compiled is None:
-                self._compiled = compile_entry(self._function, Member(board, 0), *arguments)
+                self._compiled = compile_entry(
+                    self._function, Member(board, 0), *arguments, name=self._name
+                )
             own = (Member(board, 0), *arguments)
             try:
                 for number in range(1, threads):

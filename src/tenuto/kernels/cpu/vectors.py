@@ -21,6 +21,7 @@ from tenuto.kernels.cpu.emit import F32, I32, I64, ROUNDER, Value, constant, pic
 LANES = 16
 _FLOATS = ir.VectorType(F32, LANES)
 _INTEGERS = ir.VectorType(I32, LANES)
+_ROW = types.float32[::1]
 
 
 class _VectorType(types.Type):
@@ -113,6 +114,20 @@ def write_vector(builder: ir.IRBuilder, address: Value, format: Value, lanes: Va
         emit.write_floats(builder, address, case, lanes)
 
 
+def _floats_at(context: Any, builder: ir.IRBuilder, _signature: Any, values: Value) -> Value:
+    start, count = cgutils.unpack_tuple(builder, values[0])
+    array = context.make_array(_ROW)(context, builder)
+    data, size = emit.pointer(builder, start, F32), I64(4)
+    context.populate_array(
+        array, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None
+    )
+    return array._getvalue()
+
+
+floats_at = emit.variadic(_ROW, _floats_at)
+"""floats_at(address, count): an array over memory that Python keeps alive."""
+
+
 def _larger(builder: ir.IRBuilder, left: Value, right: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
@@ -126,6 +141,7 @@ def _fold(builder: ir.IRBuilder, combine: Callable[[Value, Value], Value], lanes
 
 
 maximum = primitive(vector(vector, vector))(_larger)
+multiply_add = primitive(vector(vector, vector, vector))(emit.multiply_add)
 
 
 @primitive(types.float32(vector))

@@ -6,80 +6,94 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.functional import pad
 
-from tenuto.kernels.architecture import Architecture, ReadWeight, Role
+from tenuto.kernels.architecture import Architecture
 from tenuto.kernels.batch import Lora
-from tenuto.kernels.cpu.forward import GATE_UP, Model
 from tenuto.kernels.cpu.layers import GEGLU, SWIGLU, Floats
+from tenuto.kernels.cpu.model import EXPERT_GATE_UP, GATE_UP, JOINED, ROUTER, VECTORS, Model
 from tenuto.kernels.cpu.packing import ABSENT, MATRIX, Packer, padded
+from tenuto.kernels.roles import ReadWeight, Role
 
-# Both are in the order of forward's indices.
-JOINED: tuple[tuple[Role, ...], ...] = (
-    ("query", "key", "value"),
-    ("output",),
-    ("gate", "up"),
-    ("down",),
-)
-"""The projections that make up each of a layer's matrices."""
-_NORMS: tuple[Role, ...] = (
-    "attention_norm",
-    "mlp_norm",
-    "output_norm",
-    "down_norm",
-    "query_norm",
-    "key_norm",
-)
+_GATED = (GATE_UP, EXPERT_GATE_UP)
 
 
 def pack_model(shape: Architecture, read: ReadWeight, packer: Packer, exact: Packer) -> Model:
-    """`exact` takes the biases, which are never rounded."""
+    """`exact` takes what is never rounded: biases, and routers, where a small error counts."""
 
     def pack_linear(layer: int, index: int) -> list[tuple[int, ...]]:
-        roles, alternate = JOINED[index], index == GATE_UP
-        weight = packer.pack(*(read(role, layer) for role in roles), alternate=alternate)
+        roles, alternate = _joined(shape, layer, index), index in _GATED
+        if not roles:
+            return [ABSENT, ABSENT]
+        parts = (read(role, layer) for role in roles)
+        weight = (exact if index == ROUTER else packer).pack(*parts, alternate=alternate)
         if not set(roles) & set(shape.biased):
             return [weight, ABSENT]
         biases = [
             read(role, layer, bias=True)
             if role in shape.biased
-            else torch.zeros(shape.shape(role)[0])
+            else torch.zeros(shape.shape(role, layer)[0])
             for role in roles
         ]
         return [weight, exact.pack(*(bias[:, None] for bias in biases), alternate=alternate)]
 
     # The largest matrices go first, while there is little else in memory beside their sources.
+    inputs = packer.pack(read("input_embedding", 0)) if shape.layer_inputs else ABSENT
     embedding = packer.pack(read("embedding", 0))
     head = embedding if shape.tied else packer.pack(read("head", 0))
     matrices = [[pack_linear(i, j) for j in range(len(JOINED))] for i in range(shape.layers)]
-    ropes = [group.rope for group in shape.groups]
+    frequencies = [group.rope.frequencies(group.head_dim).numpy() for group in shape.groups]
+    pairs = list(map(len, frequencies))
     return Model(
         matrices=np.array(matrices, MATRIX),
-        ends=np.array([[embedding, ABSENT], [head, ABSENT]], MATRIX),
+        ends=np.array([[each, ABSENT] for each in (embedding, head, inputs)], MATRIX),
         gains=_gains(shape, read),
         places=np.array(shape.places, np.int64),
-        frequencies=np.stack([rope.frequencies(shape.head_dim).numpy() for rope in ropes]),
-        amplitudes=np.array([rope.amplitude for rope in ropes], np.float32),
+        frequencies=np.stack([np.pad(each, (0, max(pairs) - len(each))) for each in frequencies]),
+        pairs=np.array(pairs, np.int64),
+        amplitudes=np.array([group.rope.amplitude for group in shape.groups], np.float32),
         hidden=shape.hidden,
         heads=shape.heads,
         vocab_size=shape.vocab_size,
         max_context=min(shape.max_context, 1 << 62),
+        kv_layers=shape.kv_layers,
+        layer_inputs=shape.layer_inputs,
         norm_eps=float(shape.norm_eps),
         embedding_scale=float(shape.embedding_scale),
         query_scale=shape.query_scale,
+        logit_cap=float(shape.logit_cap or 0),
         gating=int(GEGLU if shape.activation == "gelu_tanh" else SWIGLU),
-        has_head_norms=shape.head_norms,
-        has_branch_norms=shape.branch_norms,
+        head_norms=shape.head_norms,
+        branch_norms=shape.branch_norms,
+        attention_gate=shape.attention_gate,
+        value_norm=shape.value_norm,
+        keys_as_values=shape.keys_as_values,
+        layer_scales=shape.layer_scales,
     )
 
 
+def pack_taps(shape: Architecture, read: ReadWeight) -> Floats:
+    """DeltaNet's convolutions: [layer of these, tap, channel]."""
+    if not shape.delta_net:
+        return np.zeros((0, 0, 0), np.float32)
+    taps = [read("delta_conv", layer)[:, 0].float().numpy().T for layer in shape.delta_net.layers]
+    return np.ascontiguousarray(np.stack(taps))
+
+
+def _joined(shape: Architecture, layer: int, index: int) -> list[Role]:
+    present = shape.roles(layer)
+    return [role for role in JOINED[index] if role in present]
+
+
 def _gains(shape: Architecture, read: ReadWeight) -> Floats:
-    width = padded(max(shape.hidden, shape.head_dim))
-    gains = np.zeros((shape.layers + 1, len(_NORMS), width), np.float32)
-    for index, role in enumerate(_NORMS):
-        for layer in range(shape.layers if role in shape.roles(0) else 0):
-            gain = read(role, layer).float().numpy()
-            gains[layer, index, : len(gain)] = gain
-    gains[shape.layers, 0, : shape.hidden] = read("final_norm", 0).float().numpy()
+    vectors = {(shape.layers, 0): read("final_norm", 0).float().numpy()}
+    for layer in range(shape.layers):
+        for role in filter(VECTORS.__contains__, shape.roles(layer)):
+            vectors[layer, VECTORS.index(role)] = read(role, layer).float().numpy()
+    width = padded(max(map(len, vectors.values())))
+    gains = np.zeros((shape.layers + 1, len(VECTORS), width), np.float32)
+    for place, vector in vectors.items():
+        gains[place][: len(vector)] = vector
     return gains
 
 
@@ -87,7 +101,7 @@ def _gains(shape: Architecture, read: ReadWeight) -> Floats:
 class PackedLora:
     shape: Architecture
     matrices: NDArray[Any]
-    """[layer, QKV to DOWN, A or B]"""
+    """[layer, place in JOINED, A or B]"""
     rank: int
     """The most rows of any A."""
     memory: Packer
@@ -98,20 +112,23 @@ def pack_lora(shape: Architecture, lora: Lora, scale: float) -> PackedLora:
     packer, rank = Packer(int8=False), 1
     matrices = np.zeros((shape.layers, len(JOINED), 2), MATRIX)
     for layer, index in np.ndindex(matrices.shape[:2]):
-        roles = JOINED[index]
+        roles = _joined(shape, layer, index)
         if not any((role, layer) in lora for role in roles):
             continue
-        sizes = list(map(shape.shape, roles))
-        pairs = [
-            lora.get((role, layer), (torch.empty(0, inputs), torch.empty(outputs, 0)))
-            for role, (outputs, inputs) in zip(roles, sizes, strict=True)
-        ]
-        stacked = torch.cat([a.cpu().float() for a, _ in pairs])
-        diagonal = torch.block_diag(*(b.cpu().float() * scale for _, b in pairs))
-        parts = diagonal.split([outputs for outputs, _ in sizes])
+        pairs = [lora.get((role, layer)) or _rank_zero(*shape.shape(role, layer)) for role in roles]
+        stacked = torch.cat([a.cpu().float() for a, _ in pairs], -2)
+        parts, before, total = [], 0, stacked.shape[-2]
+        for _, b in pairs:
+            parts.append(pad(b.cpu().float() * scale, (before, total - before - b.shape[-1])))
+            before += b.shape[-1]
         matrices[layer, index] = [
             packer.pack(stacked),
-            packer.pack(*parts, alternate=index == GATE_UP),
+            packer.pack(*parts, alternate=index in _GATED),
         ]
-        rank = max(rank, len(stacked))
+        rank = max(rank, total)
     return PackedLora(shape, matrices, rank, packer)
+
+
+def _rank_zero(*sizes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    *experts, outputs, inputs = sizes
+    return torch.empty(*experts, 0, inputs), torch.empty(*experts, outputs, 0)

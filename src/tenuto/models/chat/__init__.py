@@ -1,7 +1,7 @@
 """Chat on a decoder-only language model: on fused kernels if they know it, else on its own code."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -15,8 +15,11 @@ from tenuto.models.chat.model import ChatModel
 from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.chat.window import Windows
 from tenuto.models.fused import NotFusable, Weights, load_decoder
+from tenuto.models.fused.kv_range import KVRange
+from tenuto.models.fused.lora import place_updates
 from tenuto.models.peft import Adapter
 from tenuto.models.text.cache.paged import PagedCache
+from tenuto.models.text.cache.recurrent import RecurrentCache
 
 if TYPE_CHECKING:
     from tenuto.models.general.decoder import GeneralDecoder
@@ -40,9 +43,11 @@ def load(
     dtype = _KV_DTYPES[name]
     try:
         checkpoint = Weights(folder)
+        kv_range = None if dtype else checkpoint.kv_range()
+        is_narrow = kv_range is not None and kv_range.fits_float16
         decoder, identity = load_decoder(
             checkpoint,
-            kv_dtype=dtype or torch.float16,
+            kv_dtype=dtype or (torch.float16 if is_narrow else torch.float32),
             weights=weights,
             device=device,
             cuda_graphs=cuda_graphs,
@@ -50,14 +55,16 @@ def load(
     except NotFusable as error:
         reason = str(error)
     else:
-        bind = partial(_bind, decoder, checkpoint)
+        bind = partial(_bind, decoder, checkpoint, kv_range if is_narrow else None)
+        recurs = checkpoint.architecture.delta_net is not None
         fused = ChatModel(
             decoder,
-            PagedCache,
+            RecurrentCache if recurs else PagedCache,
             ChatTokenizer(folder),
             identity,
             Adapters(adapters, bind),
-            context_policy=Windows(decoder.max_context),
+            context_policy=None if recurs else Windows(decoder.max_context),
+            former_identities=partial(_former_identities, folder, identity, dtype),
         )
         _log.info("Fused path on %s, because its kernels have this whole configuration.", device)
         return fused
@@ -73,10 +80,23 @@ def load(
     return model
 
 
-def _bind(decoder: Decoder, checkpoint: Weights, adapter: Adapter, scale: float) -> Any:
-    places, shape = checkpoint.projections(), checkpoint.architecture.shape
-    # Targets such as "q_proj" match a vision tower's layers too.
-    modules = [module for module in adapter.updates if not checkpoint.never_runs(module)]
-    for module in modules or adapter.updates:
-        adapter.require_fit(module, shape(places[module][0]) if module in places else None)
-    return decoder.adapter({places[module]: adapter.updates[module] for module in modules}, scale)
+def _former_identities(
+    folder: Path, identity: Mapping[str, str], kv_dtype: torch.dtype | None
+) -> Iterator[Mapping[str, str]]:
+    """Under which release 0.1.0 stored sessions for these files and options."""
+    weights = identity["dtype"].rpartition("=")[2]
+    if kv_dtype is None:
+        yield {**identity, "dtype": f"kv=float16 weights={weights}"}
+    if weights == "auto":
+        from tenuto.models import general  # Slow to import.
+
+        yield from general.identities(folder, kv_dtype)
+
+
+def _bind(
+    decoder: Decoder, checkpoint: Weights, kv_range: KVRange | None, adapter: Adapter, scale: float
+) -> Any:
+    lora = place_updates(checkpoint, adapter)
+    if kv_range:
+        kv_range.require_float16(lora, scale)
+    return decoder.adapter(lora, scale)

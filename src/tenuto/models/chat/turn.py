@@ -19,7 +19,7 @@ from tenuto.models.chat.request import Request
 from tenuto.models.chat.state import ChatState, Context
 from tenuto.models.chat.template import is_mid_thought
 from tenuto.models.chat.token_turn import TokenTurn, beside_steps
-from tenuto.models.chat.transcript import Transcript
+from tenuto.models.chat.transcript import Transcript, opening
 from tenuto.models.chat.window import shorten
 from tenuto.models.text.forward import Forward, TokenSequence
 from tenuto.ops.model import Turn
@@ -29,6 +29,8 @@ from tenuto.ops.work import BackgroundJob
 if TYPE_CHECKING:
     from tenuto.models.chat.model import ChatModel
 
+OPENING_MESSAGES = 8
+"""How many to look through for the system messages that a chat begins with."""
 INLINE_MESSAGES = 200
 """More than this are copied into the state beside the steps."""
 
@@ -52,6 +54,7 @@ class ChatTurn(TokenTurn):
             self.transcript = self.transcript.with_last(self._unfinished())
             prompter = prompter._replace(unfinished=True)
         self._encoded = yield from self.encode((yield from self.model.media.show(self)), prompter)
+        yield from self._mark_opening()
         return self._encoded.tokens
 
     def reply(self, audience: Audience) -> Turn[Reply]:
@@ -76,6 +79,7 @@ class ChatTurn(TokenTurn):
         self._encoded = yield from self.encode(self.transcript)
         prompt = self._encoded.tokens
         self._require_room(len(prompt) + 1)
+        yield from self._mark_opening()
         coming = (yield from self.encode(self.transcript.continued())).tokens
         sequence = self._sequence(prompt[: common_prefix(prompt, coming)])
         yield (work := Forward(sequence))
@@ -95,6 +99,15 @@ class ChatTurn(TokenTurn):
             encoded = yield from beside_steps(whole, extra + transcript.size())
         self.model.require_known(encoded.tokens)
         return encoded
+
+    def _mark_opening(self) -> Turn[None]:
+        """What comes before a first question is the same in other chats with these settings."""
+        if not (self.held or self._cache.is_cut_anywhere):
+            system = opening(self.transcript.read(0, OPENING_MESSAGES))
+            other = yield from self.encode(
+                Transcript((), [*system, {"role": "user", "content": "~"}])
+            )
+            self._cache.branches.add(common_prefix(other.tokens, self._encoded.tokens))
 
     def _unfinished(self) -> Message:
         last = self.transcript.last

@@ -41,7 +41,9 @@ class FixedContext:
         return True
 
     def open(self, state: State, size: object, encode: Encode) -> None:
-        raise InvalidInput("window needs a model on the fused path; leave it out for this one")
+        raise InvalidInput(
+            "window needs the fused path, and a model with no recurrent state; leave it out"
+        )
 
 
 class Windows(FixedContext):

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import fields, is_dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tenuto.kernels.roles import EXPERTS, Role, Scaled
 from tenuto.models.fused import fp8
 from tenuto.models.fused.config import architecture, language_model
 from tenuto.models.fused.families import BARE
+from tenuto.models.fused.kv_range import KVRange
 from tenuto.models.fused.settings import NotFusable
 from tenuto.models.hub import read_json, weight_files
 
@@ -52,17 +54,20 @@ class Weights:
             if tied:
                 del self._files[head], self._digests[head]
 
-    def projections(self) -> dict[str, tuple[Role, int]]:
-        """The role and layer of each module that an adapter may change, by the module's name.
+    def projections(self) -> dict[str, tuple[Role, int, int]]:
+        """The role, layer and expert of each module that an adapter may change, by its name.
 
         PEFT names modules as its version of transformers nested them, not as the files do.
         """
-        return {
-            nesting.decoder + self._family.names[role].format(layer): (role, layer)
-            for nesting in self._nestings
-            for role, layer in self.architecture.linears
-            if role not in EXPERTS
-        }
+        places: dict[str, tuple[Role, int, int]] = {}
+        for nesting, (role, layer) in product(self._nestings, self.architecture.linears):
+            module = nesting.decoder + self._family.names[role].format(layer)
+            if role in EXPERTS:
+                experts = range(self.architecture.shape(role)[0])
+                places |= {_expert_name(module, i, role): (role, layer, i) for i in experts}
+            else:
+                places[module] = role, layer, 0
+        return places
 
     def never_runs(self, module: str) -> bool:
         """Whether it is in a part that is left out, such as Gemma 3's vision tower."""
@@ -96,6 +101,12 @@ class Weights:
         if isinstance(both, Scaled):
             return fp8.outputs(both, start, start + ffn)
         return both[:, start : start + ffn]
+
+    def kv_range(self) -> KVRange:
+        """What this reads does not count for `identity`, which covers what a decoder was given."""
+        counted = self._digests.copy()
+        found, self._digests = KVRange(self.architecture, self.read), counted
+        return found
 
     def identity(self) -> dict[str, str]:
         """Digests of the settings and of every tensor that has been read, wherever it lies."""
@@ -154,7 +165,7 @@ class Weights:
         if f"{module}.down_proj" in self._files:
             return [f"{module}.{'down' if role == 'expert_down' else 'gate_up'}_proj"]
         count = min(self.architecture.shape(role)[0], len(self._files))
-        return [f"{module}.{i}.{role.removeprefix('expert_')}_proj.weight" for i in range(count)]
+        return [f"{_expert_name(module, i, role)}.weight" for i in range(count)]
 
     def _check_names(self, folder: Path, has_head: bool) -> None:
         shape, found = self.architecture, self._files.keys()
@@ -179,6 +190,10 @@ class Weights:
                 f"{folder} lacks tensor {min(lacking)}; its weights and its config.json must "
                 "describe the same model"
             )
+
+
+def _expert_name(experts: str, number: int, role: Role) -> str:
+    return f"{experts}.{number}.{role.removeprefix('expert_')}_proj"
 
 
 def _stack(matrices: list[torch.Tensor | Scaled]) -> torch.Tensor | Scaled:

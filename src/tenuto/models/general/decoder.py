@@ -6,38 +6,35 @@ from typing import Any, cast
 
 from transformers import DynamicCache
 
-from tenuto.kernels.batch import Logits, Segment
+from tenuto.kernels.batch import Carrying, Logits, Segment
 from tenuto.kernels.runner import HostDecoder
 from tenuto.memory.layout import BaseArena
 from tenuto.models.general.attention import Paging
 from tenuto.models.general.carry import capture, restore
+from tenuto.models.general.lora import find_updates
 from tenuto.models.general.network import Network, Rows
+from tenuto.models.text.cache.long_rope import LONG
 
 
 @dataclass
-class Carrying:
-    """How a model's cache is carried from one forward pass to the next."""
-
-    like: Any
-    """A cache that has been used."""
-    nbytes: int = 0
-    layout: str = ""
-    """Differs if another version of transformers arranges the state in another way."""
-    token_by_token: bool = False
-    """Whether the forward pass heeds earlier state only when it is given a single token."""
+class CarriedCache(Carrying):
+    like: Any = None
+    """A cache that has been used, which gives the classes."""
 
 
 class GeneralDecoder(HostDecoder):
     """With no `paging` its cache is not understood, and every segment must start at 0."""
 
     def __init__(
-        self, network: Network, paging: Paging | None = None, carrying: Carrying | None = None
+        self, network: Network, paging: Paging | None = None, carrying: CarriedCache | None = None
     ) -> None:
         self.network = network
         self.paging = paging
         self.carrying = carrying
         self.cache_groups = paging.groups if paging else ()
-        self.max_context = network.max_context
+        self.max_context, self.short_context = network.max_context, network.short_context
+        if carrying and self.short_context:
+            self.max_context = min(self.max_context, self.short_context)
         self.vocab_size = network.vocab_size
         self.arithmetic = network.arithmetic
         self.device = str(network.device)
@@ -50,16 +47,16 @@ class GeneralDecoder(HostDecoder):
         if not self.carrying:
             return "Its attention cache is paged."
         slowly = ", one token at a time" if self.carrying.token_by_token else ""
-        return f"It continues from checkpoints{slowly}."
+        return f"It continues from snapshots{slowly}."
 
     def step(self, arenas: Sequence[BaseArena], segments: Sequence[Segment]) -> list[Logits]:
         return [logits for segment in segments for logits in self._advance(arenas, segment)]
 
     def adapter(self, lora: Any, scale: float) -> Any:
-        return self.network.adapter(lora, scale)
+        return find_updates(self.network.module, lora, scale)
 
     def _advance(self, arenas: Sequence[BaseArena], segment: Segment) -> list[Logits]:
-        carry, adapter = segment.carry, cast(Any, segment.adapter)
+        carry, adapter = self.carrying and segment.carry, cast(Any, segment.adapter)
         if not self.paging:
             rows = self.network.recompute(segment.tokens, adapter, max(segment.wanted, 1))
         else:
@@ -84,6 +81,7 @@ class GeneralDecoder(HostDecoder):
         adapter, wanted, rows = cast(Any, segment.adapter), min(max(segment.wanted, 1), size), []
         for done in range(0, len(segment.tokens), size):
             tokens = segment.tokens[done : done + size]
-            new, cache = network.forward(tokens, segment.start + done, cache, adapter, wanted)
+            start, is_long = segment.start + done, segment.carry is LONG
+            new, cache = network.forward(tokens, start, cache, adapter, wanted, is_long)
             rows += new
         return rows, cache

@@ -3,14 +3,16 @@
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import transformers
 from blake3 import blake3
 from safetensors import safe_open
 from torch import nn
+from transformers.integrations import hub_kernels
 from transformers.utils import logging as transformers_logging
 
 from tenuto.errors import InvalidInput
@@ -91,6 +93,12 @@ def unchanging(folder: Path) -> Iterator[None]:
         raise InvalidInput(f"the weights in {folder} changed while they were loading; try again")
 
 
+def without_hub_code() -> AbstractContextManager[object]:
+    """Some layers fetch kernels as they load or first run, and no option stops them all."""
+    refusal = FileNotFoundError("it needs a kernel from the hub, and tenuto never fetches code")
+    return patch.object(hub_kernels, "get_kernel_hub", side_effect=refusal, create=True)
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Without transformers' progress bars, or its advice on kernels and on what is tried here."""
@@ -137,6 +145,10 @@ def _load(folder: Path) -> Any:
     is_capped = getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     config._attn_implementation = "eager" if is_capped else None
     config._experts_implementation = None
+    for part in config, config.get_text_config(decoder=True):
+        quantised = getattr(part, "quantization_config", None)
+        if isinstance(quantised, dict) and quantised.get("quant_method") in ("fp8", "mxfp4"):
+            quantised["dequantize"] = True  # Their kernels are all on the hub.
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import linear
-from transformers.pytorch_utils import Conv1D
+from torch.nn.functional import pad
 
-from tenuto.models.peft import Adapter
+from tenuto.models.general.lora import Update
 
 # What models call their cache, in arguments and outputs. Versions differ too.
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
@@ -26,15 +25,6 @@ Rows = list[tuple[Tensor, Tensor | None]]
 """For each of the last few tokens, its scores, and the head's input if the model has a head."""
 
 
-class Update(NamedTuple):
-    """One layer's share of an adapter."""
-
-    layer: nn.Module
-    a: Tensor
-    b: Tensor
-    scale: float
-
-
 class Network:
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -42,6 +32,11 @@ class Network:
         self.dtype: torch.dtype = module.dtype
         self.config = module.config.get_text_config(decoder=True)
         self.max_context = _context(self.config)
+        self.short_context = _short_context(self.config)
+        """With LongRoPE, a longer sequence than this has all its keys rotated otherwise."""
+        self._rotaries = [
+            m for m in module.modules() if type(m).__name__.endswith("RotaryEmbedding")
+        ]
         self.arithmetic = (
             f"transformers/{transformers.__version__}/{torch.__version__}/{self.device.type}"
         )
@@ -64,6 +59,7 @@ class Network:
         cache: Any,
         adapter: Sequence[Update] | None = None,
         wanted: int = 1,
+        is_long: bool = False,
     ) -> tuple[Rows, Any]:
         """The same after the `start` tokens in `cache`, and the cache; None has it make one."""
         if self._cache_name is None:
@@ -72,27 +68,27 @@ class Network:
         if "position_ids" in self._arguments and start:
             positions = torch.arange(start, start + len(tokens), device=self.device)
             arguments["position_ids"] = positions[None]
-        rows, output = self._call(tokens, adapter, wanted, **arguments)
+        rows, output = self._call(tokens, adapter, wanted, is_long, **arguments)
         return rows, next((output[n] for n in _CACHE_NAMES if n in output), cache)
 
-    def adapter(self, adapter: Adapter, scale: float) -> list[Update]:
-        layers = dict(self.module.named_modules())
-        for name in adapter.updates:
-            adapter.require_fit(name, _shape(layers.get(name)))
-        return [
-            Update(layers[name], a.to(self.device), b.to(self.device), scale)
-            for name, (a, b) in adapter.updates.items()
-        ]
-
     def _call(
-        self, tokens: Sequence[int], adapter: Sequence[Update] | None, wanted: int, **arguments: Any
+        self,
+        tokens: Sequence[int],
+        adapter: Sequence[Update] | None,
+        wanted: int,
+        is_long: bool = False,
+        **arguments: Any,
     ) -> tuple[Rows, Any]:
         if "logits_to_keep" in self._arguments:
             arguments["logits_to_keep"] = wanted
         ids, states = torch.tensor([list(tokens)], device=self.device), list[Tensor]()
         with self._lock, torch.inference_mode(), ExitStack() as hooks:
             for update in adapter or ():
-                hooks.enter_context(update.layer.register_forward_hook(partial(_adapt, update)))
+                hooks.enter_context(update.layer.register_forward_hook(update.hook))
+            for layer in self._rotaries if is_long else ():
+                lengthen = partial(_add_position, self.max_context - 1)
+                hooks.enter_context(layer.register_forward_pre_hook(lengthen, with_kwargs=True))
+                hooks.enter_context(layer.register_forward_hook(_drop_position))
             if head := self.module.get_output_embeddings():
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, x: states.extend(x)))
             output = self.module(input_ids=ids, return_dict=True, **arguments)
@@ -103,22 +99,27 @@ class Network:
         return list(zip_longest(last(output.logits), last(states[0]) if states else ())), output
 
 
-def _adapt(update: Update, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    change = linear(linear(inputs[0].float(), update.a), update.b)
-    return (output + change * update.scale).to(output.dtype)
-
-
-def _shape(layer: nn.Module | None) -> tuple[int, int] | None:
-    if isinstance(layer, Conv1D):
-        return layer.nf, layer.nx
-    return (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else None
-
-
 def _context(config: Any) -> int:
     sizes = [getattr(config, name, None) for name in _CONTEXT_NAMES]
+    return next((size for size in sizes if isinstance(size, int) and size > 0), UNLIMITED_CONTEXT)
+
+
+def _short_context(config: Any) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *rope.values()):
-        # Past this, LongRoPE turns every earlier key differently, so no cache would be right.
         if isinstance(each, dict) and each.get("rope_type") == "longrope":
-            sizes.insert(0, each.get("original_max_position_embeddings"))
-    return next((size for size in sizes if isinstance(size, int) and size > 0), UNLIMITED_CONTEXT)
+            return int(each["original_max_position_embeddings"])
+    return None
+
+
+def _add_position(
+    position: int, layer: nn.Module, given: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A rotary layer takes its long frequencies if it is asked for any position this far out."""
+    call = inspect.signature(layer.forward).bind(*given, **named)
+    call.arguments["position_ids"] = pad(call.arguments["position_ids"], (0, 1), value=position)
+    return call.args, call.kwargs
+
+
+def _drop_position(_layer: nn.Module, _given: object, cos_sin: Any) -> tuple[Tensor, ...]:
+    return tuple(each[..., :-1, :] for each in cos_sin)

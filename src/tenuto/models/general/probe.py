@@ -16,7 +16,7 @@ from tenuto.memory.pool import PagePool
 from tenuto.memory.sequence import SequenceDescriptor
 from tenuto.models.general.attention import Paging, is_attention_only, plan_paging
 from tenuto.models.general.carry import capture, map_tensors, tensors
-from tenuto.models.general.decoder import Carrying, GeneralDecoder
+from tenuto.models.general.decoder import CarriedCache, GeneralDecoder
 from tenuto.models.general.loading import quietly
 from tenuto.models.general.network import Network
 
@@ -53,12 +53,12 @@ def _paged(network: Network, tokens: list[int], kv_dtype: torch.dtype | None) ->
     if not paging.places:
         raise ValueError("it has no attention rows")
     carries = not is_attention_only(given.layers) or type(used) is not DynamicCache
-    return GeneralDecoder(network, paging, Carrying(None) if carries else None)
+    return GeneralDecoder(network, paging, CarriedCache() if carries else None)
 
 
 def _carried_whole(network: Network, *_: object) -> GeneralDecoder:
     """The cache that the model makes for itself."""
-    return GeneralDecoder(network, Paging((), {}), Carrying(None))
+    return GeneralDecoder(network, Paging((), {}), CarriedCache())
 
 
 def _check(decoder: GeneralDecoder, tokens: list[int], kv_dtype: torch.dtype | None) -> None:

@@ -19,6 +19,8 @@ class SequenceCache(ABC):
 
     remembers: ClassVar[bool] = True
     """If not, every step reads the sequence from its start."""
+    is_cut_anywhere: ClassVar[bool] = True
+    """If not, other sequences can share only what ends at one of its `branches`."""
     origin: str | None = None
     """The namespace in which all of it was computed; only that one may share it."""
     carry: Carry | None = None
@@ -29,6 +31,8 @@ class SequenceCache(ABC):
     def __init__(self, decoder: Any, state: State) -> None:
         self.tables: list[array[int]] = []
         """The block tables, as of the last `reserve`."""
+        self.branches: set[int] = set()
+        """Positions up to which other sequences are likely to have the same tokens."""
         self._published = 0
         """The first page that the prefix index may not know whole."""
 

@@ -27,7 +27,7 @@ class NoCache(SequenceCache):
     @staticmethod
     def objects(decoder: Decoder, pool: PagePool) -> dict[str, StateObject]:
         """They stay empty. Another version of transformers may make the cache understood."""
-        return snapshot_objects()
+        return snapshot_objects(pool)
 
     @staticmethod
     def check(decoder: Decoder, state: State) -> None:

@@ -1,14 +1,17 @@
 """A cache with recurrent state, which cannot be cut: it goes back to a snapshot, and replays."""
 
-from collections.abc import Hashable
 from typing import Any
 
-from tenuto.kernels.batch import Carry
+import numpy as np
+import torch
+
+from tenuto.kernels.batch import Carry, Carrying
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.prefix import Lineage, PrefixIndex
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
 from tenuto.models.text.cache.base import SequenceCache
 from tenuto.models.text.cache.none import LEAST_TURN_BYTES, NO_PAGES
+from tenuto.models.text.cache.slots import Key, Slot, SlotPool
 from tenuto.models.text.cache.snapshots import (
     RecurrentSnapshots,
     snapshot_objects,
@@ -17,22 +20,30 @@ from tenuto.models.text.cache.snapshots import (
 from tenuto.ops.work import Scope
 from tenuto.state import PagedKV, PagePool, State
 from tenuto.state.base import StateObject
-from tenuto.state.cache import ResultCache
 
 ANCHOR_MARGIN = 16
 """A template's opening of the reply, which it may render otherwise later, fits in this."""
 STEPPED_SLICE = 8
 """Tokens a step, where each takes a forward pass of its own."""
+LEAST_SHARED = 32
+"""Stopping for a snapshot costs a step, so it must save others at least this many tokens."""
+LONGEST_STEP = 2048
+"""How far ahead a sequence with the same tokens can get between two look-ups."""
 
 
 class RecurrentCache(SequenceCache):
-    """Other sessions get its snapshots from the result cache, and its rows from the index."""
+    """Other sequences get its snapshots from the pool of slots, and its rows from the index."""
+
+    is_cut_anywhere = False
 
     def __init__(self, decoder: Any, state: State) -> None:
         super().__init__(decoder, state)
-        self._carrying = decoder.carrying
+        self._carrying: Carrying = decoder.carrying
+        self._device: str = decoder.device
         self._kv: PagedKV | None = state.kv if decoder.cache_groups else None
+        self._slots: SlotPool = state.recurrent.slots
         self._snapshots = RecurrentSnapshots(state, self._carrying.layout)
+        self._after: Slot | None = None
         self._anchor = 0
         self._has_matched = False
         if self._kv is None:
@@ -44,7 +55,7 @@ class RecurrentCache(SequenceCache):
     @staticmethod
     def objects(decoder: Any, pool: PagePool) -> dict[str, StateObject]:
         rows = {"kv": PagedKV(pool, decoder.max_context)} if decoder.cache_groups else {}
-        return snapshot_objects() | rows
+        return snapshot_objects(pool) | rows
 
     @staticmethod
     def check(decoder: Any, state: State) -> None:
@@ -52,6 +63,12 @@ class RecurrentCache(SequenceCache):
         sequence = state.kv.sequence if decoder.cache_groups else None
         if sequence and (sequence.start or sequence.window or sequence.seen < position):
             raise ValueError("its tokens do not describe its attention state")
+        carrying, record = decoder.carrying, state.positions.view()
+        if carrying.slot_shape and record and record["layout"] == carrying.layout:
+            for blob in state.checkpoints.handles() + state.recurrent.freeze().chunks:
+                found = [(each.shape, each.dtype) for each in blob.tensors]
+                if found != [(carrying.slot_shape, torch.float32)]:
+                    raise ValueError("its recurrent state does not fit this model")
 
     @staticmethod
     def growth(decoder: Any, tokens: int) -> int:
@@ -74,22 +91,28 @@ class RecurrentCache(SequenceCache):
     def match(self, scope: Scope, lineage: Lineage, limit: int) -> None:
         """Takes the latest snapshot that has all its rows."""
         assert scope.prefixes
-        if self._has_matched or self._carry_bytes() > scope.pool.budget.available // 2:
+        sequence, first = self.sequence, self.sequence.seen // PAGE_TOKENS
+        if self._carry_bytes() > scope.pool.budget.available // 2:
             return
-        self._has_matched, sequence = True, self.sequence
-        first = sequence.seen // PAGE_TOKENS
+        end = min(limit, sequence.seen + LONGEST_STEP) if self._has_matched else limit
         if sequence.tables:
-            pages = scope.prefixes.match(lineage, first, limit)  # Now they cannot be evicted.
-            limit = (first + len(pages) - 1) * PAGE_TOKENS + pages[-1][0].stop if pages else 0
-        shared = ResultCache.of(scope.pool)
-        for position in range(limit, sequence.seen, -1):
-            if (carried := shared.get(_key(lineage, position))) is not None:
+            pages = scope.prefixes.match(lineage, first, end)  # Now they cannot be evicted.
+            end = (first + len(pages) - 1) * PAGE_TOKENS + pages[-1][0].stop if pages else 0
+        for position in range(end, sequence.seen, -1):
+            if slot := self._slots.find(_key(lineage, position)):
                 self._keep_anchor(max(self._anchor, position))
-                self._snapshots.advance(position, carried)
+                self._snapshots.advance(position, slot)
                 if sequence.tables:
                     sequence.adopt(scope.prefixes.match(lineage, first, position))
                 sequence.seen = position
-                return
+                break
+        if not self._has_matched:
+            # Where this sequence leaves the rows that others computed, more are likely to.
+            branches = (*self.branches, end)
+            self.branches = {
+                b for b in branches if sequence.seen + LEAST_SHARED <= b < self._anchor
+            }
+        self._has_matched = True
 
     def rollback(self, limit: int) -> int:
         return self._truncate(self._snapshots.go_back(limit))
@@ -102,7 +125,8 @@ class RecurrentCache(SequenceCache):
 
     def span(self, end: int) -> int:
         seen = self.sequence.seen
-        left = (min(self._anchor, end) if seen < self._anchor else end) - seen
+        stops = (self._anchor, *self.branches) if self._has_matched else (self._anchor,)
+        left = min([end, *(stop for stop in stops if stop > seen)]) - seen
         return min(left, STEPPED_SLICE) if seen and self._carrying.token_by_token else left
 
     def bytes_needed(self, end: int) -> int:
@@ -114,36 +138,56 @@ class RecurrentCache(SequenceCache):
     def economise(self) -> None:
         self._snapshots.is_frugal = True
 
+    def close(self) -> None:
+        self._snapshots.write()
+
     def reserve(self, tokens: int) -> None:
         super().reserve(tokens)
-        self.carry = Carry(self._snapshots.latest)
+        before = self._snapshots.latest
+        if self._carrying.slot_shape is None:
+            self.carry = Carry(before)
+        else:
+            self._after = self._slots.take(self._carrying.nbytes, self._new_slot)
+            self.carry = Carry(before and before.tensors[0], self._after.tensors[0])
 
     def abort(self) -> None:
         super().abort()
-        self.carry = None
+        self.carry = self._after = None
 
     def advance(self, tokens: int) -> None:
         assert self.carry
+        after = self._after or self._slots.copy_in(self.carry.after)
         super().advance(tokens)
-        after, self.carry = self.carry.after, None
+        self.carry = self._after = None
         self._snapshots.advance(self.sequence.seen, after)
 
     def publish(self, prefixes: PrefixIndex, lineage: Lineage, *, closing: bool) -> None:
-        """Only the snapshots from which this sequence itself may go on."""
-        if closing:
-            super().publish(prefixes, lineage, closing=closing)
-            kept = self._snapshots.views({self._anchor, self.sequence.seen})
-            for position, carried in kept.items():
-                ResultCache.of(prefixes.pool).put(_key(lineage, position), carried)
+        """A snapshot on the way lasts one step, for sequences that wait with the same prompt."""
+        super().publish(prefixes, lineage, closing=closing)
+        seen = self.sequence.seen
+        for position in {self._anchor, seen} if closing else {seen}:
+            if isinstance(slot := self._snapshots.at(position), Slot):
+                keep = closing or position in self.branches
+                self._slots.share(slot, _key(lineage, position), keep=keep)
+
+    def _new_slot(self) -> torch.Tensor:
+        shape = self._carrying.slot_shape
+        assert shape
+        with torch.inference_mode(False):  # It outlives this step's caller.
+            if self._device == "cpu":
+                # NumPy asks for huge pages, which are much quicker to touch for the first time.
+                return torch.from_numpy(np.empty(shape, np.float32))
+            return torch.empty(shape, dtype=torch.float32, device=self._device)
 
     def _keep_anchor(self, position: int) -> None:
         self._anchor = position
         self._snapshots.keep_anchor(position)
 
     def _carry_bytes(self) -> int:
-        return max(int(self._carrying.nbytes), self._snapshots.latest_bytes)
+        latest = self._snapshots.latest
+        return max(self._carrying.nbytes, latest.nbytes if latest else 0)
 
 
-def _key(lineage: Lineage, position: int) -> Hashable:
+def _key(lineage: Lineage, position: int) -> Key:
     page = position // PAGE_TOKENS
     return lineage.key_before(page), lineage.page_tokens(page, position)

@@ -9,9 +9,8 @@ A stop string or a trimmed space changes only the very end, and `recent` serves.
 tokenised otherwise, or loses its reasoning, goes back to an anchor.
 """
 
-from typing import Any
-
-from tenuto.state import FixedState, LatentBuffer, State
+from tenuto.models.text.cache.slots import SlotPool
+from tenuto.state import FixedState, LatentBuffer, PagePool, State
 from tenuto.state.base import StateObject
 from tenuto.state.blob import Blob
 
@@ -20,8 +19,17 @@ KEPT_ANCHORS = 3
 RECENT_STRIDE = 32
 
 
-def snapshot_objects() -> dict[str, StateObject]:
-    return {"recurrent": FixedState(), "checkpoints": LatentBuffer(), "positions": FixedState()}
+class LatestState(FixedState):
+    """It also knows where new states come from."""
+
+    def __init__(self, pool: PagePool) -> None:
+        super().__init__()
+        self.slots = SlotPool.of(pool)
+
+
+def snapshot_objects(pool: PagePool) -> dict[str, StateObject]:
+    latest = LatestState(pool)
+    return {"recurrent": latest, "checkpoints": LatentBuffer(), "positions": FixedState()}
 
 
 def stored_positions(state: State) -> list[int]:
@@ -40,13 +48,15 @@ def stored_positions(state: State) -> list[int]:
 
 
 class RecurrentSnapshots:
-    """Writes every change through to a turn's working copy."""
+    """A turn's view of them. Its state has them as of the last `go_back` or `write`."""
 
     def __init__(self, state: State, layout: str) -> None:
         self._state, self._layout = state, layout
         self._blobs: dict[int, Blob] = {}
         """By how many tokens each has seen, in order."""
         self._anchors: list[int] = []
+        self._start = 0
+        """Where the last `go_back` ended. The session most likely holds that state anyway."""
         self.is_frugal = False
         """Whether to keep only the latest."""
         self.origin: str | None = None
@@ -64,34 +74,36 @@ class RecurrentSnapshots:
     def latest(self) -> Blob | None:
         return self._blobs.get(self.position)
 
-    @property
-    def latest_bytes(self) -> int:
-        return self.latest.nbytes if self.latest else 0
+    def at(self, position: int) -> Blob | None:
+        return self._blobs.get(position)
 
     def go_back(self, limit: int) -> int:
         """Drop what has seen more than `limit` tokens, and give the position that is left."""
-        self._keep({position for position in self._blobs if position <= limit})
-        return self.position
+        self._blobs = {at: blob for at, blob in self._blobs.items() if at <= limit}
+        self._start = self.position
+        self.write()
+        return self._start
 
     def keep_anchor(self, position: int) -> None:
         """Keep the state at `position`, now or when it is reached."""
         earlier = [each for each in self._anchors if each in self._blobs and each != position]
         self._anchors = [*earlier, position][-KEPT_ANCHORS:] if position else []
 
-    def advance(self, position: int, carry: Any) -> None:
-        self._blobs[position] = Blob.of(carry, self._state.recurrent.budget)
-        after = max(self._anchors, default=0)
-        strides = [p for p in self._blobs if after < p < position and p % RECENT_STRIDE == 0]
-        self._keep({position} if self.is_frugal else {*self._anchors, *strides[-1:], position})
+    def advance(self, position: int, state: Blob) -> None:
+        self._blobs[position] = state
+        self._thin(self._start)
 
-    def views(self, positions: set[int]) -> dict[int, Any]:
-        return {at: blob.view() for at, blob in self._blobs.items() if at in positions}
-
-    def _keep(self, positions: set[int]) -> None:
-        self._blobs = {at: blob for at, blob in self._blobs.items() if at in positions}
+    def write(self) -> None:
+        self._thin()
         state, blobs = self._state, list(self._blobs.values())
         state.recurrent.allocate(self.latest)
         state.checkpoints.allocate()
         state.checkpoints.extend(blobs[:-1])
         record = {"layout": self._layout, "origin": self.origin}
         state.positions.commit(record | {"all": list(self._blobs), "anchors": self._anchors})
+
+    def _thin(self, *also: int) -> None:
+        position, after = self.position, max(self._anchors, default=0)
+        strides = [p for p in self._blobs if after < p < position and p % RECENT_STRIDE == 0]
+        kept = {position} if self.is_frugal else {*self._anchors, *strides[-1:], position, *also}
+        self._blobs = {at: blob for at, blob in self._blobs.items() if at in kept}
