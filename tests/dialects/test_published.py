@@ -215,6 +215,30 @@ def test_a_marker_typed_by_anyone_stays_text(case):
     assert tokenizer.decode(marked) == tokenizer.decode(plain).replace("Plain", typed)
 
 
+def test_a_key_cannot_complete_a_marker_with_the_templates_brackets(case):
+    def count(*keys):
+        given = dict.fromkeys(keys, "x")
+        tool = {"type": "function", "function": {"name": "wait", "parameters": given}}
+        asks = said("assistant", "", tool_calls=[tool_call("a", "wait", json.dumps(given))])
+        return case.render([said("user", "Hi"), asks], [tool]).count("<|endoftext|>")
+
+    assert count("|endoftext|", "<|endoftext|") == count("a", "b")
+
+
+def test_a_reply_is_continued_in_its_thought_and_in_its_text(case):
+    chat, family = case.engine.session(), case.family
+    whole = family.says(family.answer.format("Quite likely."))
+    cuts = [whole.index(word) for word in ("wet", "likely") if word in whole]
+    for start, end in pairwise([0, *cuts, None]):
+        piece = whole[start:end]
+        count = len(case.engine.model.tokenizer.encode(piece)) + (end is None)
+        content = None if start else "Hi"
+        case.say(piece, chat, content, max_tokens=count, continue_final_message=bool(start))
+    _, reply = chat.messages
+    assert reply["content"] == "Quite likely."
+    assert reply.get("reasoning_content", "") == THOUGHT * family.thinks
+
+
 def test_a_schema_binds_only_after_the_thought(case):
     schema = {
         "type": "object",

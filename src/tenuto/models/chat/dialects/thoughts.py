@@ -41,6 +41,8 @@ class ThoughtParser:
                 answer, self._held = answer + self._held, ""
             if before == (self._stage, len(self._held)):
                 break
+        if last and self._stage is Stage.THOUGHT:  # It was cut short, and may be continued.
+            thought += self._space or ""
         return thought, answer
 
     def _read_header(self, last: bool) -> None:

@@ -25,7 +25,7 @@ class Escaper:
         self._break = breaker([*self.control_tokens, *filter(source.__contains__, tags)])
 
     def data(self, data: Data) -> Data:
-        return map_texts(self._break, data)
+        return map_texts(self._break_in_brackets, data)
 
     def message(self, message: Message) -> Message:
         content = message["content"]
@@ -37,6 +37,10 @@ class Escaper:
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": list(map(with_parsed_arguments, calls))}
         return self.data(message)
+
+    def _break_in_brackets(self, text: str) -> str:
+        """Some templates make tags of keys, and their own brackets could complete a token."""
+        return self._break(text) if text.isidentifier() else self._break(f"<{text}>")[1:-1]
 
     def _begins_with_thought(self, message: Message) -> bool:
         """Some clients send a thought inside the content, and 0.1.0 stored it there."""
