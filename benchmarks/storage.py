@@ -1,17 +1,21 @@
 """What resuming saves and what durability costs, for a chat of 2,048 tokens.
 
-    python benchmarks/storage.py [resume] [durable] [growth] [--folder DIR]
+    python benchmarks/storage.py [resume] [durable] [growth] [bucket] [--folder DIR]
 
 `--folder` puts the stores on the disk that you care about. Each figure is a median, and each
-comparison alternates its two sides.
+comparison alternates its two sides. `bucket` starts SeaweedFS, as the tests do.
 """
 
 import argparse
+import multiprocessing
 import os
 import random
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -19,6 +23,7 @@ from typing import Any
 import tenuto
 from tenuto.api import load_model
 from tenuto.engine.sessions.session import Session
+from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.ops.model import Model
 from tenuto.store import Store
 
@@ -26,6 +31,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 2048
 WORDS = ["river", "stone", "light", "paper", "green", "house", "music", "water", "cloud", "night"]
 REPLY = {"max_tokens": 32, "ignore_eos": True, "temperature": 0}
+PAGES = 256
+LATENCY = 0.03
 
 
 def words(count: int, seed: int) -> str:
@@ -157,8 +164,79 @@ def growth(model: Model, folder: Path) -> None:
     print(f"  {'one collection of those 10,000 sessions':46}{collecting * 1e3:8.1f} ms")
 
 
+def transfer(bucket: str, names: list[str]) -> list[object]:
+    """Only bring the chunks into memory, with obstore alone: no head, checksum or decoding."""
+    from obstore.store import S3Store
+
+    store = S3Store(bucket, client_options={"allow_http": True})
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda name: store.get(f"chunks/{name}").bytes(), names))
+
+
+def run_relays(server: str, pipe: Any) -> None:
+    from tests.store.relay import relay_to
+
+    with relay_to(server) as prompt, relay_to(server) as late:
+        late.delay = LATENCY
+        pipe.send((prompt.url, late.url))
+        pipe.recv()
+
+
+@contextmanager
+def relays_to(server: str) -> Iterator[tuple[str, str]]:
+    """One that adds nothing and one that adds the latency, in a process of their own."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=run_relays, args=(server, theirs))
+    process.start()
+    try:
+        yield ours.recv()
+    finally:
+        ours.send(None)
+        process.join()
+
+
+def bucket(model: Model, folder: Path) -> None:
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from tests.store.s3_server import BUCKET, find_weed, s3_server
+
+    if not (weed := find_weed()):
+        print("SeaweedFS (weed) is not installed; docs/storage.md says how to get it")
+        return
+    url = f"s3://{BUCKET}"
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    with s3_server(weed) as variables, relays_to(variables["AWS_ENDPOINT_URL"]) as (prompt, late):
+        os.environ.update(variables, AWS_ENDPOINT_URL=late)
+        with tenuto.Engine(model, store=url, prefix_cache=False, durability="suspend") as engine:
+            chat = engine.session("a")
+            chat.send(words(PAGES * PAGE_TOKENS - 40, 0), max_tokens=1)
+            writing = seconds(chat.suspend)
+        head = Store(url).read("", "a")
+        assert head
+        pages = head.manifest.checkpoints[-1].objects["kv"].chunks
+        fetching, waking = [], {prompt: [], late: []}
+        for _ in range(5):
+            for endpoint, times in waking.items():
+                os.environ["AWS_ENDPOINT_URL"] = endpoint
+                if endpoint == prompt:
+                    fetching.append(seconds(transfer, BUCKET, [ref.name for ref in pages]))
+                with tenuto.Engine(model, store=url, prefix_cache=False) as engine:
+                    times.append(seconds(wake, engine, "a"))
+    print(f"{len(pages)} pages ({sum(ref.size for ref in pages) / 1e6:.0f} MB) in SeaweedFS")
+    added = f"{LATENCY * 1e3:.0f} ms added to each request"
+    for name, cost in (
+        ("the transfer alone", median(fetching)),
+        ("waking", median(waking[prompt])),
+        (f"waking, {added}", median(waking[late])),
+        (f"writing, {added}", writing),
+    ):
+        print(f"  {name:46}{cost * 1e3:8.1f} ms")
+    trips = (median(waking[late]) - median(fetching)) / LATENCY
+    print(f"  Waking takes the transfer and {trips:.1f} round trips; the target is 10.")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (resume, durable, growth)}
+    parts = {part.__name__: part for part in (resume, durable, growth, bucket)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="|".join(parts))
     parser.add_argument("--folder", type=Path)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Iterator
@@ -15,11 +16,17 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tenuto.errors import InvalidInput
 
 BACKLOG = 2048
+DESCRIPTORS = 10_240
 MAX_WEBSOCKET_MESSAGE = 256 * 2**20
 
 
 def bind(host: str, port: int) -> socket.socket:
     """Claims the port before a model is loaded. Connections are refused until `run`."""
+    # macOS starts a process with room for 256 connections and files in all.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < DESCRIPTORS:
+        most = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(DESCRIPTORS, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
     listener = None
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)

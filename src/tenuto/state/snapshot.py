@@ -1,7 +1,7 @@
 """Turns values into the store's records and back, for every kind of state object."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from weakref import WeakValueDictionary
 
@@ -13,6 +13,8 @@ from tenuto.store.runs import runs
 Objects = Mapping[str, StateObject]
 Read = Callable[[Sequence[ChunkRef]], Iterable[bytes]]
 Fill = Callable[[Mapping[ChunkRef, Target]], Iterable[ChunkRef]]
+Key = tuple[str, bytes]
+"""An object's kind, and a chunk's digest."""
 
 _RESET = {"reset": True}
 
@@ -87,7 +89,7 @@ class Loader:
         self.objects = objects
         self._check = check
         self._initial = initial or {}
-        self._live: WeakValueDictionary[tuple[str, bytes], Chunk] = WeakValueDictionary()
+        self._live: WeakValueDictionary[Key, Chunk] = WeakValueDictionary()
 
     def register(self, kind: str, chunk: Chunk, ref: ChunkRef) -> None:
         """Tell a chunk where it was stored, and offer it to later loads.
@@ -137,7 +139,8 @@ class Loader:
     def load(self, checkpoint: SavepointRecord, read: Read, fill: Fill | None = None) -> Values:
         """`fill` saves a copy where it can. `read` gets the rest, and tells what is wrong."""
         self.check_names(checkpoint)
-        loaded = {name: self._load_object(checkpoint, name, read, fill) for name in self.objects}
+        chunks = self._fetch(checkpoint, read, fill)
+        loaded = {name: self._value_of(checkpoint, name, chunks) for name in self.objects}
         values = {name: value for name, value in loaded.items() if value}
         self._check(values)
         return values
@@ -146,38 +149,55 @@ class Loader:
         """One object, whose buffers are charged to no budget and shared with no session."""
         item = copy.copy(self.objects[name])
         item.budget = None
-        return Loader({name: item}, self._initial)._load_object(checkpoint, name, read)
+        loader = Loader({name: item}, self._initial)
+        return loader._value_of(checkpoint, name, loader._fetch(checkpoint, read))
 
-    def _load_object(
-        self, checkpoint: SavepointRecord, name: str, read: Read, fill: Fill | None = None
+    def _fetch(
+        self, checkpoint: SavepointRecord, read: Read, fill: Fill | None = None
+    ) -> dict[Key, Chunk]:
+        """Every object's chunks at once, since each read of a bucket is a round trip."""
+        chunks: dict[Key, Chunk] = {}
+        missing: dict[Key, tuple[StateObject, ChunkRef]] = {}
+        for name, item in self.objects.items():
+            for ref in checkpoint.chunks_of(name):
+                if (chunk := self._live.get(key := (item.kind, ref.digest))) is None:
+                    missing[key] = item, ref
+                else:
+                    chunks[key] = chunk
+
+        def keep(key: Key, chunk: Chunk) -> None:
+            chunk.ref = missing.pop(key)[1]
+            chunks[key] = self._live.setdefault(key, chunk)
+
+        for key, chunk in _fill_blanks(missing, fill) if fill else ():
+            keep(key, chunk)
+        documents = read([ref for _, ref in missing.values()])
+        for (key, (item, _)), document in zip(list(missing.items()), documents, strict=True):
+            keep(key, item.decode(document))
+        return chunks
+
+    def _value_of(
+        self, checkpoint: SavepointRecord, name: str, chunks: Mapping[Key, Chunk]
     ) -> Value | None:
         if (stored := checkpoint.objects.get(name)) is None:
             return self._initial[name]
         if stored.meta == _RESET and not stored.chunks:
             return None
         item = self.objects[name]
-        chunks = {ref.digest: self._live.get((item.kind, ref.digest)) for ref in stored.chunks}
-        missing = {ref.digest: ref for ref in stored.chunks if chunks[ref.digest] is None}
-        for ref, chunk in _fetch(item, list(missing.values()), read, fill):
-            chunk.ref = ref
-            chunks[ref.digest] = self._live.setdefault((item.kind, ref.digest), chunk)
-        value = Value(stored.meta, tuple(chunks[ref.digest] for ref in stored.chunks))
+        value = Value(stored.meta, tuple(chunks[item.kind, ref.digest] for ref in stored.chunks))
         if stored.meta == _RESET or not item.is_valid(value):
             raise CorruptSnapshot(f"the stored {name!r} does not agree with its own description")
         return value
 
 
-def _fetch(
-    item: StateObject, refs: list[ChunkRef], read: Read, fill: Fill | None
-) -> Iterator[tuple[ChunkRef, Chunk]]:
-    filled = _fill_blanks(item, refs, fill) if fill else {}
-    yield from filled.items()
-    rest = [ref for ref in refs if ref not in filled]
-    yield from zip(rest, map(item.decode, read(rest)), strict=True)
-
-
-def _fill_blanks(item: StateObject, refs: list[ChunkRef], fill: Fill) -> dict[ChunkRef, Chunk]:
+def _fill_blanks(
+    missing: Mapping[Key, tuple[StateObject, ChunkRef]], fill: Fill
+) -> list[tuple[Key, Chunk]]:
     """The blanks that stay unfilled are freed on return, before anything else is decoded."""
-    blanks = {ref: blank for ref in refs if (blank := item.blank(ref.size))}
-    filled = fill({ref: target for ref, (_, target) in blanks.items()}) if blanks else ()
-    return {ref: blanks[ref][0] for ref in filled}
+    blanks = {
+        ref: (key, *blank)
+        for key, (item, ref) in missing.items()
+        if (blank := item.blank(ref.size))
+    }
+    filled = fill({ref: target for ref, (_, _, target) in blanks.items()}) if blanks else ()
+    return [blanks[ref][:2] for ref in filled]

@@ -35,7 +35,7 @@ from tenuto.store.threads import side_by_side
 
 REQUESTS_AT_ONCE = 128
 READ_AHEAD_BYTES = 128 * 2**20
-PIECE_BYTES = 128 * 1024
+PIECE_BYTES = 2**20
 STALLED_TRIES = 3
 
 
