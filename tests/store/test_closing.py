@@ -94,3 +94,15 @@ def test_sessions_that_the_store_will_not_take_are_saved_as_files(folder, caplog
         assert other.load(files["session 'b'"]).send(2) == expected
     store_of(engine).backend = store_of(engine).backend.backend
     engine.close()
+
+
+def test_another_process_does_not_expire_a_session_that_is_busy_in_memory(folder, monkeypatch):
+    now, elapsed = time.time, 0
+    monkeypatch.setattr(time, "time", lambda: now() + elapsed)
+    with tenuto.Engine(Hybrid(), store=folder, durability="suspend", expire_after=100) as engine:
+        session = engine.session("a")
+        session.suspend()
+        for elapsed in range(0, 300, 60):
+            session.send(elapsed)
+            assert Store(folder).gc(expire_after=100).sessions_expired == 0
+    assert turns_in(folder) == {"a": 5}

@@ -14,7 +14,7 @@ from tenuto.engine.persistence.derived import DerivedState
 from tenuto.engine.persistence.erasure import Erasure
 from tenuto.engine.persistence.migration import Migration
 from tenuto.engine.persistence.prefix_tier import StoredPrefixes
-from tenuto.engine.persistence.residency import Residency
+from tenuto.engine.persistence.residency import DAY, Residency
 from tenuto.engine.persistence.storage import Storage
 from tenuto.engine.scheduling.driver import Driver, interrupts_deferred
 from tenuto.engine.scheduling.scheduler import Scheduler
@@ -88,6 +88,8 @@ class Runtime:
             self._pinned,
             every_turn=every_turn,
         )
+        if expire_after:
+            self.residency.longest_unwritten = min(DAY, expire_after / 10)
         self.registry = Registry(self.residency, expire_after)
         self.scheduler = Scheduler(self.pool.budget, model.step_tokens, self.counters)
         self.driver = Driver(self.scheduler)

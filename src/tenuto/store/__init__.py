@@ -1,6 +1,6 @@
 """Checksummed chunks and versioned manifests, in a folder, a bucket or one file.
 
-This layer deals in opaque bytes and JSON. docs/storage.md specifies the format and the protocol.
+This layer deals in opaque bytes and JSON. docs/storage-format.md specifies them.
 """
 
 from tenuto.store.collector import Collected

@@ -1,4 +1,4 @@
-"""Garbage collection beside live writers. docs/storage.md argues why it is safe."""
+"""Garbage collection beside live writers. docs/storage-format.md argues why it is safe."""
 
 import json
 import math

@@ -22,6 +22,8 @@ from tenuto.state.kv import PagedKV
 from tenuto.state.snapshot import Loader, Recorder
 from tenuto.store import Head, Manifest, SavepointRecord, Store, Unsettled
 
+DAY = 24 * 3600.0
+
 
 class Residency:
     """Writes first and swaps memory after, so a failure leaves a session as it was.
@@ -48,6 +50,7 @@ class Residency:
         self._counters = counters
         self._host_copies = pinned
         self.every_turn = every_turn
+        self.longest_unwritten = DAY
         self._resident: OrderedDict[History, None] = OrderedDict()
         """Sessions with anything in memory, least recently used first."""
         self._with_old_caches: OrderedDict[History, None] = OrderedDict()
@@ -66,7 +69,10 @@ class Residency:
             return list(self._resident)
 
     def is_durable(self, history: History) -> bool:
-        return self.every_turn and not history.temporary
+        """Whether its next change is written at once."""
+        # Other processes expire a session by its last write, however busy it is here.
+        is_stale = history.head and time.time() - history.head.updated > self.longest_unwritten
+        return bool(self.every_turn or is_stale) and not (history.temporary or self.storage.is_private)
 
     def replace(self, history: History, savepoints: Savepoints, parent: Head | None = None) -> None:
         """Make these the session's savepoints. The caller holds its lock.
