@@ -231,8 +231,12 @@ def bucket(model: Model, folder: Path) -> None:
         (f"writing, {added}", writing),
     ):
         print(f"  {name:46}{cost * 1e3:8.1f} ms")
-    trips = (median(waking[late]) - median(fetching)) / LATENCY
-    print(f"  Waking takes the transfer and {trips:.1f} round trips; the target is 10.")
+    for name, base in (
+        ("the transfer alone", fetching),
+        ("waking with no latency", waking[prompt]),
+    ):
+        trips = (median(waking[late]) - median(base)) / LATENCY
+        print(f"  {f'round trips more than {name}':46}{trips:8.1f}    (at most 10)")
 
 
 def main() -> None:
