@@ -173,25 +173,30 @@ def test_the_state_layer_stands_alone():
 
 @given(st.sampled_from([None, 3]), st.lists(st.sampled_from("sacdtf"), max_size=12))
 def test_a_buffer_behaves_as_two_lists(maxlen, verbs):
-    state, committed, working = State(items=LatentBuffer(maxlen)), [], []
-    buffer = state.items
+    state, committed, staged = State(items=LatentBuffer(maxlen)), [], []
+    buffer, latest = state.items, slice(-(maxlen or 99), None)
     for number, verb in enumerate(verbs):
         if verb in "sa":
             (buffer.stage if verb == "s" else buffer.append)(number)
-            working = [*working, number][-(maxlen or 99) :]
-        elif verb == "t":
-            working = working[:-1]
-            buffer.truncate(len(working))
+            (staged if verb == "s" else committed).append(number)
         elif verb == "f":
             with pytest.raises(KeyError), state.turn():
                 buffer.append("undone")
                 raise KeyError
+            if len(staged) >= (maxlen or 99):  # Nothing committed shows, as after a cut.
+                buffer.discard()
+                staged = []
+        elif verb == "t":
+            cut = [*committed, *staged][latest][:-1]
+            buffer.truncate(len(cut))
+            assert (buffer.view(), len(buffer)) == (cut, len(committed[latest]))
+            buffer.commit()
+            committed, staged = cut, []
         else:
             (buffer.commit if verb == "c" else buffer.discard)()
-        committed = working if verb in "ac" else committed
-        working = committed if verb == "d" else working
-        assert len(buffer) == len(committed)
-    assert (buffer.view(), buffer.view(include_staged=False)) == (working, committed)
+            committed, staged = committed + staged if verb == "c" else committed, []
+        assert buffer.view(include_staged=False) == committed[latest]
+        assert buffer.view() == [*committed, *staged][latest]
 
 
 def test_appending_copies_none_of_the_earlier_items():

@@ -34,12 +34,19 @@ class CacheGroup:
     dtype: torch.dtype = torch.float32
     window: int | None = None
     """How many of the latest tokens these layers read; pages behind that are freed."""
+    sink: int = 0
+    """How many of the first tokens they read as well as the window."""
 
     def __post_init__(self) -> None:
         for name in ("layers", "heads", "head_dim", "window"):
             size = getattr(self, name)
             if (type(size) is not int or size < 1) and (name, size) != ("window", None):
                 raise InvalidInput(f"{name} must be a positive integer, not {size!r}")
+        if type(self.sink) is not int or self.sink < 0 or (self.sink and not self.window):
+            raise InvalidInput(
+                f"sink counts tokens from 0 up and needs a window, not {self.sink!r} with "
+                f"window={self.window}"
+            )
         if self.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise InvalidInput(f"dtype must be float32, float16 or bfloat16, not {self.dtype!r}")
 

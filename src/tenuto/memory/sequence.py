@@ -2,7 +2,7 @@
 
 import copy
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 from tenuto.errors import ContextOverflow, InvalidInput
@@ -20,7 +20,7 @@ class SequenceDescriptor:
 
     Token `t` lives in row `t % PAGE_TOKENS` of its page. Each table is contiguous and ends at
     `seen + in_flight`; it starts later than 0 once pages were freed from the front. Under a
-    `window` the pages of its first tokens stay at the front, and those after them are freed:
+    `window` or a group's `sink` the pages of its first tokens stay, and those after them are freed:
 
         page     0  1  2  3  4  5  6  7
         table   [a  b           c  d  e]      first_page is 3, and first_held is 5
@@ -29,9 +29,17 @@ class SequenceDescriptor:
     """
 
     def __init__(
-        self, pool: PagePool, max_context: int | None = None, window: Window | None = None
+        self,
+        pool: PagePool,
+        max_context: int | None = None,
+        window: Window | None = None,
+        groups: Sequence[int] | None = None,
     ) -> None:
         self.pool = pool
+        self.groups = range(len(pool.groups)) if groups is None else groups
+        """The cache groups in which it has rows. The others' tables stay empty."""
+        self.tracking_id = 0
+        """Tells the sequences of live `PagedKV`s apart."""
         self.max_context = max_context
         self.window = window
         """It applies to the groups that have no window of their own."""
@@ -49,19 +57,19 @@ class SequenceDescriptor:
     @property
     def shortest_reach(self) -> int | None:
         """The least `reach` of any group that has one."""
-        return min(filter(None, map(self.reach, range(len(self.tables)))), default=None)
+        return min(filter(None, map(self.reach, self.groups)), default=None)
 
     @property
     def first_whole_page(self) -> int:
         """The page from which every group holds them all."""
-        return max(map(self.first_held, range(len(self.tables))), default=0)
+        return max(map(self.first_held, self.groups), default=0)
 
     def block_ids(self) -> "list[array[int]]":
         return [array("i", [span.page.id for span in table]) for table in self.tables]
 
     def spans(self, page: int) -> list[Span]:
         """Of one page, in each group."""
-        return [table[page - self.first_page(group)] for group, table in enumerate(self.tables)]
+        return [table[page - self.first_page(group)] for group, table in self._own_tables()]
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -75,7 +83,10 @@ class SequenceDescriptor:
 
     def reach(self, group: int) -> int | None:
         """The most tokens that this group's layers read, if there is a limit."""
-        return self.pool.groups[group].window or (self.window.total if self.window else None)
+        shape = self.pool.groups[group]
+        if shape.window:
+            return shape.sink + shape.window
+        return self.window.total if self.window else None
 
     def first_page(self, group: int) -> int:
         """A page that is held, from `first_held` on, is at its number less this in the table."""
@@ -88,15 +99,23 @@ class SequenceDescriptor:
 
     def first_visible(self, group: int, length: int) -> int:
         """From where this group's layers need every token when the sequence is `length` long."""
-        if window := self.pool.groups[group].window:
-            return min(length, max(self.start, length - window))
+        shape = self.pool.groups[group]
+        if shape.window:
+            first = length - shape.window if length > shape.sink + shape.window else 0
+            return min(length, max(self.start, first))
         if self.window and length >= self.window.total:
             return self.window.start(length)
         return min(length, self.start)
 
+    def visible(self, group: int, stop: int) -> list[range]:
+        """The tokens that this group's layers read, with those in flight up to `stop`."""
+        first, sink = self.first_visible(group, self.seen), self.pool.groups[group].sink
+        return [range(sink), range(first, stop)] if first and sink else [range(first, stop)]
+
     def rows(self, group: int, start: int, stop: int) -> Iterator[Rows]:
         """The page ids and rows of tokens `start` to `stop`."""
-        table, first = self.tables[group], self.first_page(group)
+        table = self.tables[group]
+        first = 0 if stop <= self.pool.groups[group].sink else self.first_page(group)
         for index in range(start // PAGE_TOKENS, pages_for(stop) if stop > start else 0):
             base = index * PAGE_TOKENS
             rows = slice(max(start - base, 0), min(stop - base, PAGE_TOKENS))
@@ -109,7 +128,7 @@ class SequenceDescriptor:
         window takes the pages that the one before has freed.
         """
         row, total = self.end % PAGE_TOKENS, 0
-        for index, table in enumerate(self.tables):
+        for index, table in self._own_tables():
             held = at_once if at_once and at_once < tokens and self.reach(index) else tokens
             new_pages = pages_for(self.end + held) - pages_for(self.end)
             needs_own_tail = tokens and row and not (table and table[-1].page.held_rows == row)
@@ -119,8 +138,9 @@ class SequenceDescriptor:
     def peak_bytes(self, length: int, margin: int) -> int:
         """What `length` tokens take, if windows keep up to `margin` more than they read."""
         return sum(
-            pages_for(min(length, (self.reach(index) or length) + margin)) * group.page_bytes
-            for index, group in enumerate(self.pool.groups)
+            pages_for(min(length, (self.reach(index) or length) + margin))
+            * self.pool.groups[index].page_bytes
+            for index in self.groups
         )
 
     def reserve(self, tokens: int, *, clear: bool = True) -> None:
@@ -133,13 +153,13 @@ class SequenceDescriptor:
             raise ContextOverflow(
                 f"{self.end + tokens} tokens do not fit a context of {self.max_context}"
             )
-        tails = [self._grown_tail(group, tokens) for group in range(len(self.tables))]
+        tails = [self._grown_tail(group, tokens) for group in self.groups]
         replaces_last = tokens and self.end % PAGE_TOKENS
-        for table, tail in zip(self.tables, tails, strict=True):
+        for (_, table), tail in zip(self._own_tables(), tails, strict=True):
             table[-1 if replaces_last else len(table) :] = tail
         self.in_flight += tokens
-        for group, arena in enumerate(self.pool.arenas if clear else ()):
-            arena.clear(list(self.rows(group, self.end - tokens, self.end)))
+        for group in self.groups if clear else ():
+            self.pool.arenas[group].clear(list(self.rows(group, self.end - tokens, self.end)))
 
     def advance(self) -> None:
         """The forward pass has finished: tokens in flight are seen, and windows slide."""
@@ -148,7 +168,7 @@ class SequenceDescriptor:
 
     def slide(self, slack: int = 0) -> None:
         """Free the pages behind the windows, but for those needed to cut `slack` tokens off."""
-        for group, table in enumerate(self.tables):
+        for group, table in self._own_tables():
             if needed := self.first_visible(group, max(self.seen - slack, self.start)):
                 behind = needed // PAGE_TOKENS - self.first_page(group)
                 del table[self._front_pages(group) : max(behind, 0)]
@@ -157,7 +177,7 @@ class SequenceDescriptor:
         """Replace the partial last page, if any, with `pages[i][group]` that others computed."""
         self.truncate(self.seen)
         first = self.seen // PAGE_TOKENS
-        for group, table in enumerate(self.tables):
+        for group, table in self._own_tables():
             table[first - self.first_page(group) :] = [spans[group] for spans in pages]
         self.seen = (first + len(pages) - 1) * PAGE_TOKENS + pages[-1][0].stop
         self.slide(slack)
@@ -166,7 +186,7 @@ class SequenceDescriptor:
         """False if a window has slid past tokens that the shorter sequence would need."""
         return length <= self.start or all(
             self.first_held(group) * PAGE_TOKENS <= self.first_visible(group, length)
-            for group in range(len(self.tables))
+            for group in self.groups
         )
 
     def truncate(self, length: int) -> None:
@@ -179,7 +199,7 @@ class SequenceDescriptor:
                 "rewind to a checkpoint, or cut to 0 and compute them again"
             )
         stop = (length - 1) % PAGE_TOKENS + 1
-        for group, table in enumerate(self.tables):
+        for group, table in self._own_tables():
             del table[pages_for(length) - self.first_page(group) if length > self.start else 0 :]
             if table and table[-1].stop != stop:
                 table[-1] = Span(table[-1].page, table[-1].start, stop)
@@ -189,14 +209,21 @@ class SequenceDescriptor:
         """Forget the oldest `tokens`. The rest keep their positions."""
         if not 0 <= tokens <= self.seen - self.start:
             raise InvalidInput(f"cannot drop {tokens} of {self.seen - self.start} tokens")
+        if tokens and any(self.pool.groups[group].sink for group in self.groups):
+            raise InvalidInput(
+                "cannot drop the first tokens, which a cache group keeps as its sink"
+            )
         self.start += tokens
-        for group, table in enumerate(self.tables):
+        for group, table in self._own_tables():
             behind = self.start // PAGE_TOKENS - self.first_page(group)
             del table[: len(table) if self.start == self.end else max(behind, 0)]
 
+    def _own_tables(self) -> list[tuple[int, list[Span]]]:
+        return [(group, self.tables[group]) for group in self.groups]
+
     def _front_pages(self, group: int) -> int:
         if self.window is None or self.pool.groups[group].window:
-            return 0
+            return pages_for(self.pool.groups[group].sink)
         return self.window.first // PAGE_TOKENS
 
     def _grown_tail(self, group: int, tokens: int) -> list[Span]:

@@ -4,6 +4,7 @@ from tenuto.memory.layout import CacheGroup
 from tenuto.memory.pool import PagePool
 from tenuto.state.buffers import FixedState, LatentBuffer
 from tenuto.state.classes import register_state_type
+from tenuto.state.generators import register_generators
 from tenuto.state.intermediate import IntermediateBuffer, Payload
 from tenuto.state.kv import PagedKV
 from tenuto.state.retrieval import RetrievalStore
@@ -21,3 +22,5 @@ __all__ = [
     "State",
     "register_state_type",
 ]
+
+register_generators()

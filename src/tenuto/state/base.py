@@ -57,6 +57,24 @@ def check_count(count: object, what: str) -> int:
     return int(count)
 
 
+def bound(maxlen: int | None, declared: int | None) -> dict[str, Any]:
+    """The `meta` of a bounded object. It says whether the bound is the one that was declared."""
+    return {"maxlen": maxlen, "declared": True} if maxlen == declared else {"maxlen": maxlen}
+
+
+def rebound(value: Value | None, declared: int | None, chunks_each: int = 1) -> Value | None:
+    """A stored value under the bound that is declared now, unless `allocate` gave it its own."""
+    if not value or not value.meta.get("declared") or value.meta["maxlen"] == declared:
+        return value
+    return Value(
+        bound(declared, declared), latest(value.chunks, declared and declared * chunks_each)
+    )
+
+
+def latest(chunks: tuple[Any, ...], count: int | None) -> tuple[Any, ...]:
+    return chunks if count is None else chunks[max(len(chunks) - count, 0) :]
+
+
 class StateObject(ABC):
     """Holds a committed value, and a working one that is the same plus what was staged."""
 

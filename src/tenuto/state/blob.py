@@ -118,6 +118,8 @@ def _flatten(value: Any, tensors: list[torch.Tensor]) -> Any:
         case Mapping() if all(isinstance(key, str) for key in value):
             items = {key: _flatten(item, tensors) for key, item in value.items()}
             return {"$dict": items} if _tag(items) else items
+        case Mapping() if all(map(_is_key, value)):
+            return {"$items": [_flatten(list(pair), tensors) for pair in value.items()]}
         case torch.Tensor():
             return point_to("$tensor", value)
         case np.ndarray() if value.dtype.kind in "biufc" and value.dtype.char not in "gG":
@@ -127,9 +129,15 @@ def _flatten(value: Any, tensors: list[torch.Tensor]) -> Any:
             return point_to("$bytes", torch.from_numpy(np.frombuffer(value, np.uint8).copy()))
     raise UnsupportedType(
         f"state cannot hold this {type(value).__name__}; use tensors, numeric arrays and plain "
-        "data, in lists, tuples, dataclasses and dictionaries with string keys, or describe it "
-        "with tenuto.state.register_state_type"
+        "data, in lists, tuples, dataclasses and dictionaries whose keys are text, numbers or "
+        "tuples of them, or describe it with tenuto.state.register_state_type"
     )
+
+
+def _is_key(key: object) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_is_key, key))
+    return isinstance(key, str | int | float | np.integer | None)
 
 
 def _tag(skeleton: dict[str, Any]) -> str | None:
@@ -146,6 +154,8 @@ def _inflate(skeleton: Any, tensors: Sequence[torch.Tensor]) -> Any:
             return float(skeleton[tag])
         case "$tuple":
             return tuple(_inflate(skeleton[tag], tensors))
+        case "$items":
+            return dict(_inflate(skeleton[tag], tensors))
         case "$object":
             name, data = skeleton[tag]
             return classes.build(name, _inflate(data, tensors))

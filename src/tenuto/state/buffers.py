@@ -3,11 +3,14 @@
 import sys
 from collections import deque
 from collections.abc import Iterable
+from types import GenericAlias
 from typing import Any
 
 from tenuto.errors import InvalidInput
-from tenuto.state.base import StateObject, Value, check_count
+from tenuto.state.base import StateObject, Value, bound, check_count, latest, rebound
 from tenuto.state.blob import Blob
+
+_NOTHING: Any = object()
 
 
 class LatentBuffer(StateObject):
@@ -18,26 +21,39 @@ class LatentBuffer(StateObject):
 
     kind = "latent_buffer"
 
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        return GenericAlias(cls, item)
+
     def __init__(self, maxlen: int | None = None) -> None:
+        self._declared = maxlen
         self.thaw(None)
         self.allocate(maxlen)
 
     def allocate(self, maxlen: int | None = None) -> None:
         """Start empty."""
         if not _is_maxlen(maxlen):
-            raise InvalidInput(f"maxlen must be a positive integer or None, not {maxlen!r}")
-        self._replace(Value({"maxlen": maxlen}, ()))
+            raise InvalidInput(f"maxlen must be an integer from 0 up, or None, not {maxlen!r}")
+        self._replace(Value(bound(maxlen, self._declared), ()))
 
     def stage(self, item: Any, /) -> None:
-        self._stage_all([item])
+        self._staged += self._blobs([item])
 
     def append(self, item: Any, /) -> None:
         self.extend([item])
 
     def extend(self, items: Iterable[Any], /) -> None:
-        """Stage all of `items` and commit, or on an error change nothing."""
-        self._stage_all(items)
-        self.commit()
+        """Commit all of `items`, or on an error change nothing. Staged items stay staged.
+
+        After a staged `truncate`, it commits that and whatever was staged since.
+        """
+        blobs = self._blobs(items)
+        if self._kept < len(self._items):
+            self._staged += blobs
+            self.commit()
+        else:
+            staged, self._staged = self._staged, deque(blobs, self._maxlen)
+            self.commit()
+            self._staged = staged
 
     def truncate(self, items: int) -> None:
         """Stage keeping only the oldest `items`."""
@@ -50,7 +66,7 @@ class LatentBuffer(StateObject):
             self._kept = items
 
     def commit(self, value: Any = None, /) -> None:
-        self._stage_all([] if value is None else [value])
+        self._staged += self._blobs([] if value is None else [value])
         if not self._has_staged:
             return
         if isinstance(self._items, tuple):
@@ -80,13 +96,16 @@ class LatentBuffer(StateObject):
         """The items as they are held. Staging one, here or elsewhere, shares its bytes."""
         return self._value().chunks
 
+    def thaw(self, value: Value | None, staged: Value | None = None) -> None:
+        super().thaw(rebound(value, self._declared), staged)
+
     def is_valid(self, value: Value) -> bool:
         return _is_maxlen(value.meta.get("maxlen", 0))
 
-    def _stage_all(self, items: Iterable[Any]) -> None:
+    def _blobs(self, items: Iterable[Any]) -> list[Blob]:
         if not self.resident:
             raise self._was_reset()
-        self._staged += [Blob.of(item, self.budget) for item in items]
+        return [Blob.of(item, self.budget) for item in items]
 
     @property
     def _maxlen(self) -> int | None:
@@ -112,13 +131,21 @@ class LatentBuffer(StateObject):
         if (committed := self._committed) is None or not self._has_staged:
             return committed
         blobs = committed.chunks[: self._kept] + tuple(self._staged)
-        return Value(committed.meta, blobs[-self._maxlen :] if self._maxlen else blobs)
+        return Value(committed.meta, latest(blobs, self._maxlen))
 
     @_working.setter
     def _working(self, value: Value | None) -> None:
         blobs = value.chunks if value else ()
-        self._kept, staged = (len(blobs), ()) if blobs is self._items else (0, blobs)
-        self._staged: deque[Blob] = deque(staged, self._maxlen)
+        shared = len(blobs) if blobs is self._items else self._continued_by(blobs)
+        self._kept = len(self._items) if shared else 0
+        self._staged: deque[Blob] = deque(blobs[shared:], self._maxlen)
+
+    def _continued_by(self, blobs: tuple[Blob, ...]) -> int:
+        """How many committed items `blobs` begin with, if the rest could have been appended."""
+        items = tuple(self._items)
+        is_full_ring = blobs and len(blobs) == self._maxlen and blobs[0] in items
+        rest = items[items.index(blobs[0]) :] if is_full_ring else items
+        return len(rest) if blobs[: len(rest)] == rest else 0
 
 
 class FixedState(StateObject):
@@ -137,6 +164,12 @@ class FixedState(StateObject):
         self._value()
         self._working = self._holding(value)
 
+    def commit(self, value: Any = _NOTHING, /) -> None:
+        """None is a value here, which empties it."""
+        if value is not _NOTHING:
+            self.stage(value)
+        super().commit()
+
     def view(self, include_staged: bool = True) -> Any:
         """The value, or None while there is none."""
         blobs = self._value(include_staged).chunks
@@ -150,4 +183,4 @@ class FixedState(StateObject):
 
 
 def _is_maxlen(maxlen: object) -> bool:
-    return maxlen is None or (type(maxlen) is int and 0 < maxlen <= sys.maxsize)
+    return maxlen is None or (type(maxlen) is int and 0 <= maxlen <= sys.maxsize)

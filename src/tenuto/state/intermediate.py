@@ -14,11 +14,13 @@ import torch
 
 from tenuto.errors import Conflict, InvalidInput, UnsupportedType
 from tenuto.memory.budget import Budget
+from tenuto.state import classes
 from tenuto.state.codec import DTYPE_NAMES, RawTensor
 
-Key = str | tuple[str, ...]
+Path = tuple[str | int, ...]
+Key = str | int | Path
 """A name, or the way to one inside groups: `("group", "name")` and `"group.name"` are the same."""
-Entries = Mapping[str, Any]
+Entries = Mapping[Any, Any]
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPE_NAMES}
 
@@ -77,6 +79,10 @@ class IntermediateBuffer:
             raise UnsupportedType(
                 f"embeddings are a tensor or a Payload, not {type(embeddings).__name__}"
             )
+        own = {"id": id, "embeddings": embeddings, "features": features}
+        for name, *_ in map(_path, extra or ()):
+            if isinstance(name, str) and own.get(name) is not None:
+                raise InvalidInput(f"extra would overwrite the request's {name}; use another key")
         with self._lock:
             if not self._free:
                 self._slots.append(None)
@@ -84,7 +90,7 @@ class IntermediateBuffer:
             slot = Slot(self._free.pop(), id, budget)
             self._slots[slot.index] = slot
         try:
-            self.update(slot, {"id": id, "embeddings": embeddings, "features": features})
+            self.update(slot, own)
             self.update(slot, extra or {})
         except BaseException:
             self.remove(slot)
@@ -92,7 +98,7 @@ class IntermediateBuffer:
         return slot
 
     def update(self, slot: Slot, changes: Mapping[Any, Any]) -> None:
-        """Merge dictionaries into the groups of their names. Any other value replaces."""
+        """A dictionary under a plain name merges into that group. Any other value replaces."""
         self._require_owner(slot)
         entries = self._merge(slot._entries, changes, ())
         nbytes = _count_bytes(entries)
@@ -116,26 +122,36 @@ class IntermediateBuffer:
         slot._entries, slot._nbytes = {}, 0
 
     def _require_owner(self, slot: Slot) -> Slot:
+        if not isinstance(slot, Slot):
+            raise InvalidInput(
+                f"give the Slot that add() returned, not {reprlib.repr(slot)}: an index could be "
+                "another request's by now"
+            )
         if slot.index >= len(self._slots) or self._slots[slot.index] is not slot:
             raise Conflict(f"request {slot.id!r} does not hold slot {slot.index}; add it again")
         return slot
 
-    def _merge(self, old: Any, changes: Mapping[Any, Any], group: tuple[str, ...]) -> Entries:
+    def _merge(self, old: Any, changes: Mapping[Any, Any], group: Path) -> Entries:
         merged = dict(old) if isinstance(old, Mapping) else {}
         for key, value in changes.items():
             name, *rest = _path(key)
-            change = {tuple(rest): value} if rest else value
-            merged[name] = self._copy(change, (*group, name), merged.get(name))
+            if rest or (isinstance(value, Mapping) and not group):
+                inner = {tuple(rest): value} if rest else value
+                merged[name] = self._merge(merged.get(name), inner, (*group, name))
+            else:
+                merged[name] = self._copy(value, (*group, name))
         return MappingProxyType(merged)
 
-    def _copy(self, value: Any, path: tuple[str, ...], old: Any = None) -> Any:
+    def _copy(self, value: Any, path: Path) -> Any:
         match value:
             case None | bool() | int() | float() | str() | bytes() | np.number() | np.bool_():
                 return value
-            case Mapping():
-                return self._merge(old, value, path)
             case Payload():
-                return _decode(value, ".".join(path))
+                return _decode(value, _dotted(path))
+            case Mapping():
+                return self._merge(None, value, path)
+            case _ if parts := classes.take_apart(value):
+                return classes.build(parts[0], self._copy_fields(parts[1], path))
             case list() | tuple():
                 items = [self._copy(item, path) for item in value]
                 return items if isinstance(value, list) else tuple(items)
@@ -148,16 +164,32 @@ class IntermediateBuffer:
                 array.flags.writeable = False
                 return array
         raise UnsupportedType(
-            f"{'.'.join(path)} cannot hold this {type(value).__name__}; hand on tensors, arrays "
-            "and plain data"
+            f"{_dotted(path)} cannot hold this {type(value).__name__}; hand on tensors, arrays, "
+            "dataclasses and plain data"
         )
 
+    def _copy_fields(self, data: Any, path: Path) -> Any:
+        """Within an object, dictionaries stay as they are and are no groups."""
+        if type(data) is dict:
+            return {key: self._copy_fields(item, path) for key, item in data.items()}
+        return self._copy(data, path)
 
-def _path(key: object) -> tuple[str, ...]:
-    names = tuple(key.split(".")) if isinstance(key, str) else key
-    if isinstance(names, tuple) and names and all(n and isinstance(n, str) for n in names):
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _path(key: object) -> Path:
+    names = tuple(key.split(".")) if isinstance(key, str) else (key,) if type(key) is int else key
+    if (
+        isinstance(names, tuple)
+        and names
+        and all(n != "" and isinstance(n, str | int) for n in names)
+    ):
         return names
-    raise InvalidInput(f'a key is "name", "group.name" or (group, name), not {reprlib.repr(key)}')
+    raise InvalidInput(
+        f'a key is a number, "name", "group.name" or (group, name), not {reprlib.repr(key)}'
+    )
 
 
 def _decode(payload: Payload, name: str) -> torch.Tensor:
@@ -182,4 +214,6 @@ def _count_bytes(value: Any) -> int:
         return sum(map(_count_bytes, value.values()))
     if isinstance(value, list | tuple):
         return sum(map(_count_bytes, value))
+    if parts := classes.take_apart(value):
+        return _count_bytes(parts[1])
     return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 0)

@@ -19,31 +19,50 @@ class Place(NamedTuple):
     layer: int
 
 
-def layer_places(pool: PagePool) -> list[Place]:
-    return [Place(g, layer) for g, group in enumerate(pool.groups) for layer in range(group.layers)]
+def layer_places(sequence: SequenceDescriptor) -> list[Place]:
+    shapes = sequence.pool.groups
+    return [
+        Place(group, layer) for group in sequence.groups for layer in range(shapes[group].layers)
+    ]
 
 
 def write(
-    sequence: SequenceDescriptor, place: Place, keys: torch.Tensor, values: torch.Tensor
+    sequence: SequenceDescriptor,
+    place: Place,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    tokens: range | None = None,
 ) -> None:
-    """Fill one layer of the rows in flight."""
+    """Fill one layer of the rows in flight, or of these among them."""
     arena = sequence.pool.arenas[place.group]
-    shape = (sequence.in_flight, arena.group.heads, arena.group.head_dim)
+    tokens = range(sequence.seen, sequence.end) if tokens is None else tokens
+    shape = (len(tokens), arena.group.heads, arena.group.head_dim)
     for tensor in (keys, values):
         if not isinstance(tensor, torch.Tensor) or tensor.shape != shape:
             found = tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else type(tensor)
             raise InvalidInput(f"keys and values must be tensors of shape {shape}, not {found}")
-    rows = list(sequence.rows(place.group, sequence.seen, sequence.end))
+    rows = list(sequence.rows(place.group, tokens.start, tokens.stop))
     arena.write(place.layer, rows, keys.detach(), values.detach())
 
 
-def read(sequence: SequenceDescriptor, place: Place) -> tuple[torch.Tensor, torch.Tensor]:
-    """Dense copies of one layer's visible rows, those in flight included."""
-    arena = sequence.pool.arenas[place.group]
-    first = sequence.first_visible(place.group, sequence.seen)
-    pages = [page for page, _ in sequence.rows(place.group, first, sequence.end)]
-    rows = slice(first % PAGE_TOKENS, first % PAGE_TOKENS + sequence.end - first)
-    keys, values = arena.read(place.layer, pages)
+def read(
+    sequence: SequenceDescriptor, place: Place, stop: int | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Dense copies of one layer's visible rows, with those in flight or the ones before `stop`."""
+    runs = sequence.visible(place.group, sequence.end if stop is None else stop)
+    parts = [_read_run(sequence, place, tokens) for tokens in runs]
+    if len(parts) == 1:
+        return parts[0]
+    keys, values = map(torch.cat, zip(*parts, strict=True))
+    return keys, values
+
+
+def _read_run(
+    sequence: SequenceDescriptor, place: Place, tokens: range
+) -> tuple[torch.Tensor, torch.Tensor]:
+    pages = [page for page, _ in sequence.rows(place.group, tokens.start, tokens.stop)]
+    rows = slice(row := tokens.start % PAGE_TOKENS, row + len(tokens))
+    keys, values = sequence.pool.arenas[place.group].read(place.layer, pages)
     return keys[rows], values[rows]
 
 
@@ -52,7 +71,7 @@ class DenseKV:
 
     def __init__(self, sequence: SequenceDescriptor) -> None:
         self._sequence = sequence
-        self._places = layer_places(sequence.pool)
+        self._places = layer_places(sequence)
 
     def __len__(self) -> int:
         return len(self._places)

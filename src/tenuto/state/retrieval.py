@@ -1,5 +1,6 @@
 """Entries that are found by what they resemble."""
 
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from tenuto.errors import InvalidInput
-from tenuto.state.base import StateObject, Value
+from tenuto.state.base import StateObject, Value, bound, rebound
 from tenuto.state.blob import Blob
 
 DEFAULT_MAXLEN = 1024
@@ -30,14 +31,16 @@ class RetrievalStore(StateObject):
 
     kind = "retrieval_store"
 
-    def __init__(self, maxlen: int = DEFAULT_MAXLEN) -> None:
-        self.allocate(maxlen)
+    def __init__(self, maxlen: int | EllipsisType = ...) -> None:
+        # The default must not cut down a larger store that is loaded into this one.
+        self._declared = None if maxlen is ... else maxlen
+        self.allocate(DEFAULT_MAXLEN if maxlen is ... else maxlen)
 
     def allocate(self, maxlen: int = DEFAULT_MAXLEN) -> None:
         """Start empty. The first key decides the length of all."""
         if type(maxlen) is not int or maxlen < 1:
             raise InvalidInput(f"maxlen must be a positive integer, not {maxlen!r}")
-        self._replace(Value({"maxlen": maxlen}, ()))
+        self._replace(Value(bound(maxlen, self._declared), ()))
 
     def stage(self, entry: tuple[Any, Any], /) -> None:
         """Add a `(key, value)` pair, in place of the oldest if the store is full."""
@@ -70,6 +73,11 @@ class RetrievalStore(StateObject):
 
     def __len__(self) -> int:
         return super().__len__() // 2
+
+    def thaw(self, value: Value | None, staged: Value | None = None) -> None:
+        super().thaw(
+            rebound(value, self._declared, chunks_each=2) if self._declared else value, staged
+        )
 
     def is_valid(self, value: Value) -> bool:
         maxlen, keys = value.meta.get("maxlen"), [blob.view() for blob in value.chunks[::2]]

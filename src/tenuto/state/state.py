@@ -38,20 +38,37 @@ def rewind_target(now: int, oldest: int, turns: int | None, to: int | None) -> i
 
 
 class State:
-    """Its objects are attributes. Subclass it with annotations to give them types."""
+    """Its objects are attributes. Subclass it with annotations to give them types.
 
-    def __init__(self, *, keep_turns: int = KEEP_TURNS, **objects: StateObject) -> None:
+    A `State` among them is a part of this one, and its objects are known here as "part.name".
+    """
+
+    def __init__(self, *, keep_turns: int = KEEP_TURNS, **members: "StateObject | State") -> None:
         check_keep_turns(keep_turns)
-        for name, item in objects.items():
-            if not isinstance(item, StateObject):
-                raise InvalidInput(f"{name} must be a state object, not {type(item).__name__}")
+        objects: dict[str, StateObject] = {}
+        parts: dict[str, State] = {}
+        for name, item in members.items():
             if name.startswith("_") or hasattr(State, name):
                 raise InvalidInput(f"State uses the name {name!r} itself; choose another")
-        vars(self).update(
-            _objects=objects, _keep_turns=keep_turns, _earlier=(), _turns=0, _in_turn=False
-        )
+            if isinstance(item, State):
+                parts[name] = item
+                named = {f"{name}.{inner}": each for inner, each in item._objects.items()}
+            elif isinstance(item, StateObject):
+                named = {name: item}
+            else:
+                raise InvalidInput(
+                    f"{name} must be a state object or a State, not {type(item).__name__}"
+                )
+            if twice := named.keys() & objects.keys():
+                raise InvalidInput(f"two objects are named {min(twice)!r}; rename one")
+            objects |= named
+        vars(self).update(_objects=objects, _parts=parts, _is_part=False)
+        vars(self).update(_keep_turns=keep_turns, _earlier=(), _turns=0, _in_turn=False)
 
     _objects: dict[str, StateObject]
+    _parts: dict[str, "State"]
+    """As they were declared. `_objects` has the live objects."""
+    _is_part: bool
     _keep_turns: int
     _earlier: tuple[Values, ...]
     """The state before each of the latest turns, oldest first."""
@@ -59,10 +76,14 @@ class State:
     _in_turn: bool
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return vars(self)["_objects"][name]
-        except KeyError:
-            raise AttributeError(f"this State has no object named {name!r}") from None
+        if (item := vars(self).get("_objects", {}).get(name)) is not None:
+            return item
+        if (declared := vars(self).get("_parts", {}).get(name)) is None:
+            raise AttributeError(f"this State has no object named {name!r}")
+        part = copy.copy(declared)
+        part._objects = {inner: self._objects[f"{name}.{inner}"] for inner in declared._objects}
+        part._is_part = True
+        return part
 
     def __setattr__(self, name: str, value: object) -> None:
         # Anything else kept here would survive a rollback and be missing from a snapshot.
@@ -142,6 +163,8 @@ class State:
         self._earlier = earlier[max(len(earlier) - self._keep_turns, 0) :]
 
     def _require_between_turns(self, action: str) -> None:
+        if self._is_part:
+            raise Conflict(f"cannot {action} in a part of a State; do that on the whole of it")
         if self._in_turn:
             raise Conflict(f"cannot {action} inside a turn; leave its `with` block first")
 

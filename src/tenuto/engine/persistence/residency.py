@@ -72,7 +72,9 @@ class Residency:
         """Whether its next change is written at once."""
         # Other processes expire a session by its last write, however busy it is here.
         is_stale = history.head and time.time() - history.head.updated > self.longest_unwritten
-        return bool(self.every_turn or is_stale) and not (history.temporary or self.storage.is_private)
+        return bool(self.every_turn or is_stale) and not (
+            history.temporary or self.storage.is_private
+        )
 
     def replace(self, history: History, savepoints: Savepoints, parent: Head | None = None) -> None:
         """Make these the session's savepoints. The caller holds its lock.
