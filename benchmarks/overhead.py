@@ -1,62 +1,126 @@
-"""What tenuto costs outside its kernels: in a decode step, at start, and while idle.
+"""What tenuto costs outside its kernels: in a decode step, in a turn, at start, and while idle.
 
-python benchmarks/overhead.py [MODEL]
+python benchmarks/overhead.py [steps] [crowd] [turns] [start]
 """
 
+import asyncio
 import subprocess
 import sys
+import tempfile
 import time
-from itertools import pairwise
+from itertools import accumulate
 from statistics import median
 
 import httpx
 import psutil
+from no_work import no_work_model
 from serving import MODEL, serving
 
 import tenuto
+from tenuto.models.hub import find_folder
 
-CHATS, IDLE_SESSIONS, STEPS, ROUNDS, STARTS, IDLE_SECONDS = 16, 10_000, 32, 5, 5, 5
+ROUNDS, STARTS, IDLE_SECONDS = 3, 5, 5
+STEPS = 256
+"""Several pages' worth, so that a mean has its share of what happens once a page."""
+REPLY = {"temperature": 0, "ignore_eos": True}
 
 
-def decode_step(engine, context):
-    """Median milliseconds inside and outside the kernels. The chats are forks of one context."""
-    decoder, spans = engine.model.decoder, []
-    step = decoder.step
+def verdict(value, limit):
+    return "ok" if value <= limit else "MISSED"
 
-    def timed_step(arenas, segments):
-        start = time.perf_counter()
-        results = step(arenas, segments)
-        if [len(segment.tokens) for segment in segments] == [1] * CHATS:
-            spans.append((start, time.perf_counter()))
-        return results
 
-    chat = engine.session()
-    chat.send("a" + " word" * (context - 50), max_tokens=1)
-    turns = [(chat.fork(), f"Tell story {number}.") for number in range(CHATS)]
-    decoder.step = timed_step
-    engine.send_all(turns, max_tokens=STEPS, temperature=0, ignore_eos=True)
-    del decoder.step
-    inside = median(end - start for start, end in spans)
-    outside = median(following[0] - span[1] for span, following in pairwise(spans))
-    return inside * 1000, outside * 1000
+def mean_decode_step(steps, sequences):
+    """Microseconds for a token of every sequence. A stream whose reader lags misses a step."""
+    decoded = accumulate(count for _, count in steps)
+    last = next(index for index, total in enumerate(decoded) if total >= STEPS * sequences)
+    return (steps[last + 1][0] - steps[0][0]) / STEPS * 1e6
+
+
+async def time_steps(model, sequences, context):
+    """For replies that are awaited whole, and for streamed ones."""
+
+    async def read(chat, question, options):
+        async with chat.stream(question, **options) as stream:
+            async for _ in stream:
+                pass
+
+    options, whole, streamed = REPLY | {"max_tokens": 2 * STEPS + sequences}, [], []
+    async with tenuto.AsyncEngine(model, memory="1GiB") as engine:
+        chat = await engine.session()
+        await chat.send("a" + " word" * (context - 50), max_tokens=1)
+        for _ in range(ROUNDS):
+            turns = [(await chat.fork(), f"Story {number}.") for number in range(sequences)]
+            model.decoder.watch(sequences)
+            await engine.send_all(turns, **options)
+            whole.append(mean_decode_step(model.decoder.steps, sequences))
+            model.decoder.watch(sequences)
+            await asyncio.gather(*(read(*turn, options) for turn in turns))
+            streamed.append(mean_decode_step(model.decoder.steps, sequences))
+    return median(whole), median(streamed)
 
 
 def report_steps(model):
-    with tenuto.Engine(model) as empty, tenuto.Engine(empty.model) as crowded:
-        for number in range(IDLE_SESSIONS):
-            crowded.session(f"idle {number}", system="Be brief.")
-        cases = {
-            "512 tokens": (empty, 512),
-            "8,000 tokens": (empty, 8000),
-            f"512 tokens, {IDLE_SESSIONS:,} idle sessions": (crowded, 512),
-        }
-        # In turn, since the machine's speed drifts.
-        rounds = [[decode_step(*case) for case in cases.values()] for _ in range(ROUNDS)]
-    print(f"a decode step of {CHATS} chats")
-    for label, times in zip(cases, zip(*rounds, strict=True), strict=True):
-        inside, outside = map(median, zip(*times, strict=True))
-        share = outside / (inside + outside)
-        print(f"{label:36}{inside:6.1f} ms in kernels, {outside:.2f} ms outside ({share:.1%})")
+    print("a decode step, in µs      whole   streamed   limit")
+    for context in (512, 32_000):
+        for sequences in (1, 16, 256):
+            whole, streamed = asyncio.run(time_steps(model, sequences, context))
+            limit = 100 + 10 * sequences
+            print(
+                f"{sequences:4} at {context:6,} tokens {whole:10.0f} {streamed:10.0f} {limit:7}"
+                f"   {verdict(whole, limit)}, {verdict(streamed, limit)}"
+            )
+
+
+def time_crowd(model, count):
+    with tenuto.Engine(model, memory="1GiB") as engine:
+        turns = [(engine.session(), f"Tell story {number}.") for number in range(count)]
+        start = time.perf_counter()
+        engine.send_all(turns, max_tokens=32, **REPLY)
+        return (time.perf_counter() - start) / count * 1000
+
+
+def report_crowd(model):
+    # In turn, since the machine's speed drifts.
+    rounds = [[time_crowd(model, count) for count in (64, 4000)] for _ in range(ROUNDS)]
+    few, many = map(median, zip(*rounds, strict=True))
+    print(
+        f"a turn of 32 tokens takes {few:.2f} ms among 64, and {many:.2f} ms among 4,000: "
+        f"{many / few:.2f} times, limit 1.5   {verdict(many / few, 1.5)}"
+    )
+
+
+def written():
+    return psutil.Process().io_counters().write_chars
+
+
+def report_turns(model):
+    """Means, so that what a store rewrites now and then is counted."""
+    question, turns = "Tell me" + " more" * 16, 32
+    seconds, nbytes = {}, {}
+    with tempfile.TemporaryDirectory() as store, tenuto.Engine(model, store=store) as engine:
+        chats = {}
+        for tokens in (2000, 100_000):
+            said = [f"Message {n % 10}:" + " word" * 41 for n in range(tokens // 50)]
+            roles = ("user", "assistant")
+            messages = [{"role": roles[n % 2], "content": text} for n, text in enumerate(said)]
+            chats[tokens] = chat = engine.session(f"at {tokens}", messages=messages)
+            reply = chat.send(question, max_tokens=16, **REPLY)
+            assert reply.usage.prompt_tokens > tokens
+            seconds[tokens] = nbytes[tokens] = 0
+        for _ in range(turns):
+            for tokens, chat in chats.items():
+                start, before = time.perf_counter(), written()
+                chat.send(question, max_tokens=16, **REPLY)
+                seconds[tokens] += (time.perf_counter() - start) / turns
+                nbytes[tokens] += (written() - before) / turns
+    for tokens in chats:
+        print(
+            f"a stored turn from {tokens:7,} tokens takes {seconds[tokens] * 1000:.1f} ms, "
+            f"and writes {nbytes[tokens] / 1000:.1f} KB"
+        )
+    slower, larger = seconds[100_000] / seconds[2000], nbytes[100_000] / nbytes[2000]
+    print(f"{slower:.2f} times the time, limit 3   {verdict(slower, 3)}")
+    print(f"{larger:.2f} times the bytes, limit 2   {verdict(larger, 2)}")
 
 
 def report_start(model):
@@ -84,6 +148,9 @@ def report_start(model):
 
 
 if __name__ == "__main__":
-    name = sys.argv[1] if len(sys.argv) > 1 else MODEL
-    report_steps(name)
-    report_start(name)
+    reports = {"steps": report_steps, "crowd": report_crowd, "turns": report_turns}
+    for name in sys.argv[1:] or [*reports, "start"]:
+        if name == "start":
+            report_start(MODEL)
+        else:
+            reports[name](no_work_model(find_folder(MODEL)))

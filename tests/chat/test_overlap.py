@@ -62,7 +62,9 @@ def test_overlap_changes_no_reply_and_no_score(tiny_model, memory):
             replies = engine.send_all(turns) + engine.send_all(turns)
             with chats[1].stream("More.", **SAMPLED) as stream:
                 replies += [(next(stream), stream.stop())[1]]
-            scores = chats[1].score(["x" * 130, "y"])
+            chats.append(engine.session(raw=True))
+            chats[-1].send("Go", max_tokens=0)
+            scores = chats[-1].score(["x" * 150, "y"])
             for chat in chats:
                 chat.delete()
             assert_empty(engine)

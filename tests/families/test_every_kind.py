@@ -16,7 +16,9 @@ from tenuto import Engine
 from tests.engine.support import assert_empty
 from tests.families.kinds import KINDS
 
-TURNS = ASIDE = 3
+TURNS = 3
+ASIDE = 33
+"""Its question is longer than the others, so that even a short window samples otherwise."""
 
 
 class Script:
