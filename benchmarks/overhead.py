@@ -18,6 +18,7 @@ from serving import MODEL, serving
 
 import tenuto
 from tenuto.models.hub import find_folder
+from tenuto.startup import uncollected
 
 ROUNDS, STARTS, IDLE_SECONDS = 3, 5, 5
 STEPS = 256
@@ -37,14 +38,14 @@ def mean_decode_step(steps, sequences):
 
 
 async def time_steps(model, sequences, context):
-    """For replies that are awaited whole, and for streamed ones."""
+    """For replies that are awaited whole, and with a task that reads each token of each."""
 
     async def read(chat, question, options):
         async with chat.stream(question, **options) as stream:
             async for _ in stream:
                 pass
 
-    options, whole, streamed = REPLY | {"max_tokens": 2 * STEPS + sequences}, [], []
+    options, whole, streamed = REPLY | {"max_tokens": STEPS + 64 + sequences}, [], []
     async with tenuto.AsyncEngine(model, memory="1GiB") as engine:
         chat = await engine.session()
         await chat.send("a" + " word" * (context - 50), max_tokens=1)
@@ -60,14 +61,14 @@ async def time_steps(model, sequences, context):
 
 
 def report_steps(model):
-    print("a decode step, in µs      whole   streamed   limit")
+    print("a decode step, in µs    awaited   limit        with readers")
     for context in (512, 32_000):
         for sequences in (1, 16, 256):
             whole, streamed = asyncio.run(time_steps(model, sequences, context))
             limit = 100 + 10 * sequences
             print(
-                f"{sequences:4} at {context:6,} tokens {whole:10.0f} {streamed:10.0f} {limit:7}"
-                f"   {verdict(whole, limit)}, {verdict(streamed, limit)}"
+                f"{sequences:4} at {context:6,} tokens {whole:8.0f} {limit:7}   {verdict(whole, limit):6}"
+                f"{streamed:13.0f}"
             )
 
 
@@ -153,4 +154,6 @@ if __name__ == "__main__":
         if name == "start":
             report_start(MODEL)
         else:
-            reports[name](no_work_model(find_folder(MODEL)))
+            with uncollected():  # As the server loads its model.
+                model = no_work_model(find_folder(MODEL))
+            reports[name](model)

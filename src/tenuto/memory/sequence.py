@@ -64,8 +64,9 @@ class SequenceDescriptor:
         """The page from which every group holds them all."""
         return max(map(self.first_held, self.groups), default=0)
 
-    def block_ids(self) -> "list[array[int]]":
-        return [array("i", [span.page.id for span in table]) for table in self.tables]
+    def block_ids(self, first: int = 0) -> "list[array[int]]":
+        """For each group, from its table's entry `first` on."""
+        return [array("i", [span.page.id for span in table[first:]]) for table in self.tables]
 
     def spans(self, page: int) -> list[Span]:
         """Of one page, in each group."""

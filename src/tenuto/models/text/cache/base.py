@@ -33,6 +33,8 @@ class SequenceCache(ABC):
         """The block tables, as of the last `reserve`."""
         self.branches: set[int] = set()
         """Positions up to which other sequences are likely to have the same tokens."""
+        self._listed = 0
+        """How many pages at the start of each are sure to be the sequence's still."""
         self._published = 0
         """The first page that the prefix index may not know whole."""
 
@@ -90,7 +92,7 @@ class SequenceCache(ABC):
             page_end = pages_for(needed) * PAGE_TOKENS
             end = max(needed, min(page_end, sequence.max_context or page_end))
             sequence.reserve(end - sequence.end, clear=False)
-            self.tables = sequence.block_ids()
+            self._list_pages()
 
     def abort(self) -> None:
         """Give back the rows that are reserved and not filled."""
@@ -124,7 +126,17 @@ class SequenceCache(ABC):
                 self._published = page + 1
                 return
 
+    def _list_pages(self) -> None:
+        sequence, listed = self.sequence, self._listed
+        tables = sequence.block_ids(listed)
+        if listed:
+            tables = [old[:listed] + new for old, new in zip(self.tables, tables, strict=True)]
+        # A window frees pages at the front, and a partial page may be swapped for a copy.
+        self._listed = 0 if sequence.shortest_reach else sequence.seen // PAGE_TOKENS
+        self.tables = tables
+
     def _truncate(self, length: int) -> int:
         self.sequence.truncate(length)
+        self._listed = min(self._listed, length // PAGE_TOKENS)
         self._published = min(self._published, length // PAGE_TOKENS)
         return length

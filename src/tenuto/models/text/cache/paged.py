@@ -114,7 +114,7 @@ class PagedCache(SequenceCache):
     def settle(self) -> None:
         if self._slides:
             self.sequence.slide(SLACK_TOKENS)
-            self.tables = self.sequence.block_ids()
+            self._list_pages()
             if self.sequence.seen == self._prompt_end:
                 self._mark()
 
