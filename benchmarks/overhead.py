@@ -67,8 +67,8 @@ def report_steps(model):
             whole, streamed = asyncio.run(time_steps(model, sequences, context))
             limit = 100 + 10 * sequences
             print(
-                f"{sequences:4} at {context:6,} tokens {whole:8.0f} {limit:7}   {verdict(whole, limit):6}"
-                f"{streamed:13.0f}"
+                f"{sequences:4} at {context:6,} tokens {whole:8.0f} {limit:7}   "
+                f"{verdict(whole, limit):6}{streamed:13.0f}"
             )
 
 

@@ -47,13 +47,14 @@ SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"enum": ["north", "s
 CASES = [
     SAMPLED | {"max_tokens": 70, "frequency_penalty": 1, "top_logprobs": 2},
     SAMPLED | {"max_tokens": 1},
+    *(SAMPLED | {"max_tokens": 70, "seed": seed} for seed in range(3)),
     SAMPLED | {"max_tokens": 70, "stop": list("abcdefgh")},
     SAMPLED | {"max_tokens": 70, "stop_token_ids": list(range(60)), "min_tokens": 9},
     {"seed": 1, "response_format": SCHEMA},
 ]
 
 
-@pytest.mark.parametrize("memory", [1000 * PAGE, 9 * PAGE])
+@pytest.mark.parametrize("memory", [1000 * PAGE, 12 * PAGE])
 def test_overlap_changes_no_reply_and_no_score(tiny_model, memory):
     def converse(model, memory):
         with Engine(model, memory=memory) as engine:
@@ -74,4 +75,4 @@ def test_overlap_changes_no_reply_and_no_score(tiny_model, memory):
     model.decoder, model.turn_bytes = Overlapping(model.decoder), lambda request: 0
     *results, preempted = converse(model, memory)
     assert results == list(converse(tiny_model, 1000 * PAGE)[:2])
-    assert model.decoder.ran_ahead > 100 and preempted == (memory == 9 * PAGE)
+    assert model.decoder.ran_ahead > 100 and preempted == (memory == 12 * PAGE)

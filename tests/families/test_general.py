@@ -184,6 +184,20 @@ def test_recurrent_turns_that_outgrow_the_budget_together_all_finish(general):
         assert_empty(engine)
 
 
+def test_a_hybrid_chat_that_is_preempted_whole_goes_on(general):
+    case, options = general("lfm2"), GREEDY | {"max_tokens": 90, **LETTERS}
+    with Engine(case.model, memory=12 * case.model.cache_groups[0].page_bytes) as engine:
+        chat = engine.session()
+        chat.send("Hi" * 40, **GREEDY)
+        with chat.stream("Go on.", **options) as stream:
+            next(stream)
+            with engine.session() as greedy:
+                greedy.send("x" * 290, **GREEDY)
+            assert not stream._transaction.task.pins_session
+            list(stream)
+        assert_follows(case.reference, chat, chat.send("More.", **GREEDY))
+
+
 def test_state_that_another_version_arranged_is_computed_again(general, tmp_path):
     case = general("lfm2")
     with Engine(case.model) as engine:
