@@ -1,5 +1,6 @@
 """LoRA adapters on both paths: PEFT's replies, and a cache that knows them only by content."""
 
+import contextvars
 import shutil
 from types import SimpleNamespace
 
@@ -179,11 +180,12 @@ def test_bad_adapters_and_arguments_are_refused(case, engine, tmp_path):
 
 def test_a_registry_can_be_limited_to_its_names(case):
     registry = Adapters({"a": case.named["a"]}, lambda adapter, scale: adapter.folder)
-    registry.names_only = True
-    assert registry.get("a").weights == case.named["a"]
+    context = contextvars.copy_context()
+    context.run(adapters.names_only.set, True)
+    assert context.run(registry.get, "a").weights == case.named["a"]
     for path in (case.named["a"], str(case.named["b"])):
         with pytest.raises(NotFound, match=r"has a$"):
-            registry.get(path)
+            context.run(registry.get, path)
 
 
 def test_only_the_latest_few_stay_loaded(case, monkeypatch):

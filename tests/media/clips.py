@@ -18,14 +18,21 @@ def number_of(pixels):
     return round((np.median(pixels) - 19) / 4)
 
 
-def clip(times, format="mp4", codec="libx264", turn=None, spoil=(), options=None, draw=numbered):
-    """`turn` is a display rotation's arguments; the packets in `spoil` become nonsense."""
+def clip(
+    times, format="mp4", codec="libx264", turn=None, spoil=(), options=None, draw=numbered, **tags
+):
+    """`turn` is a display rotation's arguments; the packets in `spoil` become nonsense.
+
+    `tags` are set on the encoder.
+    """
     file = io.BytesIO()
     with av.open(file, "w", format, options=options) as container:
         stream = container.add_stream(codec, rate=10)
         stream.height, stream.width = draw(0).shape[:2]
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.codec_context.time_base, stream.codec_context.gop_size = Fraction(1, 30), 8
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
         if turn:
             stream.set_display_rotation(*turn)
         packets = []

@@ -1,6 +1,7 @@
 import base64
 import io
 import struct
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -9,11 +10,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from tenuto import InvalidInput, NotFound
 from tenuto.media import image as images
-from tenuto.media.image import is_image, read_image
+from tenuto.media import rgb
+from tenuto.media.image import is_image, read_image, read_images
 
 Y, X = np.mgrid[:32, :48]
 PICTURE = np.stack([X * 5, Y * 8, 255 - X * 2 - Y * 4], -1).astype(np.uint8)
@@ -119,6 +121,77 @@ def test_too_many_pixels_are_refused_from_the_header(side):
     for source in (data, np.broadcast_to(np.uint8(0), (side, side))):
         with pytest.raises(InvalidInput, match="80,000,000 pixels"):
             read_image(source)
+
+
+def test_a_long_thin_picture_is_refused():
+    with pytest.raises(InvalidInput, match="65,535 to a side"):
+        read_image(saved(Image.new("1", (70_000, 1))))
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG"])
+def test_a_large_picture_is_shrunk_strip_by_strip(format, monkeypatch):
+    monkeypatch.setattr(rgb, "KEPT_PIXELS", 32 * 48)
+    monkeypatch.setattr(rgb, "_STRIP_PIXELS", 2000)
+    large = PICTURE.repeat(4, 0).repeat(4, 1)
+    assert_near(read_image(saved(large, format, quality=98)), PICTURE, 5 * (format == "JPEG"))
+
+
+def test_a_phones_largest_photo_is_decoded_at_a_quarter_of_its_size():
+    pixels = read_image(saved(Image.new("L", (12_000, 9_000), 90), "JPEG"))
+    assert pixels.shape == (2250, 3000, 3) and pixels[5, 5, 0] == 90
+
+
+def test_escapes_in_a_data_url_take_no_memory_each():
+    url = "data:image/png," + "".join(f"%{byte:02x}" for byte in saved(PICTURE)) + "%41" * 10**6
+    tracemalloc.start()
+    try:
+        assert_near(read_image(url), PICTURE)
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(url)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(progressive):
+    data = saved(PICTURE, "JPEG", progressive=progressive)
+    assert_near(read_image(data[:-2]), read_image(data))
+    with pytest.raises(InvalidInput, match="cut short"):
+        read_image(data[:-12])
+
+
+def test_heic_is_read():
+    read_image(saved(PICTURE))  # Registers the format.
+    assert_near(read_image(saved(PICTURE, "HEIF", quality=95)), PICTURE, 12)
+
+
+def test_white_lettering_shows_on_grey():
+    alpha = np.where(X % 8, 0, 255).astype(np.uint8)
+    pixels = read_image(saved(np.dstack([np.full_like(PICTURE, 255), alpha])))
+    assert_near(pixels, np.dstack([np.where(alpha, 255, 128)] * 3))
+
+
+def test_a_colour_profile_is_applied():
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    opaque = np.dstack([PICTURE, np.full_like(X, 255, np.uint8)])
+    for picture in (PICTURE, opaque):
+        assert_near(read_image(saved(picture, icc_profile=swapped)), PICTURE[..., ::-1], 1)
+    assert_near(read_image(saved(PICTURE, icc_profile=b"nonsense")), PICTURE)
+    assert_near(read_image(saved(GREY[..., 0], icc_profile=swapped)), GREY)
+
+
+def test_an_hdr_picture_is_tone_mapped():
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add(b"cICP", bytes([9, 16, 0, 1]))
+    paper = np.full((8, 8, 3), 148, np.uint8)  # 203 nits
+    assert_near(read_image(saved(paper, pnginfo=chunks)), np.full_like(paper, 225), 1)
+
+
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG"])
+def test_an_animation_gives_a_frame_a_second(format):
+    first, *rest = (Image.new("RGB", (16, 16), (20 * n,) * 3) for n in range(7))
+    data = saved(first, format, save_all=True, append_images=rest, duration=400, lossless=True)
+    assert [pixels[0, 0, 0] // 20 for pixels in read_images(data)] == [0, 3, 5]
 
 
 def test_too_many_bytes_are_refused(tmp_path):

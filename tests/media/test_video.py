@@ -2,6 +2,7 @@ import io
 import os
 import socket
 import threading
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from PIL import Image
 
 from tenuto import InvalidInput, NotFound
-from tenuto.media import image, video
+from tenuto.media import video
 from tenuto.media.video import Video, is_video
 from tests.media.clips import clip, number_of, numbered
 
@@ -75,8 +76,42 @@ def test_a_truncated_video_is_refused_before_any_frame(settings, tmp_path):
         Video(tmp_path / "cut")
 
 
+def test_a_cut_broadcast_is_refused_and_one_joined_late_is_not():
+    data = clip(STEADY, "mpegts")
+    with pytest.raises(InvalidInput, match="cut short"):
+        Video(data[: 188 * 50 + 90])
+    with Video(data[188 * 12 :]) as opened:
+        assert len(list(opened.frames())) == 4 and not opened.skipped
+
+
+@pytest.mark.parametrize("format", ["mp4", "mpegts", "matroska"])
+def test_a_zeroed_stretch_is_noticed(format):
+    def noisy(number):
+        return np.random.default_rng(number).integers(0, 256, (64, 64, 3), np.uint8)
+
+    data = bytearray(clip(STEADY, format, draw=noisy))
+    data[len(data) // 2 : len(data) // 2 + 8192] = bytes(8192)
+    with Video(data) as opened:
+        assert list(opened.frames()) and opened.skipped
+
+
+@pytest.mark.parametrize(("transfer", "grey", "paper"), [(16, 97, 148), (18, 97, 191)])
+def test_hdr_is_tone_mapped(transfer, grey, paper):
+    """BT.2408's levels for a grey card and for white paper, in PQ and in HLG."""
+    levels = np.array([0, grey, paper, 255], np.uint8).repeat(16)
+    picture = np.ascontiguousarray(np.broadcast_to(levels[:, None], (32, 64, 3)))
+    with Video(clip([0], draw=lambda _: picture, color_trc=transfer, color_primaries=9)) as opened:
+        (frame,) = opened.frames()
+    assert frame.pixels[16, 8::16, 1].tolist() == pytest.approx([0, 101, 225, 252], abs=6)
+
+
+def test_pixels_that_are_not_square_are_made_so():
+    with Video(clip([0], sample_aspect_ratio=Fraction(3, 2))) as opened:
+        assert next(opened.frames()).pixels.shape == (32, 96, 3)
+
+
 def test_oversized_frames_are_refused(monkeypatch):
-    monkeypatch.setattr(image, "MAX_PIXELS", 2000)
+    monkeypatch.setattr(video, "MAX_FRAME_PIXELS", 2000)
     with pytest.raises(InvalidInput, match=r"64 x 32.*2,000 pixels"):
         Video(clip([0]))
 

@@ -57,6 +57,25 @@ def test_a_change_that_would_strand_sessions_is_refused_with_the_line_to_write(s
         assert client.get("/v1/sessions/diary").is_success
 
 
+def test_the_program_may_name_an_adapters_path_and_its_clients_may_not(tiny_model, adapters):
+    path = str(adapters["poet"])
+    with tenuto.Engine(tiny_model) as engine, TestClient(create_app(engine)) as client:
+        engine.session("own", adapter=path).send("Hi", max_tokens=1)
+        for route, body in (
+            ("chat/completions", {"messages": user("Hi"), "adapter": path}),
+            ("sessions", {"adapter": path}),
+            ("sessions/own/turns", {"content": "Hi"}),  # As an uploaded snapshot could name it.
+        ):
+            assert "no adapter" in client.post(f"/v1/{route}", json=body).json()["error"]["message"]
+
+
+def test_a_session_that_no_turn_could_fit_is_refused(serving):
+    with serving() as client:
+        for body in ({"system": "word " * 10**5}, {"messages": user("word " * 10**5)}):
+            error = client.post("/v1/sessions", json=body).json()["error"]
+            assert error["code"] == "context_length_exceeded"
+
+
 def test_a_store_keeps_every_response_by_default(serving, monkeypatch):
     monkeypatch.setattr(response_store, "WITHOUT_A_STORE", 1)
     with serving() as client:

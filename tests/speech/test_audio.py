@@ -96,6 +96,54 @@ def test_a_truncated_file_is_refused(kind):
             read_audio(whole[:length])
 
 
+def with_size(wav, change):
+    data = bytearray(wav)
+    at = data.index(b"data") + 4
+    struct.pack_into("<I", data, at, change(struct.unpack_from("<I", data, at)[0]))
+    return data
+
+
+def test_a_wav_is_read_whole_whatever_its_header_says():
+    wav = saved("wav 16-bit")
+    title = b"LIST" + struct.pack("<I", 4000) + b"\x7f" * 4000
+    for data in (
+        with_size(wav, lambda size: size // 4),
+        with_size(wav, lambda size: 0),
+        with_size(wav, lambda size: size + 44),
+        wav[:-2],
+        wav + title,
+    ):
+        assert_is_the_tone(read_audio(data), 0.001)
+    assert_is_the_tone(read_audio(wav + title + saved("wav 8-bit", 8_000, 1) + wav), 0.001, 3)
+
+
+def test_a_damaged_packet_is_skipped_and_measured():
+    whole = saved("m4a", seconds=3)
+    with av.open(io.BytesIO(whole)) as container:
+        packets = [(each.pos, each.size) for each in container.demux() if each.size]
+
+    def zeroed(count):
+        data = bytearray(whole)
+        for at, size in packets[60 : 60 + count]:
+            data[at : at + size] = bytes(size)
+        return data
+
+    audio = read_audio(zeroed(1))
+    assert_is_the_tone(audio, 0.1, seconds=3)
+    assert (read_audio(whole).lost_seconds, audio.lost_seconds) == (0, 1024 / 48_000)
+    with pytest.raises(InvalidInput, match=r"1\.1 s cannot be decoded"):
+        read_audio(zeroed(50))
+
+
+def test_channels_that_cancel_out_are_heard():
+    stereo = (np.stack([tone(8_000), -tone(8_000)], 1) * 2**15).astype("<i2")
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((2, 2, 8_000, 0, "NONE", ""))
+        writer.writeframes(stereo.tobytes())
+    for source in ((stereo, 8_000), file.getvalue()):
+        assert_is_the_tone(read_audio(source))
+
+
 def test_oversized_audio_is_refused():
     silence = np.zeros(1_000 * (MAX_SECONDS + 1), np.float32)
     for source in ((silence, 1_000), *map(Audio(silence, 1_000).encode, ("wav", "flac"))):

@@ -275,6 +275,7 @@ def test_bad_input_is_refused_before_the_turn(engine):
         ([{"type": "input_audio"}], {}, "base64"),
         (noise(0), {"temperature": -1}, "temperature"),
         (noise(0), {"speak": "yes"}, "speak"),
+        ([as_part(b"never decoded")] * 129, {}, "128 recordings"),
         (noise(0), {"messages": "text"}, "list"),
         (None, {"messages": [{"role": "system", "content": [as_part(b"")]}]}, "text"),
     ]:

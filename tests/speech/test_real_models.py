@@ -10,7 +10,7 @@ import tenuto
 from tenuto import Audio, Transcript, cli
 from tenuto.media.audio import RATE, read_audio
 from tenuto.models.speech.model import SpeechModel
-from tenuto.models.speech.question import WINDOW, windows
+from tenuto.models.speech.question import WINDOW, _is_silent, windows
 from tests.cli.command import SMOLLM
 from tests.speech.support import VOICE, WHISPER, noise, recorded, words
 
@@ -53,6 +53,7 @@ def test_speech_starts_with_the_first_sentence_and_reads_back_as_the_text(engine
     assert len([word for word in "".join(events[1:first]).split() if word[-1] in ".!?"]) == 1
     sounds = [event.samples for event in events if isinstance(event, Audio)]
     assert np.array_equal(np.concatenate(sounds), reply.audio.samples)
+    assert np.abs(sounds[0]).max() == pytest.approx(0.9)
     assert [each["content"] for each in chat.messages] == [reply.transcript, reply.text]
 
     read_back = engine.session().send(reply.audio.encode("mp3"), **UNSPOKEN).transcript
@@ -75,8 +76,26 @@ def test_silence_and_faint_noise_are_not_made_into_words(engine):
     for level in (0, 0.002):
         with pytest.raises(tenuto.InvalidInput, match="no speech"):
             chat.send(noise(0, level, seconds=3))
+    for seed in range(1, 20):
+        assert _is_silent(noise(seed, 0.002, 3).samples)
+    faint = read_audio(recorded("What time is it?")).samples / 30
+    faint += noise(0, 0.002, 3).samples[: len(faint)]
+    assert "time" in words(engine.session().send((faint, RATE), **UNSPOKEN).transcript)
     assert chat.turns == 0
     assert chat.send(["Hello.", noise(0, 0)], **UNSPOKEN).transcript == ""
+
+
+def test_a_transcript_that_loops_is_written_again(engine, whisper, monkeypatch):
+    write, temperatures = whisper._write, []
+
+    def looping_at_first(relay, temperature):
+        temperatures.append(temperature)
+        tokens = yield from write(relay, temperature)
+        return tokens if temperature else tokens * 20
+
+    monkeypatch.setattr(whisper, "_write", looping_at_first)
+    reply = engine.session().send(recorded("What time is it?"), **UNSPOKEN)
+    assert (words(reply.transcript), temperatures) == (words("What time is it?"), [0, 0.2])
 
 
 def talk(monkeypatch, capsys, *arguments):

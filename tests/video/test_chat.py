@@ -3,6 +3,7 @@ import base64
 import copy
 import io
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 import tenuto
 from tenuto.api import load_model
 from tenuto.media.video import Video
+from tenuto.models.video import album
 from tenuto.models.video.recall import Recall
 from tenuto.store import Store
 from tests.engine.support import GREEDY, assert_empty, bits
@@ -199,13 +201,61 @@ def test_a_clip_gives_a_frame_a_second_and_a_retry_adds_none(model):
     assert model.encoded == 3
 
 
-def test_a_long_clip_is_refused_unread_and_a_damaged_frame_is_reported(model, caplog):
+def test_a_long_or_damaged_clip_is_refused(model):
     with tenuto.Engine(model) as engine:
         chat = engine.session(window=128)
         with pytest.raises(tenuto.InvalidInput, match="lasts 600 seconds"):
             chat.observe(clip([0, 1, 599.9], codec="mjpeg"))
-        chat.observe(clip(range(4), codec="mjpeg", spoil=[1]))
-    assert model.encoded == 3 and "Skipped 1 damaged" in caplog.text
+        with pytest.raises(tenuto.InvalidInput, match="1 of its frames"):
+            chat.observe(clip(range(4), codec="mjpeg", spoil=[1]))
+    assert model.encoded == 0
+
+
+def test_a_turns_limits_are_checked_before_anything_is_decoded(model, monkeypatch):
+    monkeypatch.setattr(album, "read_images", None)
+    monkeypatch.setattr(album.Video, "frames", None)
+    monkeypatch.setattr(album, "MAX_VIDEO_PIXELS", 10_000)
+    large = np.broadcast_to(np.uint8(0), (100, 100))
+    monkeypatch.setattr(album, "MAX_IMAGE_PIXELS", 100 * large.size)
+    with tenuto.Engine(model) as engine:
+        chat = engine.session()
+        for media, limit in (
+            ([large[:1]] * 513, "512 images"),
+            ([large] * 101, "pixels of images"),
+            ([clip(range(5))], "pixels of video"),
+        ):
+            for use in (chat.send, chat.observe):
+                with pytest.raises(tenuto.InvalidInput, match=limit):
+                    use(media)
+        with pytest.raises(tenuto.InvalidInput, match="512 images"):
+            engine.session(messages=[{"role": "user", "content": [part(picture(0))] * 513}])
+
+
+@pytest.mark.parametrize("verb", ["observe", "session"])
+def test_decoding_ends_when_its_caller_is_cancelled(model, monkeypatch, verb):
+    fit, fitted, began, cancelled = model.media.tower.fit, [], threading.Event(), threading.Event()
+
+    def slowly(pixels):
+        began.set()
+        cancelled.wait(30)
+        fitted.append(pixels)
+        return fit(pixels)
+
+    async def main():
+        async with tenuto.AsyncEngine(model) as engine:
+            chat, video = await engine.session(), clip(range(9))
+            messages = [{"role": "user", "content": [part(picture(n)) for n in range(9)]}]
+            use = chat.observe(video) if verb == "observe" else engine.session(messages=messages)
+            task = asyncio.create_task(use)
+            assert await asyncio.to_thread(began.wait, 30)
+            task.cancel()
+            cancelled.set()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+
+    monkeypatch.setattr(model.media.tower, "fit", slowly)
+    asyncio.run(main())
+    assert 0 < len(fitted) < 5
 
 
 def test_bad_media_is_refused_and_changes_nothing(model):

@@ -105,6 +105,8 @@ def _answer(chat: Session, recording: Audio, options: dict[str, Any]) -> Audio:
     from tenuto import Transcript
 
     note(f"Listening to {recording.seconds:.1f} s of audio")
+    if recording.lost_seconds:
+        note(f"Skipped {recording.lost_seconds:.2f} s that could not be decoded")
     with chat.stream(recording, **options) as stream:
         for event in stream.events():
             if isinstance(event, Transcript):

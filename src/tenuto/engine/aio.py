@@ -185,9 +185,7 @@ def _start(
 ) -> asyncio.Future[Result]:
     """Calls that wait on the store have threads of their own, and so hold up no others."""
     runtime.require_own_process()
-    if uses_store:
-        return in_thread(runtime.store_calls, call)
-    return asyncio.ensure_future(asyncio.to_thread(call))
+    return in_thread(runtime.store_calls if uses_store else None, call)
 
 
 async def _to_the_end(running: asyncio.Future[Result]) -> Result:

@@ -7,21 +7,25 @@ import itertools
 import os
 import reprlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from tenuto.cancellation import raise_if_cancelled
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.media.files import name_of, open_file
 from tenuto.media.truncation import ends_early, states_its_length
+from tenuto.media.wav import Wav, find_wavs
 
 RATE = 16_000
 MAX_SECONDS = 600
 MAX_CHANNELS = 32
+MAX_JOINED_FILES = 1000
+MOST_LOST = 0.1
+"""The share of a recording that may be damaged."""
 RATES = range(1_000, 768_001)
 
 # The container, the codec, and the rate unless the sound keeps its own.
@@ -46,6 +50,8 @@ class Audio:
     samples: np.ndarray
     """One channel of float32, between -1 and 1."""
     rate: int
+    lost_seconds: float = 0.0
+    """How much of its file could not be decoded, and is left out."""
 
     @property
     def seconds(self) -> float:
@@ -85,7 +91,9 @@ def format_for(path: str | os.PathLike[str]) -> str:
 def read_audio(source: object) -> Audio:
     """A file, its bytes, an `Audio` or `(samples, rate)`, as a new mono `Audio` at `RATE`."""
     match source:
-        case Audio(samples, rate) | (samples, rate):
+        case Audio(samples, rate, lost):
+            return replace(_from_array(samples, rate), lost_seconds=lost)
+        case (samples, rate):
             return _from_array(samples, rate)
         case os.PathLike() | bytes() | bytearray() | memoryview():
             with open_file(source) as file:
@@ -113,47 +121,67 @@ def _from_array(given: Any, rate: Any) -> Audio:
     _check_size("the audio", by_channel.shape[1] / int(rate), len(by_channel))
     if not by_channel.size:
         raise InvalidInput("the audio has no samples; record it again")
-    mono = by_channel.mean(axis=0, dtype=np.float32)
+    pair = np.stack([by_channel.mean(axis=0, dtype=np.float32), by_channel[0]], dtype=np.float32)
     if dtype.kind != "f":
-        mono = mono / np.float32(2 ** (8 * dtype.itemsize - 1)) - (dtype.kind == "u")
-    return _mix_down(_frames(mono, int(rate)), "the audio")
+        pair = pair / np.float32(2 ** (8 * dtype.itemsize - 1)) - (dtype.kind == "u")
+    return _mix_down(_frames(_mean_unless_cancelled_out(*pair), int(rate)), "the audio")
 
 
 def _from_file(file: BinaryIO, name: str) -> Audio:
-    av = _av()
     truncated = InvalidInput(f"{name} is truncated; copy or record it again")
-    if ends_early(file):
+    wavs = list(itertools.islice(find_wavs(file), MAX_JOINED_FILES + 1))
+    if len(wavs) > MAX_JOINED_FILES:
+        raise InvalidInput(f"{name} is over {MAX_JOINED_FILES} files joined; save it as one")
+    if ends_early(file) or any(each.is_cut for each in wavs):
         raise truncated
-    has_length = states_its_length(file)
-    file.seek(0)
+    decoder = _Decoder(file, name)
     try:
-        # With no protocol allowed, a playlist cannot make FFmpeg open other files or URLs.
-        options = {"protocol_whitelist": "none"}
-        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
-            if not container.streams.audio:
-                raise NotSound(f"{name} has no sound in it; send audio, such as WAV, MP3 or Ogg")
-            stream = container.streams.best("audio") or container.streams.audio[0]
-            stated = float((stream.duration or 0) * stream.time_base) if has_length else 0
-            _check_size(name, stated, 1)
-            audio = _mix_down(_decoded(container, stream), name)
-    except (av.FFmpegError, OSError, ValueError) as error:
+        audio = _mix_down(itertools.chain(*map(decoder.frames, wavs or [Wav(0)])), name)
+    except (_av().FFmpegError, OSError, ValueError) as error:
         if isinstance(error, InvalidInput):
             raise
         raise InvalidInput(
             f"{name} is damaged, truncated or not audio ({getattr(error, 'strerror', error)}); "
             "send a whole file, such as WAV, MP3 or Ogg"
         ) from error
-    if audio.seconds < stated - 0.25:  # A stated length may include the encoder's padding.
+    # A stated length may include the encoder's padding.
+    if audio.seconds + decoder.lost_seconds < decoder.stated_seconds - 0.25:
         raise truncated
-    return audio
+    if decoder.lost_seconds > MOST_LOST * audio.seconds:
+        raise InvalidInput(
+            f"{name} is damaged: {decoder.lost_seconds:.1f} s cannot be decoded; copy it again"
+        )
+    return replace(audio, lost_seconds=decoder.lost_seconds)
 
 
-def _decoded(container: Any, stream: Any) -> Iterator[Any]:
-    """An MP3 may have tags or padding between its frames, which FFmpeg tries to decode."""
-    forgiven = (_av().InvalidDataError,) if container.format.name == "mp3" else ()
-    for packet in container.demux(stream):
-        with suppress(*forgiven):
-            yield from packet.decode()
+class _Decoder:
+    """Goes on past a damaged packet, as a player does."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name, self._has_length = file, name, states_its_length(file)
+        self.stated_seconds = self.lost_seconds = 0.0
+
+    def frames(self, part: Wav) -> Iterator[Any]:
+        av, name = _av(), self._name
+        # With no protocol allowed, a playlist cannot make FFmpeg open other files or URLs.
+        options = {"protocol_whitelist": "none", "skip_initial_bytes": str(part.start)}
+        options |= {"ignore_length": "1"} if part.runs_on else {}
+        self._file.seek(0)
+        with av.open(self._file, container_options=options, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise NotSound(f"{name} has no sound in it; send audio, such as WAV, MP3 or Ogg")
+            stream = container.streams.best("audio") or container.streams.audio[0]
+            if self._has_length:
+                self.stated_seconds = float((stream.duration or 0) * stream.time_base)
+                _check_size(name, self.stated_seconds, 1)
+            for packet in container.demux(stream):
+                raise_if_cancelled()
+                try:
+                    yield from packet.decode()
+                except av.FFmpegError:
+                    # An MP3 may have tags or padding between its frames, which are no loss.
+                    if container.format.name != "mp3":
+                        self.lost_seconds += float((packet.duration or 0) * stream.time_base)
 
 
 def _mix_down(frames: Iterable[Any], name: str) -> Audio:
@@ -169,13 +197,19 @@ def _mix_down(frames: Iterable[Any], name: str) -> Audio:
             for each in resampler.resample(frame):
                 length += each.samples
                 _check_size(name, length / RATE, each.layout.nb_channels)
-                pieces.append(each.to_ndarray().reshape(each.samples, -1).mean(axis=1))
+                channels = each.to_ndarray().reshape(each.samples, -1)
+                pieces.append(np.stack([channels.mean(axis=1), channels[:, 0]]))
     if not length:
         raise InvalidInput(f"{name} has no samples; record it again")
-    samples = np.concatenate(pieces)
+    samples = _mean_unless_cancelled_out(*np.concatenate(pieces, axis=1))
     if not np.isfinite(samples).all():
         raise InvalidInput(f"{name} has samples that are not finite numbers; record it again")
     return Audio(samples, RATE)
+
+
+def _mean_unless_cancelled_out(mean: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """Two channels of which one is wired backwards average to silence."""
+    return np.array(first if mean.std() < first.std() / 4 else mean)
 
 
 def _check_size(name: str, seconds: float, channels: int) -> None:

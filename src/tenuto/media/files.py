@@ -2,6 +2,7 @@
 
 import io
 import os
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,6 +11,8 @@ from tenuto.errors import InvalidInput, NotFound
 File = os.PathLike[str] | bytes | bytearray | memoryview
 
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"sidx")
+_TS_PACKETS = ((0, 188), (4, 192))
+"""Where a packet has its "G", and its length: as broadcast, and as camcorders write it."""
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 
 
@@ -40,16 +43,17 @@ def size_of(file: BinaryIO) -> int | None:
     return size
 
 
+def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
+    file.seek(offset)
+    return file.read(count)
+
+
 def declared_size(file: BinaryIO) -> int | None:
-    """The least size that an MP4, Matroska or AVI file's own framing needs; None for others.
+    """The least size that an MP4, Matroska, AVI or MPEG-TS file's framing needs, or None.
 
     Decoders play a truncated file as far as it goes and say nothing. This finds it at once.
     """
-
-    def read(offset: int, count: int) -> bytes:
-        file.seek(offset)
-        return file.read(count)
-
+    read = partial(read_at, file)
     try:
         start, end = read(0, 12), 0
         if start[4:8] in _MP4_BOXES:
@@ -73,6 +77,11 @@ def declared_size(file: BinaryIO) -> int | None:
         if (start[:4], start[8:]) == (b"RIFF", b"AVI "):
             size = int.from_bytes(start[4:8], "little")
             return 0 if size == 0xFFFFFFFF else size
+        for first, step in _TS_PACKETS:
+            if read(first, 4 * step)[::step] == b"GGGG":
+                size = size_of(file) or 0
+                is_cut = size % step > first and read(size - size % step + first, 1) == b"G"
+                return size + -size % step if is_cut else size
         return None
     finally:
         file.seek(0)

@@ -2,26 +2,20 @@
 
 import io
 import re
-import struct
 from typing import BinaryIO
 
-from tenuto.media.files import declared_size
+from tenuto.media.files import declared_size, read_at
 
-# A program that writes to a pipe cannot go back to fill in a size, and leaves one above this.
-_UNKNOWN_SIZE = 0x7FFF_0000
 _LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
-_MOST_CHUNKS = 100
 # In an MP3's first frame: a tag, flags, and the counts of its frames and of its bytes.
 _XING = re.compile(rb"^\xff.*(?:Xing|Info).{8}(.{4})", re.DOTALL)
 
 
 def ends_early(file: BinaryIO) -> bool:
     """Whether the file has fewer bytes than its own framing says."""
-    size, head = file.seek(0, io.SEEK_END), _read(file, 0, 12)
-    if head.startswith(b"RIFF") and head.endswith(b"WAVE"):
-        return _wav_ends_early(file, size)
+    size, head = file.seek(0, io.SEEK_END), read_at(file, 0, 12)
     if head.startswith(b"OggS"):
-        tail = _read(file, max(size - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE)
+        tail = read_at(file, max(size - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE)
         page = tail[tail.rfind(b"OggS\0") :]
         return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
     return (declared_size(file) or 0) > size
@@ -29,30 +23,13 @@ def ends_early(file: BinaryIO) -> bool:
 
 def states_its_length(file: BinaryIO) -> bool:
     """Whether FFmpeg reads the duration from a header. Otherwise it may guess, and badly."""
-    head = _read(file, 0, 12)
+    head = read_at(file, 0, 12)
     if head.startswith((b"fLaC", b"FORM")):
         return True
     start = 0
     if head.startswith(b"ID3"):  # The tag's size has seven bits to a byte.
         start = 10 + sum(byte << 7 * place for place, byte in enumerate(head[9:5:-1]))
-    frame = _read(file, start, 56)
+    frame = read_at(file, start, 56)
     if counts := _XING.search(frame):  # FFmpeg doubts this header if more bytes follow, as tags do.
         return file.seek(0, io.SEEK_END) - start <= int.from_bytes(counts[1])
     return frame.startswith(b"\xff") and b"VBRI" in frame
-
-
-def _wav_ends_early(file: BinaryIO, size: int) -> bool:
-    at = 12
-    for _ in range(_MOST_CHUNKS):
-        if at + 8 > size:
-            break
-        name, length = struct.unpack("<4sI", _read(file, at, 8))
-        if name == b"data":
-            return bool(size - at - 8 < length < _UNKNOWN_SIZE)
-        at += 8 + length + length % 2
-    return False
-
-
-def _read(file: BinaryIO, start: int, count: int) -> bytes:
-    file.seek(start)
-    return file.read(count)

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tenuto.cancellation import raise_if_cancelled
 from tenuto.errors import InvalidInput, NotFound, import_extra
+from tenuto.media.colour import Signal
 from tenuto.media.files import File, declared_size, name_of, open_file, size_of
-from tenuto.media.image import (
-    MAX_PIXELS,
-    Pixels,
-    check_size,
-    is_image,
-    orient,
-    read_image,
-    refuse_svg,
-)
+from tenuto.media.image import MAX_SIDE, check_size, is_image, read_image, refuse_svg
+from tenuto.media.rgb import Pixels, orient, shrinkage
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.container import InputContainer
 
+MAX_FRAME_PIXELS = 8192 * 4352
+"""8K, the most that H.264's and HEVC's levels allow."""
 TIMEOUT_SECONDS = 30.0
 """How long a stream may stay silent."""
 
@@ -47,10 +45,17 @@ class Video:
 
     A Path or bytes can open nothing further, whatever they hold. A string is given to FFmpeg as
     it is, so it may be a URL, a playlist or a device: pass one only if it is the user's own.
+    `spend` is told the pixels of each frame before it is decoded.
     """
 
-    def __init__(self, source: File | str, *, format: str | None = None) -> None:
-        self.name = name_of(source, "video")
+    def __init__(
+        self,
+        source: File | str,
+        *,
+        format: str | None = None,
+        spend: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self.name, self._spend = name_of(source, "video"), spend
         self.skipped = 0
         """How many frames so far could not be decoded."""
         with ExitStack() as resources:
@@ -59,12 +64,15 @@ class Video:
                 raise InvalidInput(f"{self.name} holds no video; give a video or an image")
             if stream.codec_context is None:
                 raise InvalidInput(f"FFmpeg has no decoder for {self.name}; convert it to H.264")
-            check_size(stream.codec_context.width, stream.codec_context.height, self.name)
-            stream.codec_context.options["max_pixels"] = str(MAX_PIXELS)
+            decoder = stream.codec_context
+            check_size(decoder.width, decoder.height, self.name, MAX_FRAME_PIXELS)
+            decoder.options["max_pixels"] = str(MAX_FRAME_PIXELS)
             self._stream = stream
             self._resources = resources.pop_all()
         self.duration = _duration(self._container, stream)
         """In seconds; None if the source does not say, as a live one does not."""
+        self.total_pixels = stream.frames * decoder.width * decoder.height
+        """Of all its frames, or 0 if it does not say how many it has."""
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +92,7 @@ class Video:
                 return
             if (tick := (time + _ROUNDING_SECONDS - start) * fps // 1) >= due:
                 due = tick + 1
-                yield Frame(time, _upright(frame))
+                yield Frame(time, _upright(frame, _as_shown(frame, self._stream)))
 
     def _timed(self, start: float) -> Iterator[tuple[float, VideoFrame]]:
         """Every frame from `start` on, and perhaps some before, at times that never fall."""
@@ -115,15 +123,22 @@ class Video:
 
     def _decoded(self) -> Iterator[VideoFrame]:
         av = import_extra("av", "media")
+        decoder = self._stream.codec_context
+        # A broadcast may be joined anywhere, and nothing shows until its next key frame.
+        has_begun = self._container.format.name != "mpegts"
         try:
             for packet in self._container.demux(self._stream):
+                raise_if_cancelled()
+                self._spend(decoder.width * decoder.height)
                 try:
                     frames = packet.decode()
                 except av.FFmpegError:
-                    self.skipped += 1
+                    self.skipped += has_begun
                     continue
-                self.skipped += sum(frame.is_corrupt for frame in frames)
-                yield from (frame for frame in frames if not frame.is_corrupt)
+                sound = [frame for frame in frames if not frame.is_corrupt]
+                self.skipped += has_begun and len(frames) - len(sound) + packet.is_corrupt
+                has_begun = has_begun or bool(sound)
+                yield from sound
         except av.FFmpegError as error:
             raise InvalidInput(f"{self.name} broke off ({_cause(error)}); check it") from error
 
@@ -149,7 +164,9 @@ def _open(source: File | str, format: str | None, resources: ExitStack) -> Input
         target = resources.enter_context(open_file(source))
         refuse_svg(target, name)
         # A playlist could otherwise name other files, or hosts.
-        settings = {"container_options": {"protocol_whitelist": "none"}}
+        options = {"protocol_whitelist": "none"}
+        # FFmpeg decodes a few frames to learn about a stream.
+        settings = {"container_options": options, "options": {"max_pixels": str(MAX_FRAME_PIXELS)}}
         if (size := size_of(target)) == 0:
             raise InvalidInput(f"{name} is empty; copy it again")
         if size and size < (declared := declared_size(target) or 0):
@@ -190,9 +207,20 @@ def _duration(container: InputContainer, stream: VideoStream) -> float | None:
     return container.duration / 1e6 if container.duration else None
 
 
-def _upright(frame: VideoFrame) -> Pixels:
+def _as_shown(frame: VideoFrame, stream: VideoStream) -> NDArray[np.uint8]:
+    """In sRGB, with square pixels."""
+    stretch = min(max(stream.sample_aspect_ratio or 1, 0.25), 4)
+    width = min(max(round(frame.width * stretch), 1), MAX_SIDE)
+    factor = shrinkage(width, frame.height)
+    size = -(-width // factor), -(-frame.height // factor)
     has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
-    pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24")
+    if (signal := Signal(frame.color_primaries, frame.color_trc)).is_plain:
+        return np.asarray(frame.reformat(*size, "rgba" if has_alpha else "rgb24").to_ndarray())
+    deep = frame.reformat(*size, "rgba64le" if has_alpha else "rgb48le")
+    return signal.to_srgb(deep.to_ndarray())
+
+
+def _upright(frame: VideoFrame, pixels: NDArray[np.uint8]) -> Pixels:
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         # A player shows the point (x, y) at (a x + c y, b x + d y).
         a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ KEPT_BYTES = 2**30
 KNOWN_FOLDERS = 1024
 # File times are coarse, so a file this new could change again and keep its stamp.
 SETTLING_NS = 2 * 10**9
+
+names_only = ContextVar("names_only", default=False)
+"""A server sets this while it answers, so that no request or snapshot can make it read a file."""
 
 
 class Applied(NamedTuple):
@@ -46,9 +50,6 @@ class _Kept(NamedTuple):
 
 class Adapters:
     """Keeps the latest few loaded. `bind` checks an adapter against the model and converts it."""
-
-    names_only = False
-    """A server sets this, so that no request or snapshot can make it read a file."""
 
     def __init__(
         self, named: Mapping[str, Source] | None, bind: Callable[[Adapter, float], Any]
@@ -95,7 +96,7 @@ class Adapters:
             return self._folders[adapter]
         unknown = f"there is no adapter {adapter!r:.100}; this model has "
         unknown += ", ".join(self._folders) or "none"
-        if self.names_only:
+        if names_only.get():
             raise NotFound(unknown)
         # Unlike `Path.is_dir`, this never raises.
         if isinstance(adapter, str) and "/" not in adapter and not os.path.isdir(adapter):  # noqa: PTH112

@@ -37,11 +37,7 @@ class Service:
         self.is_chat = chat is not None
         self._images = images if chat and chat.sees else None
         self.takes_media = bool(self._images or self._speech)
-        self.adapters: list[str] = []
-        if chat and chat.adapters:
-            # A client chooses an adapter in a request or a snapshot, and must not name a path.
-            chat.adapters.names_only = True
-            self.adapters = chat.adapters.names
+        self.adapters = chat.adapters.names if chat else []
         if name in self.adapters:
             raise InvalidInput(f"{name!r} names both the model and an adapter; rename one")
         self._speaks = bool(self._speech and self._speech.speaks)

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from tenuto.cancellation import is_cancelled
 from tenuto.engine.scheduling.workers import Workers
 from tenuto.engine.sessions.session import Session
 from tenuto.engine.sessions.stream import END, PASSED_OVER, StreamBase
@@ -140,8 +141,8 @@ async def run_turn(session: Session, make_turn: Callable[[], Transaction]) -> An
     return stream.reply
 
 
-def in_thread(workers: Workers, call: Callable[[], Result]) -> asyncio.Future[Result]:
-    """As `asyncio.to_thread`, but leaves the loop's own pool free."""
+def in_thread(workers: Workers | None, call: Callable[[], Result]) -> asyncio.Future[Result]:
+    """As `asyncio.to_thread`, in these `workers` or else the loop's. It hears of a cancellation."""
     future: Future[Result] = Future()
 
     def run() -> None:
@@ -151,5 +152,10 @@ def in_thread(workers: Workers, call: Callable[[], Result]) -> asyncio.Future[Re
             except BaseException as error:
                 future.set_exception(error)
 
-    workers.submit(partial(contextvars.copy_context().run, run))
-    return asyncio.wrap_future(future)
+    waiting, context = asyncio.wrap_future(future), contextvars.copy_context()
+    if caller := asyncio.current_task():  # It may shield the future, and wait for the thread.
+        before = caller.cancelling()
+        context.run(is_cancelled.set, lambda: waiting.cancelled() or caller.cancelling() > before)
+    submit = workers.submit if workers else partial(waiting.get_loop().run_in_executor, None)
+    submit(partial(context.run, run))
+    return waiting

@@ -41,6 +41,9 @@ class Media:
         """Reads the media of one request or, with a `state`, of a session's own messages."""
         return refuse_media
 
+    def survey(self, messages: object, content: object) -> None:
+        """Refuse a request whose media are past a limit, before any of them is decoded."""
+
     def growth(self, request: Request) -> tuple[int, int]:
         """How many tokens the request's media make, and how many bytes it takes besides."""
         return 0, 0

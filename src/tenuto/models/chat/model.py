@@ -3,6 +3,7 @@
 import os
 from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import copy_context
 from functools import lru_cache, partial
 from typing import Any
 
@@ -119,11 +120,14 @@ class ChatModel(Model):
             state.raw.commit(True)
         if isinstance(settings.get("system"), os.PathLike):
             raise InvalidInput("system must be text, not a path; give what the file holds")
+        self.media.survey(settings.get("messages"), None)
         messages = parse_messages(settings.get("messages", []), self.media.reader(state))
         if "system" in settings:
             system = parse_text(settings["system"], "system")
             self.refuse_if_hopeless([system])
             messages.insert(0, {"role": "system", "content": system})
+        if "window" not in settings:
+            self.refuse_if_hopeless(Request(messages, Options()).texts)
         state.messages.extend(messages)
         adapter = None
         if chosen := {name: settings[name] for name in settings if name.startswith("adapter")}:
@@ -189,6 +193,7 @@ class ChatModel(Model):
         parsed = Options.parse(options, self.vocab_size)
         if isinstance(given, list | tuple) and len(given) > self.max_context:
             raise overflow(f"{len(given)} messages", self.max_context)
+        self.media.survey(given, None if is_token_ids(content) else content)
         messages = [] if given is None else parse_messages(given, read)
         raw: str | array[int] | None = None
         if is_token_ids(content) and not messages:
@@ -199,7 +204,7 @@ class ChatModel(Model):
             messages.append({"role": "user", "content": content})
         receipt = Receipt.of(raw.tobytes() if isinstance(raw, array) else messages, parsed)
         adapter = self.find_adapter(parsed) if parsed.adapter else None
-        request = Request(messages, parsed, receipt, adapter, read, raw)
+        request = Request(messages, parsed, receipt, adapter, read, raw, caller=copy_context())
         if (
             least := sum(map(len, request.texts)) // self.tokenizer.longest_token
         ) > self.max_context:
@@ -295,6 +300,7 @@ class ChatModel(Model):
             raise InvalidInput("this model takes only text; to observe, use one such as SmolVLM2")
         refuse_unknown("option", options, ("idempotency_key", "cache_salt"))
         parsed, album = Options.parse(options, self.vocab_size), self.media.reader()
+        self.media.survey(None, media)
         content = parse_content(media, "media", album)
         if isinstance(content, str) or any(part["type"] != "image" for part in content):
             raise InvalidInput(
@@ -302,7 +308,8 @@ class ChatModel(Model):
             )
         receipt = Receipt.of([{"observed": content}], parsed)
         parsed = parsed.model_copy(update={"max_tokens": 0})
-        return Request([{"role": "user", "content": content}], parsed, receipt, media=album)
+        messages = [{"role": "user", "content": content}]
+        return Request(messages, parsed, receipt, media=album, caller=copy_context())
 
     @verb
     @prepared_by(_prepare_frames)
@@ -383,8 +390,9 @@ class ChatModel(Model):
         """With the session's, if it names none."""
         if request.adapter or not (len(state.adapter) or request.options.adapter_scale is not None):
             return request
-        adapter = yield BackgroundJob(partial(self.find_adapter, request.options, state))
-        return request._replace(adapter=adapter)
+        assert request.caller is not None
+        find = partial(request.caller.run, self.find_adapter, request.options, state)
+        return request._replace(adapter=(yield BackgroundJob(find)))
 
     def _begin(self, state: ChatState, request: Request) -> TokenTurn:
         return (RawTurn if state.raw.view() else ChatTurn)(self, state, request)

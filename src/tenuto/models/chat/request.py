@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from contextvars import Context
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ class Request(NamedTuple):
     """The content, if it came alone, and as a raw session takes it."""
     candidates: "Sequence[array[int]]" = ()
     """To score."""
+    caller: Context | None = None
+    """Where it was made, which says whether the session's adapter may be a path."""
 
     @property
     def texts(self) -> list[str]:

@@ -38,6 +38,7 @@ class SpokenRequest(NamedTuple):
     spoken: list[list[Recording]]
     """The recordings that each of its messages has marks for."""
     speak: bool
+    lost_seconds: float
 
 
 class SpeechModel(Model):
@@ -98,7 +99,8 @@ class SpeechModel(Model):
         messages = options.pop("messages", None)
         question = Question(content, messages, listens=self.listens, sees=self.chat.sees)
         request = self.chat.prepare(question.content, messages=question.messages, **options)
-        return SpokenRequest(request, question.spoken, self.speaks and speak is not False)
+        speaks = self.speaks and speak is not False
+        return SpokenRequest(request, question.spoken, speaks, question.lost_seconds)
 
     def priority(self, request: SpokenRequest, /) -> int:
         return self.chat.priority(request.chat)
@@ -125,7 +127,8 @@ class SpeechModel(Model):
                 yield from speaker.show(SideEvent(Transcript(transcript)))
             reply = yield from self.chat.turn(state, asked, speaker)
             audio = yield from speaker.audio()
-        return SpokenReply(**vars(reply), transcript=transcript, audio=audio)
+        lost = request.lost_seconds
+        return SpokenReply(**vars(reply), transcript=transcript, audio=audio, lost_seconds=lost)
 
     def _listen(
         self, relay: Relay, request: SpokenRequest, namespace: bytes

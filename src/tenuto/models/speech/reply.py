@@ -19,3 +19,5 @@ class SpokenReply(Reply):
     """What was heard in the last message that had audio."""
     audio: Audio | None
     """The answer, if it was to be spoken."""
+    lost_seconds: float = 0.0
+    """How much of the turn's recordings was damaged, and so was not heard."""

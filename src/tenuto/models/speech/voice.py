@@ -22,6 +22,9 @@ REPOSITORY = "rhasspy/piper-voices"
 LONGEST_PHRASE = 100
 """Phonemes in one step, which is about six seconds of speech."""
 PAUSE_SECONDS = 0.2
+PEAK = 0.9
+"""Each phrase is scaled to this, since voices differ in level. Resampling needs the rest."""
+QUIETEST_PEAK = 0.01
 
 _NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")
 
@@ -95,6 +98,7 @@ class Voice:
         if self._has_speakers:
             inputs["sid"] = np.zeros(1, np.int64)
         samples = self._network.run(None, inputs)[0].ravel()
+        samples = samples * (PEAK / max(np.abs(samples).max(), QUIETEST_PEAK))
         pause = PAUSE_SECONDS if phrase[-1] in ".!?" else 0
         return np.pad(samples, (0, int(pause * self.rate)))
 

@@ -1,5 +1,6 @@
 """Whisper as stages: transformers' layers, in steps short enough to share with other sessions."""
 
+import zlib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,9 @@ NO_SPEECH_PROBABILITY = 0.6
 DOUBTFUL_LOGPROB = -1.0
 SURELY_NO_SPEECH = 0.85
 """Faint noise passes that test as a confident "you"."""
+LOOP_COMPRESSION = 2.4
+"""Text that compresses better than this repeats itself, and is written again, warmer."""
+TEMPERATURES = (0, 0.2, 0.4, 0.6, 0.8, 1)
 
 
 class Whisper:
@@ -72,19 +76,23 @@ class Whisper:
         return int(4 * (rows * config.d_model + config.vocab_size))
 
     def transcribe(self, relay: Relay, samples: np.ndarray) -> Turn[str]:
-        """The text of at most 30 seconds, decoded greedily."""
+        """The text of at most 30 seconds, decoded greedily unless that loops."""
         relay.update({"features": samples})
         for stage in self._encoding:
             yield from relay.run(stage)
-        tokens = yield from self._write(relay)
+        decode = partial(self._processor.tokenizer.decode, clean_up_tokenization_spaces=False)
+        for temperature in TEMPERATURES:
+            tokens = yield from self._write(relay, temperature)
+            text = str(decode(tokens, skip_special_tokens=True)).strip()
+            if len(text.encode()) <= LOOP_COMPRESSION * len(zlib.compress(text.encode())):
+                break
+            unwritten = [pair[:, :, :0] for pair in relay.entries["whisper"]["written"]]
+            relay.update({"whisper.written": unwritten})
         relay.update({"whisper": None})
-        decode = self._processor.tokenizer.decode
-        return str(
-            decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        ).strip()
+        return text
 
-    def _write(self, relay: Relay) -> Turn[list[int]]:
-        settings = self._settings
+    def _write(self, relay: Relay, temperature: float) -> Turn[list[int]]:
+        settings, generator = self._settings, torch.Generator().manual_seed(0)
         logits = yield from self._feed(relay, settings.decoder_start_token_id)
         no_speech = float(logits.softmax(0)[self._no_speech])
         if no_speech > SURELY_NO_SPEECH:
@@ -101,7 +109,11 @@ class Whisper:
             logits[settings.suppress_tokens or []] = -torch.inf
             if not tokens:
                 logits[settings.begin_suppress_tokens or []] = -torch.inf
-            tokens.append(int(logits.argmax()))
+            if temperature:
+                chances = (logits / temperature).softmax(0)
+                tokens.append(int(torch.multinomial(chances, 1, generator=generator)))
+            else:
+                tokens.append(int(logits.argmax()))
             logprobs.append(float(logits.log_softmax(0)[tokens[-1]]))
             if tokens[-1] == settings.eos_token_id:
                 break

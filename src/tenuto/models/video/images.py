@@ -12,12 +12,19 @@ from tenuto.media.image import Pixels
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.window import Window
 from tenuto.models.chat.media import Media
-from tenuto.models.chat.messages import Part, ReadMedia, image_ids, parts_of
+from tenuto.models.chat.messages import (
+    Part,
+    ReadMedia,
+    image_ids,
+    parse_content,
+    parse_messages,
+    parts_of,
+)
 from tenuto.models.chat.request import Request, overflow
 from tenuto.models.chat.transcript import Transcript
 from tenuto.models.chat.turn import ChatTurn
 from tenuto.models.text.forward import Embed
-from tenuto.models.video.album import Album
+from tenuto.models.video.album import Album, Survey
 from tenuto.models.video.recall import KEY_LENGTH, Recall
 from tenuto.models.video.tokenizer import VideoTokenizer, image_tokens
 from tenuto.models.video.tower import Tower
@@ -85,6 +92,11 @@ class Images(Media):
 
     def reader(self, state: State | None = None) -> ReadMedia:
         return Album(self.tower.fit) if state is None else partial(self._read_into, _own(state))
+
+    def survey(self, messages: object, content: object) -> None:
+        parse_messages(messages or [], read := Survey())
+        if content is not None:
+            parse_content(content, "the message", read)
 
     def growth(self, request: Request) -> tuple[int, int]:
         count = len(image_ids(request.messages))

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tenuto.models.adapters import names_only
 from tenuto.serve.http.access import Access
 from tenuto.serve.http.context import AFFINITY_KEY, CONTEXT_KEY, RequestContext, context_in
 from tenuto.serve.http.errors import Refusal, as_refusal, shutting_down
@@ -44,6 +45,7 @@ class AccessMiddleware:
             return
         context = RequestContext(affinity_key=scope.get(AFFINITY_KEY, ""))
         scope = {**scope, "path": _with_escapes(scope), "route": None, CONTEXT_KEY: context}
+        before = names_only.set(True)
         try:
             self._admit(scope, context)
             if scope["type"] == "http":
@@ -60,6 +62,7 @@ class AccessMiddleware:
         except Exception as error:
             await _refuse(as_refusal(error), scope, receive, send)
         finally:
+            names_only.reset(before)
             self._in_progress.discard(context)
             self._record(scope, context)
 
