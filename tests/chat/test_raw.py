@@ -79,7 +79,7 @@ def test_scores_have_the_bits_of_the_same_tokens_when_sampled(engine, settings):
         session.fork().send(**SAMPLED | {"seed": count, "max_tokens": count}) for count in (300, 1)
     ]
     *found, nothing = session.score([*(reply.token_ids for reply in replies), ""])
-    assert found == [(reply.token_ids, reply.logprobs) for reply in replies]
+    assert found == [(reply.token_ids, reply.logprobs, ()) for reply in replies]
     assert nothing == ([], [])
     assert (session.turns, session.token_ids) == (turns, before)
     session.delete()

@@ -10,8 +10,11 @@ from typer.testing import CliRunner
 
 import tenuto
 from tenuto.cli import app
+from tenuto.cli.conversation import Conversation
 from tenuto.cli.terminal import printable, wrapped
 from tests.cli.command import SMOLLM, TENUTO, run
+from tests.dialects.published import scripted_engine
+from tests.dialects.test_reasoning import REPLY, THINKING
 from tests.dreamzero import checkpoints
 from tests.example_files import write_lora
 
@@ -184,3 +187,10 @@ def test_ctrl_c_undoes_the_turn_and_the_chat_goes_on():
         child.sendeof()
         child.expect(pexpect.EOF)
     assert child.exitstatus == 0
+
+
+def test_a_thought_is_shown_apart_from_the_reply(tmp_path, capsys):
+    with scripted_engine(tmp_path, THINKING) as engine:
+        engine.model.decoder.direct(say=REPLY)
+        Conversation(engine, engine.session(), {}).handle("Hi")
+    assert capsys.readouterr() == ("Yes.\n", "Hm, é.\n\n")

@@ -53,13 +53,13 @@ class PuppetServer(Server):
         if key:
             self.http.headers["Authorization"] = f"Bearer {key}"
 
-    def client_for(self, key):
+    def client_for(self, key, strict=True):
         return openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=key,
             max_retries=0,
             http_client=openai.DefaultHttpxClient(trust_env=False),
-            _strict_response_validation=True,
+            _strict_response_validation=strict,
         )
 
     def chat(self, messages, **options):

@@ -166,10 +166,12 @@ def test_the_context_limit_is_exact_and_nothing_is_dropped(server):
         ("messages", user([{"type": "image_url", "image_url": {"url": "data:,"}}])),
         ("modalities", ["audio"]),
         ("n", 129),
-        ("reasoning_effort", "high"),
+        ("reasoning_effort", "extreme"),
+        ("add_generation_prompt", False),
+        ("min_p", 2),
+        ("stop_token_ids", [99999]),
         ("response_format", {"type": "yaml"}),
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "cat"}}}),
-        ("store", True),
         ("temperature", -1),
         ("tool_choice", "required"),
         ("tools", [{"type": "web_search"}]),
@@ -180,6 +182,65 @@ def test_the_context_limit_is_exact_and_nothing_is_dropped(server):
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(server, name, value, stream):
     body = {"messages": user("hi"), "stream": stream, name: value}
     assert name in error_of(server.http.post(PATH, json=body), 400)["message"]
+
+
+def test_hints_are_accepted_and_change_nothing(server):
+    hints = {
+        "store": True,
+        "verbosity": "low",
+        "service_tier": "flex",
+        "prediction": {"type": "content", "content": "Hi"},
+        "prompt_cache_retention": "24h",
+        "prompt_cache_options": {"mode": "implicit"},
+        "extra_body": {"priority": 3},
+        "reasoning_effort": "high",
+    }
+    assert server.chat("hi", **hints).choices == server.chat("hi").choices
+    server.direct(say="Longer than twelve tokens.")
+    assert server.chat("hi", max_tokens=-1).choices[0].finish_reason == "stop"
+
+
+def test_vllms_options_reach_the_model(server):
+    def answer(messages="hi", temperature=0, **options):
+        return server.chat(messages, temperature=temperature, logprobs=True, extra_body=options)
+
+    greedy = answer().choices[0].message.content
+    assert answer(temperature=1, min_p=1).choices[0].message.content == greedy
+    (token,) = server.post("/tokenize", prompt="x")["tokens"]
+    ending = {"logit_bias": {token: 100}, "stop_token_ids": [token]}
+    assert answer(**ending).usage.completion_tokens == 1
+    assert answer(**ending, min_tokens=3).usage.completion_tokens == 4
+    begun = [*user("hi"), {"role": "assistant", "content": "Well"}]
+    continued = answer(begun, continue_final_message=True, add_generation_prompt=False)
+    assert continued.usage.prompt_tokens == answer().usage.prompt_tokens + len("Well")
+
+
+def test_allowed_tools_are_the_only_ones_offered(server):
+    other = {"type": "function", "function": {"name": "other"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [WEATHER]}}
+    options = {"max_tokens": 200}
+    limited = server.chat("Weather?", tools=[other, WEATHER], tool_choice=choice, **options)
+    alone = server.chat("Weather?", tools=[WEATHER], tool_choice="required", **options)
+    assert limited.choices == alone.choices and limited.choices[0].message.tool_calls
+
+
+def test_choices_open_in_order_whichever_speaks_first(server):
+    (token,) = server.post("/tokenize", prompt="x")["tokens"]
+    # A choice that draws this stop string has no text, and so ends before any other speaks.
+    options = {"n": 8, "seed": 1, "max_tokens": 4, "logit_bias": {token: 5}, "stop": "x"}
+    stream = server.client.chat.completions.stream
+    with stream(model="tiny", messages=user("hi"), **options) as events:
+        chunks = [each.chunk.choices[0] for each in events if each.type == "chunk"]
+    assert [(each.index, each.delta.role) for each in chunks[:8]] == [
+        (index, "assistant") for index in range(8)
+    ]
+
+
+def test_clients_can_learn_the_context_and_recognise_its_overflow(server):
+    assert server.client.models.retrieve("tiny").max_model_len == CONTEXT
+    assert server.get("/health") == {"status": "ok"}
+    with pytest.raises(openai.BadRequestError, match="prompt is too long"):
+        server.chat("x" * CONTEXT)
 
 
 def test_a_tool_call_is_returned_and_can_be_sent_back_with_its_result(server):

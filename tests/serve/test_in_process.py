@@ -13,9 +13,9 @@ import tenuto
 from tenuto.serve import create_app
 from tenuto.serve.http import events
 from tenuto.serve.http.errors import Refusal
-from tenuto.serve.openai import response_store
 from tenuto.serve.openai.audio_ids import AudioIds
 from tenuto.serve.openai.completions import NewCompletion
+from tenuto.serve.openai.responses import store as response_store
 from tenuto.store import Store
 from tests.serve.support import user
 

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 import tenuto
-from tenuto.serve.openai.responses import ResponseStore
+from tenuto.serve.openai.responses.store import ResponseStore
 from tests.serve.support import CALL, WEATHER, error_of, user
 
 TOOL = {"type": "function", "strict": False, **WEATHER["function"]}
@@ -188,12 +188,48 @@ def test_memory_and_disk_level_off_as_responses_are_stored(tiny_model, tmp_path,
         ("background", True),
         ("conversation", "conv_1"),
         ("input", [{"type": "item_reference", "id": "x"}]),
-        ("reasoning", {"effort": "high"}),
-        ("text", {"verbosity": "low"}),
+        ("reasoning", {"effort": "extreme"}),
         ("tools", [{"type": "web_search"}]),
-        ("truncation", "auto"),
+        ("tools", [{"type": "custom", "name": "patch"}]),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(server, name, value):
     answer = server.http.post("/v1/responses", json={"input": "hi", name: value})
     assert name in error_of(answer, 400)["message"]
+
+
+def test_an_agents_hints_hosted_tools_and_namespaces_are_taken(server):
+    function = {"type": "function", **WEATHER["function"]}
+    tools = [{"type": "web_search"}, {"type": "namespace", "name": "met", "tools": [function]}]
+    hints = {
+        "text": {"verbosity": "low"},
+        "truncation": "auto",
+        "max_tool_calls": 1,
+        "context_management": [{"type": "compaction"}],
+        "reasoning": {"effort": "low", "summary": "auto"},
+    }
+    tools[1]["description"] = "Forecasts"
+    server.direct(say=CALL.replace("weather", "met.weather"))
+    create = server.client.responses.with_raw_response.create
+    answer = create(model="tiny", input="Weather?", tools=tools, **hints).http_response.json()
+    (call,) = answer["output"]
+    assert (call["namespace"], call["name"], len(answer["tools"])) == ("met", "weather", 1)
+
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "Sun"}
+    reference, count = (
+        {"type": "item_reference", "id": call["id"]},
+        server.client.responses.input_tokens.count,
+    )
+    counts = {
+        count(input=[*user("Weather?"), call, result], tools=tools).input_tokens,
+        count(input=[*user("Weather?"), reference, result], tools=tools).input_tokens,
+        count(input=[result], previous_response_id=answer["id"], tools=tools).input_tokens,
+    }
+    options = {"previous_response_id": answer["id"], "max_output_tokens": 1}
+    later = server.post("/v1/responses", input=[result], tools=tools, **options)
+    assert counts == {later["usage"]["input_tokens"]}
+
+    listed = list(server.client.responses.input_items.list(later["id"], limit=2, order="asc"))
+    assert [each.type for each in listed] == ["message", "function_call", "function_call_output"]
+    with pytest.raises(openai.BadRequestError, match="has finished"):
+        server.client.responses.cancel(later["id"])

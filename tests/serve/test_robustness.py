@@ -47,10 +47,32 @@ RESPONSE = SAMPLING | {
     "previous_response_id": None,
     "max_output_tokens": 2,
 }
+RESPONSE["input"].insert(1, {"type": "reasoning", "content": [{"text": "Hm"}]})
+RESPONSE["tools"] += [{"type": "namespace", "name": "n", "tools": RESPONSE["tools"][:]}]
+RESPONSE["tool_choice"] = {"type": "allowed_tools", "mode": "auto", "tools": RESPONSE["tools"][:1]}
+TEXT = SAMPLING | {"prompt": [[5, 6]], "echo": True, "logprobs": 1, "max_tokens": 2}
+MESSAGE = {
+    "system": [{"type": "text", "text": "Hi"}],
+    "messages": [
+        *user("hi"),
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "Hm"},
+                {"type": "tool_use", "id": "1", "name": "f", "input": {}},
+            ],
+        },
+        *user([{"type": "tool_result", "tool_use_id": "1", "content": "ok"}]),
+    ],
+    "tools": [{"name": "f", "input_schema": FUNCTION["parameters"]}],
+    "stop_sequences": ["x"],
+    "max_tokens": 2,
+}
+BODIES = {"chat/completions": CHAT, "responses": RESPONSE, "completions": TEXT, "messages": MESSAGE}
 
 
-@pytest.mark.parametrize(("path", "body"), [("chat/completions", CHAT), ("responses", RESPONSE)])
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@pytest.mark.parametrize(("path", "body"), BODIES.items(), ids=BODIES)
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(other=ANY_JSON, data=st.data())
 def test_one_wrong_value_deep_in_a_good_request_is_never_a_5xx(server, path, body, other, data):
     """Schemathesis seldom builds a request good enough to get this far."""

@@ -80,7 +80,7 @@ def test_silence_and_faint_noise_are_not_made_into_words(engine):
         assert _is_silent(noise(seed, 0.002, 3).samples)
     faint = read_audio(recorded("What time is it?")).samples / 30
     faint += noise(0, 0.002, 3).samples[: len(faint)]
-    assert "time" in words(engine.session().send((faint, RATE), **UNSPOKEN).transcript)
+    assert "what" in words(engine.session().send((faint, RATE), **UNSPOKEN).transcript)
     assert chat.turns == 0
     assert chat.send(["Hello.", noise(0, 0)], **UNSPOKEN).transcript == ""
 

@@ -83,6 +83,8 @@ class Segment(NamedTuple):
     """With no sampler, the token whose logprob is asked for in each wanted row, or none."""
     keeps_rows: bool = False
     """Whether the last token's logits and hidden state go to the host whole."""
+    ranks: int = 0
+    """With `targets`, how many of the likeliest tokens to give for each wanted row."""
 
     @property
     def end(self) -> int:

@@ -25,6 +25,8 @@ class Output(NamedTuple):
     logits: NDArray[np.float32] | None = None
     hidden: NDArray[np.float32] | None = None
     """With `keeps_rows`, the last token's logits, and the head's input that they came from."""
+    ranked: Sequence[list[tuple[int, float]]] = ()
+    """With `ranks`, the likeliest tokens in the place of each target."""
 
 
 class Step(Protocol):
@@ -120,7 +122,8 @@ def _output(segment: Segment, rows: list[Logits], mask: Mask | None) -> Output:
     kept = (last.values.copy(), last.hidden) if segment.keeps_rows else (None, None)
     if sampler is None:
         logprobs = list(map(Logits.logprob, rows, segment.targets))
-        return Output(segment.targets, logprobs, (), *kept)
+        ranked = [likeliest(row, segment.ranks) for row in rows] if segment.ranks else ()
+        return Output(segment.targets, logprobs, (), *kept, ranked)
     if not isfinite(last.log_total):
         return Output((0,), (nan,))
     token = sampler.pick(last, segment.end, mask)

@@ -52,7 +52,8 @@ class Signal(NamedTuple):
 def _pq_light(signal: Light) -> Light:
     root = signal ** (32 / 2523)
     share = (root - 107 / 128).clip(0) / (2413 / 128 - 2392 / 128 * root)
-    return share ** (16384 / 2610) * (10_000 / WHITE_NITS)
+    light: Light = share ** (16384 / 2610) * (10_000 / WHITE_NITS)
+    return light
 
 
 def _hlg_light(signal: Light) -> Light:

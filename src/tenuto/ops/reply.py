@@ -1,5 +1,6 @@
 """What a chat turn returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -44,6 +45,8 @@ class Scores(NamedTuple):
 
     token_ids: list[int]
     logprobs: list[float]
+    top_logprobs: Sequence[list[tuple[int, float]]] = ()
+    """With that option, the likeliest tokens at each position and their logprobs."""
 
 
 class Scored(NamedTuple):

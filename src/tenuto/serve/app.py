@@ -14,6 +14,7 @@ from starlette.responses import Response
 from tenuto.engine.aio import BaseAsyncEngine
 from tenuto.engine.engine import BaseEngine
 from tenuto.errors import InvalidInput, TenutoError
+from tenuto.serve.anthropic import routes as anthropic
 from tenuto.serve.http.access import Access
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import as_refusal
@@ -22,7 +23,8 @@ from tenuto.serve.http.middleware import AccessMiddleware
 from tenuto.serve.http.remote_images import RemoteImages
 from tenuto.serve.monitoring import pages, status
 from tenuto.serve.monitoring.health import Health
-from tenuto.serve.openai import completions, models, responses
+from tenuto.serve.openai import completions, models, text_completions, tokens
+from tenuto.serve.openai.responses import routes as responses
 from tenuto.serve.robot.openpi import OpenPIEndpoint
 from tenuto.serve.service import Service
 from tenuto.serve.sessions import lifecycle, turns
@@ -57,6 +59,9 @@ def create_app(
     app.state.status = status.Status(service, health)
     app.include_router(completions.routes(service))
     app.include_router(responses.routes(service, max_responses))
+    app.include_router(text_completions.routes(service))
+    app.include_router(tokens.routes(service))
+    app.include_router(anthropic.routes(service))
     app.include_router(lifecycle.routes(service, app.state.status))
     app.include_router(turns.routes(service))
     app.include_router(models.routes(service))

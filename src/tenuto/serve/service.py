@@ -14,8 +14,8 @@ from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.model import ChatModel
 from tenuto.models.speech.model import SpeechModel
-from tenuto.ops.reply import Reply
-from tenuto.serve.http.bodies import Message, OpenAIBody
+from tenuto.ops.reply import Reasoning, Reply
+from tenuto.serve.http.bodies import Message, Modelled
 from tenuto.serve.http.context import RequestContext, context_of
 from tenuto.serve.http.errors import Refusal, invalid
 from tenuto.serve.http.remote_images import RemoteImages, remote_images_in
@@ -46,11 +46,16 @@ class Service:
         self._max_queue = max_queue
         self._slots_taken = 0
 
+    def require_chat(self) -> ChatModel:
+        if self._chat is None:
+            raise invalid(f"{self.name} is not a chat model; a robot policy takes a WebSocket")
+        return self._chat
+
     async def find(self, request: HTTPConnection, id: str) -> AsyncSession:
         tenant = context_of(request).tenant
         return await self.engine.session(unquote(id), create=False, tenant=tenant)
 
-    def choose_model(self, body: OpenAIBody) -> str:
+    def choose_model(self, body: Modelled) -> str:
         """Take a `model` that is an adapter's name as `adapter`, and give the name to answer as."""
         if body.model in self.adapters:
             if body.adapter not in (None, body.model):
@@ -88,8 +93,7 @@ class Service:
     @contextmanager
     def queue_slots(self, turns: int = 1) -> Iterator[None]:
         """Hold places in the queue for a request's turns, all or none."""
-        if not self.is_chat:
-            raise invalid(f"{self.name} is not a chat model; a robot policy takes a WebSocket")
+        self.require_chat()
         if turns > self._max_queue:
             raise invalid(f"n is over this server's queue of {self._max_queue} turns", "n")
         if self._slots_taken + turns > self._max_queue:
@@ -112,10 +116,11 @@ class Service:
         tokens, first_text_at, counted = self.metrics.tokens[context.tenant], None, 0
         async with session.stream(**arguments) as stream:
             turns = session.turns
-            async for output in stream.events() if self._speech else stream:
-                if isinstance(output, str) and first_text_at is None:
+            async for output in stream.events():
+                is_text = isinstance(output, str | Reasoning)
+                if is_text and first_text_at is None:
                     first_text_at = self._note_first_text(context)
-                elif isinstance(output, str):
+                elif is_text:
                     # Each later piece is one token or more; the end of the turn makes up the rest.
                     counted += 1
                     tokens.generated_tokens += 1
@@ -135,9 +140,25 @@ class Service:
         context.notes |= vars(usage)
         return reply
 
+    async def tokenize(
+        self, context: RequestContext, session: AsyncSession, arguments: dict[str, Any]
+    ) -> list[int]:
+        """The prompt that a turn with these arguments would have."""
+        with self.queue_slots():
+            prepared = await self.prepare(context, arguments)
+            prepared.pop("speak", None)
+            tokens: list[int] = await session.tokenize(**prepared)
+        return tokens
+
+    async def count_thought(self, reply: Reply) -> int:
+        """The tokens of its reasoning, as the tokenizer spells that text."""
+        if not reply.reasoning:
+            return 0
+        tokens = await asyncio.to_thread(self.require_chat().tokenizer.encode, reply.reasoning)
+        return min(len(tokens), reply.usage.completion_tokens)
+
     async def logprob_writer(self) -> LogprobWriter:
-        assert self._chat
-        grammars = self._chat.grammars
+        grammars = self.require_chat().grammars
         return LogprobWriter(await asyncio.to_thread(lambda: grammars.vocabulary.decode_bytes))
 
     def _note_first_text(self, context: RequestContext) -> float:

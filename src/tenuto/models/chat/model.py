@@ -252,7 +252,8 @@ class ChatModel(Model):
         return reply
 
     def _prepare_candidates(self, candidates: Any, /, **options: Any) -> Request:
-        refuse_unknown("option", options, (*_READING_OPTIONS, "messages", "continue_final_message"))
+        own = ("messages", "continue_final_message", "top_logprobs")
+        refuse_unknown("option", options, (*_READING_OPTIONS, *own))
         if not isinstance(candidates, list | tuple) or len(candidates) > MAX_CANDIDATES:
             raise InvalidInput(
                 f"score takes a list of up to {MAX_CANDIDATES} texts or lists of ids"
@@ -274,6 +275,18 @@ class ChatModel(Model):
         found = yield from self._begin(state, request).score()
         thaw(state, before)
         return found
+
+    def _prepare_prompt(self, content: Any = None, **options: Any) -> Request:
+        return self.prepare(content, **options | {"max_tokens": 0, "min_tokens": 0})
+
+    @verb
+    @prepared_by(_prepare_prompt)
+    def tokenize(self, state: ChatState, request: Request, /, **_: Any) -> Turn[list[int]]:
+        """The prompt that `send` would make of the same arguments. The session stays as it is."""
+        before, request = freeze(state), (yield from self._with_adapter(state, request))
+        tokens = yield from self._begin(state, request).prompt()
+        thaw(state, before)
+        return tokens.tolist()
 
     def _prepare_messages(self, messages: Any, /, **options: Any) -> Request:
         refuse_unknown("option", options, (*_READING_OPTIONS, "idempotency_key"))

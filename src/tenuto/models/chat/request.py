@@ -55,6 +55,7 @@ def parse_token_ids(content: Any, where: str, vocab_size: int, most: int) -> "ar
 
 def overflow(size: str, max_context: int) -> ContextOverflow:
     return ContextOverflow(
-        f"the prompt has {size}, but the model's context of {max_context} "
+        # Clients such as litellm know this error by its first words.
+        f"the prompt is too long: it has {size}, but the model's context of {max_context} "
         "must hold the reply too; shorten the message, rewind, or start a new session"
     )

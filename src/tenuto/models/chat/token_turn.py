@@ -64,8 +64,9 @@ class TokenTurn(ABC):
         longest = max(map(len, self.request.candidates), default=0)
         self._require_room(len(sequence.tokens) + longest)
         for candidate in self.request.candidates:
-            logprobs = (yield Score(sequence, candidate)) if candidate else []
-            found.append(Scores(candidate.tolist(), logprobs))
+            ranks = self.options.top_logprobs or 0
+            scores = (yield Score(sequence, candidate, ranks)) if candidate else Scores([], [])
+            found.append(scores)
             if candidate:
                 sequence = sequence._replace(reusable=len(sequence.tokens))
         return found

@@ -130,8 +130,8 @@ class ChatTokenizer:
         pattern = re.compile("|".join(map(re.escape, found)) or "(?!)")
         return Boundaries(pattern, np.array([self.added_tokens[each] for each in found], np.int64))
 
-    def decode(self, tokens: list[int]) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=True))
+    def decode(self, tokens: list[int], *, keep_special: bool = False) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=not keep_special))
 
     def spelling(self, token: int) -> str:
         return str(self._backend.id_to_token(token))

@@ -120,8 +120,7 @@ def _is_silent(samples: np.ndarray) -> bool:
         return True
     if len(samples) < 4 * PAUSE or samples.std() > QUIET_LEVEL:
         return False
-    treble = np.diff(samples)  # A rumble's own level is not steady.
-    levels = treble[: len(treble) // PAUSE * PAUSE].reshape(-1, PAUSE).std(axis=1)
+    levels = samples[: len(samples) // PAUSE * PAUSE].reshape(-1, PAUSE).std(axis=1)
     return bool(levels.max() < STEADY_RATIO * levels.min())
 
 

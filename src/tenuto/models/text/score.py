@@ -4,22 +4,26 @@ from collections.abc import Sequence
 from math import isnan
 from typing import Any
 
+from tenuto.errors import InvalidInput
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.runner import Output
 from tenuto.models.text.forward import Forward, TokenSequence, not_finite
+from tenuto.ops.reply import Scores
 
 TILE_ROWS = 128
 """The most rows of logits that one step computes for a sequence."""
 
 
 class Score(Forward):
-    """Yield this to get the logprob of each of `targets`, as they follow the sequence."""
+    """Yield this to get the logprob of each of `targets`, as they follow the sequence,
+    and the `ranks` likeliest tokens in the place of each."""
 
-    def __init__(self, sequence: TokenSequence, targets: Sequence[int]) -> None:
+    def __init__(self, sequence: TokenSequence, targets: Sequence[int], ranks: int = 0) -> None:
         tokens = sequence.tokens[:]
         tokens.extend(targets[:-1])
-        self.result: list[float] = []
-        self._targets = targets
+        self._likeliest: list[list[tuple[int, float]]] = []
+        self.result = Scores(list(targets), [], self._likeliest if ranks else ())
+        self._targets, self._ranks = targets, ranks
         self._context_end = sequence.skipped + len(sequence.tokens)
         super().__init__(sequence._replace(tokens=tokens), wanted=len(targets))
 
@@ -30,9 +34,13 @@ class Score(Forward):
         wanted = max(start + len(tokens) - self._first_wanted, 0)
         first = self._first_wanted + 1 - self._context_end
         targets = self._targets[first : first + wanted]
-        return super()._ask(tokens, start, embeddings)._replace(wanted=wanted, targets=targets)
+        segment = super()._ask(tokens, start, embeddings)
+        return segment._replace(wanted=wanted, targets=targets, ranks=self._ranks)
 
     def _accept(self, output: Output) -> None:
         if any(map(isnan, output.logprobs)):
             raise not_finite()
-        self.result += output.logprobs
+        if self._ranks and len(output.ranked) < len(output.logprobs):
+            raise InvalidInput("only a CPU gives top_logprobs for tokens that it did not sample")
+        self.result.logprobs.extend(output.logprobs)
+        self._likeliest += output.ranked

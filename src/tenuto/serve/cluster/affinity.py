@@ -10,12 +10,15 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from tenuto.serve.http.errors import Refusal
+from tenuto.serve.http.json_body import parse
+
 CROWD = 32
 """More requests than this at once for one prefix spread to other replicas, which compute it too."""
 
 _ID_IN_PATH = re.compile(r"/v1/(?:sessions|responses)/([^/]+)")
 _MADE_ID = re.compile(r"(?:sess|resp)_([0-9a-f]{8})[0-9a-f]{16,}")  # See `RequestContext.new_id`.
-_ROUTED_BY_BODY = ("/v1/sessions", "/v1/responses", "/v1/chat/completions")
+_ROUTED_BY_BODY = ("/v1/sessions", "/v1/responses", "/v1/chat/completions", "/v1/messages")
 
 
 class Affinity(NamedTuple):
@@ -48,14 +51,14 @@ def of_path(tenant: str, path: str) -> Affinity:
 def of_body(tenant: str, path: str, data: bytes) -> Affinity:
     """A body that makes no sense goes anywhere, to be refused there."""
     try:
-        body = json.loads(data)
+        body = parse(data)
         if path == "/v1/sessions":
             return of_id(tenant, body.get("id"))
         if previous := body.get("previous_response_id"):
             return Affinity(of_id(tenant, previous).key, is_shared=True)
         opening = _opening(body.get("messages") or body["input"])
         return Affinity(_key(tenant, body.get("instructions"), opening), is_shared=True)
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+    except (ValueError, TypeError, LookupError, AttributeError, Refusal):
         return anywhere()
 
 

@@ -20,7 +20,7 @@ from yarl import URL
 from tenuto.serve.cluster import affinity, robots
 from tenuto.serve.cluster.listener import HEADER, Address
 from tenuto.serve.http.access import Access
-from tenuto.serve.http.context import CONTEXT_KEY, RequestContext
+from tenuto.serve.http.context import CONTEXT_KEY, RequestContext, context_in
 from tenuto.serve.http.errors import Refusal, shutting_down
 from tenuto.serve.http.events import event
 from tenuto.serve.http.json_body import MEDIA_BODY_BYTES
@@ -79,7 +79,9 @@ class Front:
     async def _relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, tenant, path = _Body(Request(scope, receive)), self._tenant(scope), _path(scope)
         if tenant is not None and affinity.needs_body(scope["method"], path):
-            wanted = affinity.of_body(tenant, path, await body.peek())
+            context, data = context_in(scope), await body.peek()
+            context.body_bytes = len(data)
+            wanted = await context.off_loop(affinity.of_body, tenant, path, data)
         else:
             wanted = affinity.of_path(tenant or "", path)
 

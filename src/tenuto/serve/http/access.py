@@ -44,9 +44,10 @@ class Access:
         if self.tenants is None:
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        tenant = self.tenants.of_key(key.strip())
-        if scheme.lower() in ("bearer", "api-key") and tenant:
-            return tenant
+        keys = key if scheme.lower() in ("bearer", "api-key") else "", headers.get("x-api-key", "")
+        for key in keys:
+            if tenant := self.tenants.of_key(key.strip()):
+                return tenant
         message = "give one of this server's API keys, as `Authorization: Bearer KEY`"
         raise Refusal(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 

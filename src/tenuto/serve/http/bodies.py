@@ -1,6 +1,6 @@
 """What the bodies of all routes share. Ranges are checked by the model, for every caller."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 from pydantic_core import PydanticCustomError
@@ -35,6 +35,7 @@ _MESSAGE = _object(
     content={"anyOf": [_TEXT, {"type": "array", "items": _PART}]},
     tool_calls={"type": "array", "items": _CALL},
     tool_call_id=_TEXT,
+    reasoning_content=_TEXT,
 )
 _FUNCTION = _object(
     "name", name=_TEXT, description=_TEXT, parameters=_object(), strict={"type": "boolean"}
@@ -51,6 +52,11 @@ Tool = Annotated[dict[str, Any], WithJsonSchema(_TOOL)]
 def example(**body: Any) -> ConfigDict:
     """What the OpenAPI page offers to send."""
     return ConfigDict(json_schema_extra={"examples": [body]})
+
+
+def hint() -> Any:
+    """A label or a preference, which asks nothing of the reply."""
+    return Field(None, description="Has no effect")
 
 
 class Body(BaseModel):
@@ -88,34 +94,27 @@ class Sampling(Adapted):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    min_tokens: int | None = None
     seed: int | None = None
     stop: str | ListOf[str] | None = None
+    stop_token_ids: ListOf[int] | None = None
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: DictOf[float] | None = None
     cache_salt: str | None = None
+    priority: int | None = None
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+class Templating(Body):
+    """The options that shape a chat's prompt, likewise."""
+
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
 
 
-class OpenAIBody(Sampling):
-    """What both of OpenAI's routes take. The labels ask nothing of the reply."""
-
+class Modelled(Adapted):
     model: str | None = Field(None, description="One of those in /v1/models")
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    tools: ListOf[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] | None = None
-    parallel_tool_calls: bool | None = None
-    top_logprobs: int | None = None
-    service_tier: Literal["auto", "default"] = "auto"
-    prompt_cache_retention: Literal["in_memory"] = "in_memory"
-    metadata: DictOf[str] | None = Field(None, description="A label")
-    user: str | None = Field(None, description="A label")
-    safety_identifier: str | None = Field(None, description="A label")
-    prompt_cache_key: str | None = Field(None, description="A label: every prefix is cached")

@@ -1,4 +1,4 @@
-"""Every failure as an HTTP status and a body in OpenAI's shape."""
+"""Every failure as an HTTP status and a body that OpenAI's clients and Anthropic's both read."""
 
 import json
 import logging
@@ -53,7 +53,7 @@ class Refusal(HTTPException):
         usual = "invalid_request_error" if self.status_code < 500 else "server_error"
         kind = _TYPES.get(self.status_code, usual)
         error = {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
-        return {"error": error}
+        return {"type": "error", "error": error}
 
     def response(self) -> Response:
         return Json(self.body, self.status_code, self.headers)

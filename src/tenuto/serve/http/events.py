@@ -27,6 +27,10 @@ def event(data: object) -> str:
     return f"data: {to_json(data)}\n\n"
 
 
+def named_event(data: dict[str, object]) -> str:
+    return f"event: {data['type']}\n{event(data)}"
+
+
 class EventStream(Response):
     """Sends what `produce` emits, and a comment whenever that is nothing for a while.
 

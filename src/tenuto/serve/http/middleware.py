@@ -21,7 +21,8 @@ from tenuto.serve.monitoring.metrics import Metrics
 CLIENT_LEFT = 499
 PATIENCE_SECONDS = 60
 """How long a client may send none of its body, or take none of its answer."""
-_PUBLIC = re.compile(r"/|/healthz|/openapi\.json|/docs|/(docs|static)/[^/]+")
+_PUBLIC = re.compile(r"/|/healthz?|/openapi\.json|/docs|/(docs|static)/[^/]+")
+_POLLED = ("/health", "/healthz", "/metrics", "/v1/stats", "/v1/sessions")
 
 _log = logging.getLogger("tenuto.serve")
 
@@ -79,7 +80,7 @@ class AccessMiddleware:
         self._metrics.requests.labels(route, status).inc()
         notes = {"tenant": context.tenant} | context.notes if context.tenant else context.notes
         # Probes and the dashboard ask every second or so, which would drown the rest.
-        is_poll = status == 200 and route in ("/healthz", "/metrics", "/v1/stats", "/v1/sessions")
+        is_poll = status == 200 and route in _POLLED
         _log.log(
             logging.DEBUG if is_poll and scope["method"] != "POST" else logging.INFO,
             "%s %s %d %.0fms%s",

@@ -77,6 +77,7 @@ def _require_some(answers: list[tuple[str, Any]]) -> dict[str, Any]:
 def routes(service: Service, status: Status, access: Access) -> APIRouter:
     router = APIRouter(tags=["status"])
 
+    @router.api_route("/health", methods=["GET", "HEAD"], include_in_schema=False)
     @router.head("/healthz", include_in_schema=False)
     @router.get("/healthz")
     async def healthz() -> Response:

@@ -1,8 +1,5 @@
 """OpenAI's chat completions. Each choice is a temporary session; they meet in the prefix cache."""
 
-import asyncio
-import secrets
-import time
 from typing import Any, Literal, cast
 
 from fastapi import APIRouter, Request
@@ -11,34 +8,37 @@ from starlette.responses import Response
 
 from tenuto.media.audio import Audio
 from tenuto.models.speech.reply import SpokenReply
-from tenuto.ops.reply import Piece, Reply
-from tenuto.serve.http.bodies import ListOf, Message, OpenAIBody, Sampling, Tool, example
+from tenuto.ops.reply import Piece, Reasoning, Reply
+from tenuto.serve.http.bodies import ListOf, Message, Tool, example, hint
 from tenuto.serve.http.context import RequestContext, context_of
-from tenuto.serve.http.errors import Json, invalid, to_json
-from tenuto.serve.http.events import DONE, Emit, EventStream, event
+from tenuto.serve.http.errors import invalid, to_json
+from tenuto.serve.http.events import Emit, EventStream
 from tenuto.serve.http.json_body import JsonRoute
+from tenuto.serve.openai import choices
 from tenuto.serve.openai.audio import AudioOptions
+from tenuto.serve.openai.bodies import ChatBody
 from tenuto.serve.openai.logprobs import LogprobWriter
 from tenuto.serve.service import Service
 
-MAX_CHOICES = 128
+_GOES_ON = '"finish_reason":null'
 
 
-class NewCompletion(OpenAIBody):
+class NewCompletion(ChatBody):
     model_config = example(messages=[{"role": "user", "content": "Name a river."}], max_tokens=32)
 
     messages: ListOf[Message] = Field(min_length=1)
     tools: ListOf[Tool] | None = None
-    max_tokens: int | None = None
+    max_tokens: int | None = Field(None, description="-1 means no limit")
     max_completion_tokens: int | None = Field(None, ge=1)
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: int = Field(1, ge=1, le=choices.MAX_CHOICES)
     logprobs: bool = False
     response_format: dict[str, Any] | None = None
-    store: Literal[False] = False
     modalities: ListOf[Literal["text", "audio"]] = Field(["text"])
     audio: AudioOptions | None = None
-    reasoning_effort: Literal["none"] = "none"
-    verbosity: Literal["medium"] = "medium"
+    add_generation_prompt: bool | None = Field(None, description="False when continuing a message")
+    store: bool | None = hint()
+    verbosity: str | None = hint()
+    prediction: dict[str, Any] | None = hint()
 
     @property
     def speech(self) -> AudioOptions | None:
@@ -51,13 +51,14 @@ class NewCompletion(OpenAIBody):
             raise invalid('modalities needs audio too, such as {"format": "wav"}', "audio")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
-        return self.given(Sampling) | {
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            message = "add_generation_prompt must be the opposite of continue_final_message"
+            raise invalid(message, "add_generation_prompt")
+        limit = self.max_completion_tokens or self.max_tokens
+        return self.chat_options(self.tools, self.tool_choice) | {
             "messages": self.messages,
-            "max_tokens": self.max_completion_tokens or self.max_tokens,
+            "max_tokens": None if limit == -1 else limit,
             "top_logprobs": (self.top_logprobs or 0) if self.logprobs else None,
-            "tools": self.tools,
-            "tool_choice": self.tool_choice,
-            "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self.response_format,
         }
 
@@ -77,24 +78,19 @@ class _Completion:
     def __init__(self, service: Service, context: RequestContext, body: NewCompletion) -> None:
         self._service, self._context, self._body = service, context, body
         self._logprobs: LogprobWriter | None = None
-        self._head = {
-            "id": f"chatcmpl-{secrets.token_hex(12)}",
-            "object": "chat.completion.chunk" if body.stream else "chat.completion",
-            "created": int(time.time()),
-            "model": service.choose_model(body),
-        }
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = choices.new_head("chatcmpl", kind, service.choose_model(body))
+        self._unopened: list[_Chunks] = []
 
     async def whole(self) -> Response:
         replies = await self._all_choices(None)
-        # Encoding holds the interpreter's lock, so the choices take turns with other streams.
-        choices = [to_json(await self._described(*each)) for each in enumerate(replies)]
-        rest = to_json(self._head | {"usage": _usage(replies)})
-        return Response(
-            f'{rest[:-1]},"choices":[{",".join(choices)}]}}', media_type=Json.media_type
-        )
+        encoded = [to_json(await self._described(*each)) for each in enumerate(replies)]
+        return choices.whole_answer(self._head, encoded, choices.usage_of(replies, self._body.n))
 
     async def _described(self, index: int, reply: Reply) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
             message |= {"content": reply.text or None, "tool_calls": reply.tool_calls}
         if (speech := self._body.speech) and isinstance(reply, SpokenReply) and reply.audio:
@@ -105,15 +101,20 @@ class _Completion:
             "message": message,
             "logprobs": self._logprobs and {"content": await self._logprobs.of_reply(reply)},
             "finish_reason": reply.finish_reason,
+            **_losses(reply),
         }
 
     def _reference_to(self, reply: Reply) -> dict[str, Any]:
         return self._service.audio_ids.reference_to(reply.text, self._context.tenant)
 
     async def stream(self, emit: Emit) -> None:
-        usage = _usage(await self._all_choices(emit))
-        last = event(self._head | {"choices": [], "usage": usage})
-        await emit(last + DONE if self._body.stream_options.include_usage else DONE)
+        async def emit_after_openings(text: str) -> None:
+            """The SDK's helper needs the choices to open in order, whichever speaks first."""
+            unopened, self._unopened = self._unopened, []
+            await emit("".join(each.opening for each in unopened) + text)
+
+        usage = choices.usage_of(await self._all_choices(emit_after_openings), self._body.n)
+        await emit(choices.last_events(self._head, self._body, usage))
 
     async def _all_choices(self, emit: Emit | None) -> list[Reply]:
         service, body = self._service, self._body
@@ -123,23 +124,25 @@ class _Completion:
             )
             if body.logprobs:
                 self._logprobs = await service.logprob_writer()
-            try:
-                async with asyncio.TaskGroup() as group:
-                    choices = (self._choice(index, arguments, emit) for index in range(body.n))
-                    tasks = list(map(group.create_task, choices))
-            except ExceptionGroup as failures:
-                raise failures.exceptions[0] from None
-        return [task.result() for task in tasks]
+            spoken = bool(body.speech)
+            self._unopened = [
+                _Chunks(self._head, index, self._logprobs, spoken=spoken) for index in range(body.n)
+            ]
+            return await choices.together(
+                self._choice(chunks, choices.of_choice(arguments, index), emit)
+                for index, chunks in enumerate(self._unopened)
+            )
 
-    async def _choice(self, index: int, arguments: dict[str, Any], emit: Emit | None) -> Reply:
+    async def _choice(
+        self, chunks: "_Chunks", arguments: dict[str, Any], emit: Emit | None
+    ) -> Reply:
         service, context, speech = self._service, self._context, self._body.speech
-        chunks = _Chunks(self._head, index, self._logprobs, spoken=bool(speech))
-        if self._body.seed is not None:
-            arguments = arguments | {"seed": self._body.seed + index}
 
         async def on_output(output: Any) -> None:
             if emit and isinstance(output, str):
                 await emit(chunks.text(output))
+            elif emit and isinstance(output, Reasoning):
+                await emit(chunks.thought(output.text))
             elif emit and speech and isinstance(output, Audio):
                 await emit(chunks.audio(data=await speech.encode(output)))
 
@@ -161,7 +164,7 @@ class _Chunks:
         self._tokens_sent = 0
         self._spoken = spoken
         empty = '"audio":{"transcript":"","data":""}' if spoken else '"content":""'
-        self._opening = self._chunk(f'{{"role":"assistant",{empty}}}')
+        self.opening = self._chunk(f'{{"role":"assistant",{empty}}}')
 
     def text(self, piece: str) -> str:
         scores = None
@@ -170,38 +173,29 @@ class _Chunks:
             self._tokens_sent += len(scores)
         if self._spoken:
             return self.audio(scores, transcript=piece)
-        return self._take_opening() + self._chunk(f'{{"content":{to_json(piece)}}}', scores)
+        return self._chunk(f'{{"content":{to_json(piece)}}}', scores)
+
+    def thought(self, piece: str) -> str:
+        return self._chunk(f'{{"reasoning_content":{to_json(piece)}}}')
 
     def audio(self, scores: list[Any] | None = None, **fields: Any) -> str:
-        return self._take_opening() + self._chunk(to_json({"audio": fields}), scores)
+        return self._chunk(to_json({"audio": fields}), scores)
 
     async def ending(self, reply: Reply, audio_reference: dict[str, Any]) -> str:
         calls = [{"index": index, **call} for index, call in enumerate(reply.tool_calls)]
         scores = await self._logprobs.of_reply(reply, self._tokens_sent) if self._logprobs else None
+        finish = to_json({"finish_reason": reply.finish_reason, **_losses(reply)})[1:-1]
         return (
-            (self.audio(**audio_reference) if self._spoken else self._take_opening())
+            (self.audio(**audio_reference) if self._spoken else "")
             + "".join(self._chunk(to_json({"tool_calls": [call]})) for call in calls)
-            + self._chunk("{}", scores, f'"{reply.finish_reason}"')
+            + self._chunk("{}", scores, finish)
         )
 
-    def _take_opening(self) -> str:
-        """The chunk that gives the role goes before the first of any kind."""
-        opening, self._opening = self._opening, ""
-        return opening
-
-    def _chunk(self, delta: str, scores: list[Any] | None = None, finish: str = "null") -> str:
+    def _chunk(self, delta: str, scores: list[Any] | None = None, finish: str = _GOES_ON) -> str:
         logprobs = to_json({"content": scores}) if scores else "null"
-        return f'{self._start}{delta},"logprobs":{logprobs},"finish_reason":{finish}}}]}}\n\n'
+        return f'{self._start}{delta},"logprobs":{logprobs},{finish}}}]}}\n\n'
 
 
-def _usage(replies: list[Reply]) -> dict[str, Any]:
-    """The prompt counts once, and as cached only as far as no choice had to compute it."""
-    prompt = replies[0].usage.prompt_tokens
-    completion = sum(reply.usage.completion_tokens for reply in replies)
-    cached = min(reply.usage.cached_tokens for reply in replies)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
+def _losses(reply: Reply) -> dict[str, float]:
+    lost = isinstance(reply, SpokenReply) and reply.lost_seconds
+    return {"lost_seconds": lost} if lost else {}

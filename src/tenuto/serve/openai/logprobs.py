@@ -1,7 +1,9 @@
 """Logprobs in OpenAI's shape, which spells out each token."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import codecs
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from tenuto.ops.reply import Reply, Scored
@@ -20,6 +22,27 @@ class LogprobWriter:
     async def of_reply(self, reply: Reply, start: int = 0) -> list[dict[str, Any]]:
         tokens = map(Scored, reply.token_ids, reply.logprobs, reply.top_logprobs)
         return await asyncio.to_thread(self.of_tokens, list(tokens)[start:])
+
+    def in_columns(
+        self, tokens: Sequence[int], scores: Sequence[Scored | None], offset: int
+    ) -> dict[str, Any]:
+        """The shape of text completions. `offset` is where in the text these tokens begin."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        lengths = [len(decoder.decode(self._bytes_of([token]))) for token in tokens]
+        return {
+            "tokens": list(map(self._name, tokens)),
+            "token_logprobs": [each and each.logprob for each in scores],
+            "top_logprobs": [each and self._with_likeliest(each) for each in scores],
+            "text_offset": list(accumulate(lengths, initial=offset))[:-1],
+        }
+
+    def _with_likeliest(self, scored: Scored) -> dict[str, float]:
+        pairs = (*scored.likeliest, (scored.token, scored.logprob))
+        return {self._name(token): logprob for token, logprob in pairs}
+
+    def _name(self, token: int) -> str:
+        """Parts of characters must differ, since they are keys."""
+        return self._bytes_of([token]).decode(errors="backslashreplace")
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         spelt = self._bytes_of([token])

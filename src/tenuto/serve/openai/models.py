@@ -13,6 +13,9 @@ from tenuto.serve.service import Service
 def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1/models", tags=["OpenAI"])
     common = {"object": "model", "created": int(time.time()), "owned_by": "tenuto"}
+    if service.is_chat:  # By vLLM's name for it, and by OpenRouter's.
+        lengths = ("max_model_len", "context_length")
+        common |= dict.fromkeys(lengths, service.require_chat().max_context)
     models = {service.name: {"id": service.name, **common}}
     models |= {name: {"id": name, **common, "parent": service.name} for name in service.adapters}
 

@@ -10,8 +10,18 @@ from starlette.responses import Response
 
 from tenuto.media.audio import Audio
 from tenuto.models.speech.reply import SpokenReply, Transcript
-from tenuto.ops.reply import Reply
-from tenuto.serve.http.bodies import FILE, Body, ListOf, Message, Part, Sampling, Tool, example
+from tenuto.ops.reply import Reasoning, Reply
+from tenuto.serve.http.bodies import (
+    FILE,
+    Body,
+    ListOf,
+    Message,
+    Part,
+    Sampling,
+    Templating,
+    Tool,
+    example,
+)
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Json, invalid
 from tenuto.serve.http.events import DONE, Emit, EventStream, event
@@ -23,7 +33,7 @@ from tenuto.serve.sessions.lifecycle import describe
 Key = Annotated[str | None, Header(alias="idempotency-key")]
 
 
-class TurnOptions(Sampling):
+class TurnOptions(Sampling, Templating):
     max_tokens: int | None = None
     top_logprobs: int | None = None
     tools: ListOf[Tool] | None = None
@@ -51,9 +61,11 @@ class NewTurn(TurnOptions):
             self.audio.check(stream=self.stream)
         return given | {"content": self.content, "messages": self.messages}
 
-    async def event_of(self, output: str | Transcript | Audio) -> str:
+    async def event_of(self, output: str | Reasoning | Transcript | Audio) -> str:
         if isinstance(output, str):
             return event({"delta": output})
+        if isinstance(output, Reasoning):
+            return event({"reasoning": output.text})
         if isinstance(output, Transcript):
             return event({"transcript": output.text})
         assert self.audio
@@ -77,7 +89,7 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/turns")
     async def take_turn(request: Request, id: str, body: NewTurn, key: Key = None) -> Response:
-        """With `stream`, events of `{"delta"}`, then `{"reply"}`, then `[DONE]`."""
+        """Streamed: `{"reasoning"}` and `{"delta"}` events, then `{"reply"}`, then `[DONE]`."""
         context, session = context_of(request), await service.find(request, id)
         given = body.arguments() | {"idempotency_key": key}
 

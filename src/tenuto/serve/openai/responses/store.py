@@ -37,9 +37,10 @@ class ResponseStore:
         # A client that left between the naming and the counting would leave one uncounted.
         await asyncio.shield(self._name_and_count(tenant, session, response["id"]))
 
-    async def read(self, tenant: str, id: str) -> Any:
+    async def read(self, tenant: str, id: str, name: str = "note") -> Any:
+        """The response itself, or another of its session's objects."""
         with self._explained(id):
-            return await (await self._find(tenant, id)).view("note")
+            return await (await self._find(tenant, id)).view(name)
 
     async def delete(self, tenant: str, id: str, *, erase: bool = False) -> None:
         try:

@@ -1,0 +1,48 @@
+"""What OpenAI's routes take in common."""
+
+from typing import Any
+
+from tenuto.serve.http.bodies import Body, DictOf, ListOf, Modelled, Sampling, Templating, hint
+from tenuto.serve.http.errors import invalid
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: bool | None = hint()
+
+
+class OpenAIBody(Sampling, Modelled):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str | None = hint()
+
+
+class ChatBody(OpenAIBody, Templating):
+    tools: ListOf[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    top_logprobs: int | None = None
+    service_tier: str | None = hint()
+    metadata: DictOf[str] | None = hint()
+    safety_identifier: str | None = hint()
+    prompt_cache_key: str | None = hint()
+    prompt_cache_retention: str | None = hint()
+    prompt_cache_options: dict[str, Any] | None = hint()
+
+    def chat_options(self, tools: list[dict[str, Any]] | None, choice: object) -> dict[str, Any]:
+        """Takes the tools and the choice in the shapes of chat completions."""
+        match choice:
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+                names = set(map(name_of, allowed))
+                tools, choice = [each for each in tools or () if name_of(each) in names], mode
+                if len(tools) < len(names):
+                    raise invalid("tool_choice allows a tool that is not in tools", "tool_choice")
+        given = self.given(Sampling) | self.given(Templating) | {"tools": tools}
+        return given | {"tool_choice": choice, "parallel_tool_calls": self.parallel_tool_calls}
+
+
+def name_of(tool: object) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    return None
