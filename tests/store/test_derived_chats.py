@@ -60,6 +60,7 @@ KINDS = {
     "window": ("llama", {"system": "Be brief.", "window": 128}),
     "video": ("smolvlm", {}),
     "hybrid": ("lfm2", {}),
+    "fused hybrid": ("qwen3_5", {}),
 }
 
 

@@ -13,11 +13,11 @@ from tenuto.errors import Conflict, InvalidInput, StoreError
 from tenuto.ops import Call, Model
 from tenuto.state import FixedState, State
 from tenuto.store import Store
-from tenuto.store.backend import CHUNKS, HEADS, PREFIXES
+from tenuto.store.backend import CHUNKS, HEADS, PREFIXES, SERVER
 from tenuto.store.head import head_key
 from tests.store.chats import OPTIONS, say, store_of
 from tests.store.support import files_mentioning, flip, mentions, overwrite, watch
-from tests.store.test_released_sessions import FILES
+from tests.store.test_released_sessions import FILES, opened
 
 WORD = b"xylophone"
 SECRET = "My password is xylophone. " * 5
@@ -85,7 +85,7 @@ def test_forks_neighbours_and_other_tenants_keep_what_they_have(tiny_model, loca
         engine._runtime.pool.audit()
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2", "qwen3_5"])
 def test_with_no_store_a_spilled_temporary_session_goes_too(name):
     with tenuto.Engine(FILES / "models" / name) as engine:
         say(chat := engine.session(), SECRET)
@@ -176,6 +176,49 @@ def test_the_command_erases_with_no_model(tiny_model, folder):
     assert files_mentioning(WORD, folder) == []
     with tenuto.Engine(tiny_model, store=folder) as engine:
         assert hits(engine, LONG_SECRET) == 0 < hits(engine, OTHER, tenant="other")
+
+
+@pytest.mark.parametrize("where", ["resident", "suspended"])
+def test_a_running_engine_does_not_write_back_what_another_process_erased(
+    tiny_model, location, where
+):
+    with tenuto.Engine(tiny_model, store=location) as engine:
+        say(chat := engine.session("ada"), SECRET)
+        hits(engine, OTHER, tenant="other")
+        if where == "suspended":
+            chat.suspend()
+        for _ in range(2):
+            CliRunner().invoke(app, ["sessions", "rm", "--store", str(location), "--erase", "ada"])
+        hits(engine, "Later.", tenant="third")
+    assert len(Store(location).backend.names(SERVER)) == 1
+    with tenuto.Engine(tiny_model, store=location) as engine:
+        assert hits(engine, SECRET) == 0 < hits(engine, OTHER, tenant="other")
+        engine.erase("someone")
+        hits(engine, OTHER)
+    with tenuto.Engine(tiny_model, store=location) as engine:
+        assert hits(engine, OTHER) >= 160
+
+
+def test_an_erase_between_an_engines_look_and_its_write_still_holds(tiny_model, folder):
+    with tenuto.Engine(tiny_model, store=folder) as engine:
+        say(engine.session("ada"), SECRET)
+        tier = store_of(engine).prefixes
+        put_all = tier.put_all
+
+        def erase_first(chunks):
+            tier.put_all = put_all
+            CliRunner().invoke(app, ["sessions", "rm", "--store", str(folder), "--erase", "ada"])
+            put_all(chunks)
+
+        tier.put_all = erase_first
+    assert Store(folder).sessions() == Store(folder).backend.names(PREFIXES) == []
+
+
+def test_the_command_erases_from_a_released_store(tmp_path):
+    store, _ = opened("chat", tmp_path)
+    assert files_mentioning(b"about the sea", store)
+    result = CliRunner().invoke(app, ["sessions", "rm", "--store", str(store), "--erase", "ada"])
+    assert (result.exit_code, files_mentioning(b"about the sea", store)) == (0, [])
 
 
 @pytest.mark.parametrize("durability", ["turn", "suspend"])

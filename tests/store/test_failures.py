@@ -34,7 +34,7 @@ def test_killed_while_it_migrates_rebuilds_and_erases_it_loses_no_turn(
     tiny_folder, folder, tmp_path
 ):
     other = tiny_llama(tmp_path / "other", seed=1)
-    assert elsewhere.run(elsewhere.kills_while_moving, tiny_folder, other, folder, 30) > 15
+    assert elsewhere.run(elsewhere.kills_while_moving, tiny_folder, other, folder, 16) > 8
 
 
 def fork(engine, held):

@@ -369,6 +369,22 @@ def test_an_identity_follows_code_and_weights_and_nothing_else(tmp_path, monkeyp
     assert differences(identity, model) == {"model weights"}
 
 
+def test_a_transformers_network_counts_by_its_weights(tiny_folder):
+    from transformers import AutoModel, AutoTokenizer
+
+    def load():
+        model = Echo()
+        model.network = AutoModel.from_pretrained(tiny_folder)
+        model.tokenizer = AutoTokenizer.from_pretrained(tiny_folder)
+        return model
+
+    identity, model = load().identity, load()
+    model.network(torch.tensor([[5, 6]]))
+    assert differences(identity, model) == set()
+    model.network.norm.weight.data += 1
+    assert differences(identity, model) == {"model weights"}
+
+
 def test_code_with_no_source_file_has_an_identity_too():
     def identity(source):
         exec(source, scope := {"__name__": "typed"})

@@ -122,6 +122,12 @@ class PrefixIndex:
             save(page_key(entry.parent, entry.tokens), spans)
         return True
 
+    def disown(self, among: Callable[[bytes], bool]) -> None:
+        with self.pool.lock:
+            for parent in filter(among, self._children):
+                for entry in self._children[parent]:
+                    entry.is_storable = False
+
     def discard_unheld(self, among: Callable[[bytes], bool]) -> None:
         """Forget each page, under such a key, that has a row which no session holds."""
         with self.pool.lock:

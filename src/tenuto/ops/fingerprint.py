@@ -1,6 +1,7 @@
 """The identity of a model that does not state its own: digests of its code and its weights."""
 
 import ast
+import dataclasses
 import dis
 import inspect
 import sys
@@ -10,12 +11,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from tenuto.errors import UnsupportedType
+from tenuto.errors import InvalidInput, UnsupportedType
 from tenuto.identity import digest
 
 CODE, WEIGHTS = "model code", "model weights"
@@ -30,7 +31,13 @@ _NO_BEARING = {
 
 def fingerprint(model: object) -> dict[str, str]:
     walk = _Walk(model)
-    walk.visit_object(model)
+    try:
+        walk.visit_object(model)
+    except (UnsupportedType, RuntimeError) as error:
+        raise InvalidInput(
+            f"cannot hash all that {type(model).__name__} holds ({error}); give it an `identity`, "
+            'such as {"weights": "version 1"}'
+        ) from error
     return {CODE: digest(walk.code).hex(), WEIGHTS: digest(walk.weights).hex()}
 
 
@@ -46,12 +53,15 @@ class _Walk:
         self.weights: list[bytes] = []
         self._model = model
         self._package = _package(type(model))
+        self._is_in_library = False
+        """A library's floats are its own settings and clocks."""
         self._seen: dict[int, object] = {id(model): model}
 
     def visit(self, value: Any) -> None:
         if isinstance(value, float | np.floating):
-            self.weights.append(digest(float(value)))
-        elif id(value) not in self._seen:
+            if not self._is_in_library:
+                self.weights.append(digest(float(value)))
+        elif not isinstance(value, str | int | None) and id(value) not in self._seen:
             self._seen[id(value)] = value  # Kept, so that no other value takes its id.
             self._visit_new(value)
 
@@ -64,12 +74,17 @@ class _Walk:
             kept = value._buffers.keys() - value._non_persistent_buffers_set
             held["_buffers"] = {name: value._buffers[name] for name in kept}
         is_own = self._is_own(type(value)) or isinstance(value, SimpleNamespace)
+        outer, self._is_in_library = self._is_in_library, not is_own
         for name, item in sorted(held.items()):
-            if is_own or not isinstance(item, float):
-                self._visit_named(name, item)
+            self._visit_named(name, item)
+        self._is_in_library = outer
 
     def _visit_new(self, value: Any) -> None:
         match value:
+            case torch.Tensor() if hasattr(value, "__tensor_flatten__"):  # It wraps others.
+                self.visit(
+                    [getattr(value, name) for name in cast(Any, value).__tensor_flatten__()[0]]
+                )
             case torch.Tensor() if not (value.is_meta or torch.nn.parameter.is_lazy(value)):
                 dense = value.dequantize() if value.is_quantized else value.to_dense()
                 self.weights.append(digest(dense))
@@ -77,7 +92,9 @@ class _Walk:
                 with suppress(UnsupportedType):
                     self.weights.append(digest(value))
             case Mapping():
-                for key in sorted(value, key=str):
+                for key in (
+                    sorted(value) if all(isinstance(key, str) for key in value) else [*value]
+                ):
                     self.visit(value[key])
             case list() | tuple():
                 for item in value:
@@ -107,8 +124,9 @@ class _Walk:
     def _visit_class(self, cls: type) -> None:
         is_model = isinstance(self._model, cls)
         for name, item in sorted(vars(cls).items()):
-            is_dunder = name.startswith("__") and not isinstance(item, FunctionType)
-            if not (is_dunder or (is_model and name in _NO_BEARING)):
+            # What Python wrote for a dataclass changes with Python.
+            is_written = isinstance(item, FunctionType) and not _is_generated(cls, item)
+            if (is_written or not name.startswith("__")) and not (is_model and name in _NO_BEARING):
                 self._visit_named(name, item)
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -130,7 +148,7 @@ class _Walk:
                     self._visit_named(attribute, vars(item)[attribute])
 
     def _visit_named(self, name: str, value: object) -> None:
-        if name.isupper() and isinstance(value, int):
+        if name.isupper() and isinstance(value, int) and not self._is_in_library:
             self.code.append((name, int(value)))
         else:
             self.visit(value)
@@ -141,6 +159,11 @@ class _Walk:
             return False
         file = getattr(sys.modules.get(package), "__file__", None) or ""
         return package == self._package or not file.startswith(_LIBRARIES)
+
+
+def _is_generated(cls: type, method: FunctionType) -> bool:
+    code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+    return dataclasses.is_dataclass(cls) and code.co_filename.startswith("<string")
 
 
 def _package(item: Any) -> str:
@@ -161,8 +184,6 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _text(code: CodeType) -> object:
     """Source, less its comments, docstrings and layout, which outlasts a version of Python."""
-    if code.co_filename.startswith("<string"):  # A dataclass's methods, or `exec`.
-        return _compiled(code)
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, SyntaxError):

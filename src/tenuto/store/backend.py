@@ -32,7 +32,7 @@ NAMES = {
     CONDEMNED: NONCE,
     PREFIXES: PREFIX_NAME,
     TALLIES: TALLY_NAME,
-    SERVER: re.compile(r"(key|secret)-[0-9a-f]{32}"),
+    SERVER: re.compile(r"(key|secret|erased)-[0-9a-f]{32}"),
 }
 
 # Where a collection deletes what no session needs.

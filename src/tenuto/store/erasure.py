@@ -6,6 +6,7 @@ from tenuto.store.backend import PREFIXES
 from tenuto.store.collector import WRITER_DIGITS
 from tenuto.store.head import Head, head_key
 from tenuto.store.keys import may_belong_to
+from tenuto.store.notices import Notices
 from tenuto.store.records import new_refs
 from tenuto.store.store import Store
 
@@ -27,6 +28,8 @@ def remove_copies(store: Store, tenant: str, digests: Collection[bytes]) -> None
 
 def remove_tenants_prefixes(store: Store, tenant: str) -> None:
     """All of them, since nothing records the pages of turns that were undone or left behind."""
+    notices = store.prefixes.notices if "prefixes" in vars(store) else Notices(store.backend)
+    notices.post(tenant)
     _remove_prefixes(store, lambda key, checksum: may_belong_to(tenant, key))
 
 

@@ -10,6 +10,7 @@ from operator import attrgetter
 
 from tenuto.errors import StoreError
 from tenuto.store.backend import BLOCK_BYTES, CHUNKS, PREFIXES, Backend
+from tenuto.store.notices import Notices
 from tenuto.store.records import ChunkRef, Encode, batches, checksum
 from tenuto.store.room import shortfall
 from tenuto.store.waits import Waits
@@ -29,6 +30,7 @@ class PrefixTier:
         self._lock = threading.Lock()
         self._index: OrderedDict[bytes, ChunkRef] = OrderedDict()
         self._resting_until = 0.0
+        self.notices = Notices(backend)
 
     @property
     def batch_bytes(self) -> int:
@@ -51,6 +53,17 @@ class PrefixTier:
 
     def put_all(self, chunks: Iterable[tuple[bytes, Encode, ChunkRef | None]]) -> None:
         self._backend.map(lambda each: self.put(*each), chunks)
+
+    def newly_erased(self) -> tuple[bytes, ...]:
+        """How the keys begin that other processes have erased since the last call."""
+        if time.monotonic() < self._resting_until:
+            raise StoreError("the store has just failed")
+        try:
+            with self._waits.one():
+                return self.notices.read()
+        except StoreError:
+            self._resting_until = time.monotonic() + REST_SECONDS
+            raise
 
     def get(self, key: bytes) -> bytes | None:
         ref = self._use(key)

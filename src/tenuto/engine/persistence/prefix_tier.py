@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice, takewhile
+from operator import methodcaller
 
 from tenuto.errors import CorruptSnapshot, OverBudget, StoreError
 from tenuto.memory.layout import PAGE_TOKENS
@@ -35,6 +36,9 @@ class StoredPrefixes:
         self.may_write: Callable[[], bool] = lambda: True
         """False inside a step, which drops a page sooner than wait for the store."""
         index.on_evict = lambda key, spans: self._save({key: spans})
+        if tier is not None:
+            with suppress(StoreError):
+                tier.newly_erased()  # Those from before this engine do not concern it.
 
     @property
     def stored_bytes(self) -> int:
@@ -81,11 +85,23 @@ class StoredPrefixes:
         if self._pinned:
             for key, span in spans:
                 self._pinned.keep(key, span)
-        if self._tier is not None and self.may_write():
+        if spans and (tier := self._tier) is not None and self.may_write():
             with self._writing, suppress(StoreError):
-                self._tier.put_all(
-                    (key, partial(encode_span, span), span.ref) for key, span in spans
+                erased = self._heed_erasures(tier)
+                tier.put_all(
+                    (key, partial(encode_span, span), span.ref)
+                    for key, span in spans
+                    if not key.startswith(erased)
                 )
+                if erased := self._heed_erasures(tier):
+                    tier.drop(key for key, _ in spans if key.startswith(erased))
+
+    def _heed_erasures(self, tier: PrefixTier) -> tuple[bytes, ...]:
+        if erased := tier.newly_erased():
+            # This engine's copy of an erased session may still hold its pages.
+            self._index.disown(methodcaller("startswith", erased))
+            self._index.discard_unheld(methodcaller("startswith", erased))
+        return erased
 
     def _load(self, lineage: Lineage, pages: range) -> None:
         # One at a time, so that turns with one prefix load it once.
