@@ -85,7 +85,9 @@ def test_stages_batch_across_sessions(engine, model):
     model.voice._spelling = spy(model.voice._spelling, lambda batch: spelt.append(len(batch)))
     # One tenant's second turn would wait a step for the prefix that the first computes.
     turns = [(engine.session(tenant=tenant), noise(0)) for tenant in "ab"]
-    one, other = engine.send_all(turns, **SHORT)
+    # With no grammar, since two background jobs need not end in the same step.
+    letter = dict.fromkeys(model.tokenizer.encode("a"), 100)
+    one, other = engine.send_all(turns, logit_bias=letter, max_tokens=3, temperature=0)
     assert set(heard) == {2} and set(spelt) == {2}
     assert np.array_equal(one.audio.samples, other.audio.samples)
 

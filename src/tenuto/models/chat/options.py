@@ -92,25 +92,25 @@ Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 class Options(BaseModel):
     model_config = ConfigDict(strict=True, frozen=True)
 
-    max_tokens: Integer | None = Field(None, ge=0)
-    min_tokens: Integer = Field(0, ge=0)
-    temperature: Number = Field(1.0, ge=0, le=100)
-    top_p: Number = Field(1.0, ge=0, le=1)
-    top_k: Integer = Field(0, ge=-1)
-    min_p: Number = Field(0.0, ge=0, le=1)
+    max_tokens: Integer | None = Field(default=None, ge=0)
+    min_tokens: Integer = Field(default=0, ge=0)
+    temperature: Number = Field(default=1.0, ge=0, le=100)
+    top_p: Number = Field(default=1.0, ge=0, le=1)
+    top_k: Integer = Field(default=0, ge=-1)
+    min_p: Number = Field(default=0.0, ge=0, le=1)
     seed: Integer | None = None
     stop: Annotated[tuple[Stop, ...], Field(max_length=MAX_STOPS), BeforeValidator(_as_tuple)] = ()
     stop_token_ids: Annotated[
         tuple[TokenId, ...], Field(max_length=MAX_STOPS), BeforeValidator(_as_tuple)
     ] = ()
     ignore_eos: bool = False
-    presence_penalty: Number = Field(0.0, ge=-2, le=2)
-    frequency_penalty: Number = Field(0.0, ge=-2, le=2)
-    repetition_penalty: Number = Field(1.0, ge=0.01, le=100)
+    presence_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: Number = Field(default=0.0, ge=-2, le=2)
+    repetition_penalty: Number = Field(default=1.0, ge=0.01, le=100)
     logit_bias: Mapping[TokenId, Bias] = {}
     cache_salt: str = ""
-    top_logprobs: Integer | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    priority: Integer = Field(0, ge=-(2**31), lt=2**31)
+    top_logprobs: Integer | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    priority: Integer = Field(default=0, ge=-(2**31), lt=2**31)
     continue_final_message: bool = False
     instructions: Annotated[
         str | None, BeforeValidator(lambda text: parse_text(text, "instructions"))
@@ -125,7 +125,7 @@ class Options(BaseModel):
     """As a JSON schema."""
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_variables)] = {}
-    idempotency_key: str | None = Field(None, min_length=1, max_length=255)
+    idempotency_key: str | None = Field(default=None, min_length=1, max_length=255)
     adapter: Annotated[str | None, Field(min_length=1), BeforeValidator(_from_path)] = None
     """In place of the session's, for this turn."""
     adapter_scale: Annotated[float | None, Field(gt=-1e6, lt=1e6), BeforeValidator(_from_numpy)] = (
