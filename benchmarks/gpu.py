@@ -225,7 +225,10 @@ def write_checkpoint(folder, config):
     tensors = {f"{name}.weight": value.cpu().bfloat16() for name, value in weights.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    write_tokenizer(folder, vocab)
 
+
+def write_tokenizer(folder, vocab):
     write_byte_tokenizer(folder)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     symbols = tokenizer["model"]["vocab"]

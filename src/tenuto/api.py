@@ -45,7 +45,7 @@ def _load(
 
             model = with_vision(folder, model)
         if budget:
-            require_room(budget, model.cache_device, model.cache_groups)
+            require_room(budget, model)
         return model
 
     return load_on(device, load_whole)

@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-MODULES = ("products", "decoding", "sampling", "sessions", "models", "robot")
+MODULES = ("products", "decoding", "families", "sampling", "sessions", "models", "robot")
 
 
 def main():
@@ -22,7 +22,7 @@ def main():
     parser.add_argument(
         "--simulate", action="store_true", help="use the CPU and Triton's interpreter as the GPU"
     )
-    parser.add_argument("--only", choices=("checks", "benchmark", "robot"))
+    parser.add_argument("--only", choices=("checks", "benchmark", "families", "robot"))
     parser.add_argument(
         "-k", metavar="TEXT", default="", help="run the checks with this in the name"
     )
@@ -53,6 +53,8 @@ def main():
             from benchmarks import gpu
 
             passed &= gpu.run(gpu.TINY if arguments.simulate else gpu.FULL)
+        if arguments.only in (None, "families") and not arguments.simulate:
+            passed &= import_module("benchmarks.families_gpu").run()
         has_robot = not arguments.simulate and import_module("tests.gpu.robot").INSTALLED
         if arguments.only in (None, "robot") and has_robot:
             import_module("benchmarks.robot_gpu").run()

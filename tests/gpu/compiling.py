@@ -16,8 +16,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tenuto.kernels.architecture import Architecture, Rope
-from tenuto.kernels.batch import Segment
+from tenuto.kernels.architecture import Architecture, DeltaNet, Experts, Rope
+from tenuto.kernels.batch import Carry, Segment
 from tenuto.kernels.cuda import graphs
 from tenuto.kernels.cuda.decoder import CudaDecoder
 from tenuto.kernels.roles import Scaled
@@ -31,18 +31,32 @@ SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 LLAMA = Architecture(1, 256, 512, 8, 2, 128, 1008, 4096, 1e-6, Rope(1e4), tied=True)
 GEMMA = replace(LLAMA, head_norms=True, branch_norms=True, activation="gelu_tanh")
-CASES = [(GEMMA, torch.bfloat16, torch.float16)]
+# No family has all this, but one model is quicker to compile than several.
+EVERYTHING = replace(
+    GEMMA,
+    layers=2,
+    rope=Rope(1e4, width=32),
+    delta_net=DeltaNet((0,), 1, 2, 128, 128, 4),
+    experts=Experts((0, 1), 16, 2, 128, shared="normed"),
+    layer_inputs=64,
+    logit_cap=30.0,
+    **dict.fromkeys(("attention_gate", "value_norm", "keys_as_values", "layer_scales"), True),
+)
+CASES = [(EVERYTHING, torch.bfloat16, torch.float16)]
 TOKENS = (16,)
 if "--all" in sys.argv:
     CASES += [(replace(LLAMA, head_dim=n), torch.float32, torch.float32) for n in (256, 128, 64)]
     WIDE = replace(GEMMA, head_dim=256, ffn=12288, vocab_size=2**16)
     CASES += [(WIDE, torch.bfloat16, torch.float16)]
     CASES += [(replace(LLAMA, head_dim=64), torch.float16, torch.float16)]
+    gated = replace(EVERYTHING.experts, shared="gated")
+    wide = replace(EVERYTHING, layers=3, experts=gated, full_heads=(1, 512), shared_kv_layers=1)
+    CASES += [(wide, torch.bfloat16, dtype) for dtype in (torch.float16, torch.float32)]
     TOKENS = graphs.TOKENS
 
 
 def compile_runner(shape, dtype, kv_dtype):
-    """Every variant of every kernel that a runner launches. Its `down` is FP8."""
+    """Every variant of every kernel that a runner launches. Its `down`s are FP8."""
     kernels, run = {}, triton.JITFunction.run
 
     def compile_only(kernel, *args, **kwargs):
@@ -53,10 +67,15 @@ def compile_runner(shape, dtype, kv_dtype):
         return torch.ones(shape.shape(role, layer), dtype=dtype)
 
     def stored(role, layer):
-        if role != "down":
+        if role not in ("down", "expert_down"):
             return read(role, layer)
         values = read(role, layer).to(torch.float8_e4m3fn)
-        return Scaled(values, torch.ones(1, 1), values.shape)
+        return Scaled(values, torch.ones(*values.shape[:-2], 1, 1), values.shape[-2:])
+
+    def carrying(segment):
+        net = shape.delta_net
+        slots = net and torch.empty(2, *net.slot_shape, device=GPU)
+        return segment._replace(carry=net and Carry(*slots))
 
     with patch.object(triton.JITFunction, "run", launching(compile_only)):
         decoder = CudaDecoder(shape, read, kv_dtype, GPU, stored=stored, graphs=False)
@@ -66,7 +85,7 @@ def compile_runner(shape, dtype, kv_dtype):
         sampler = runner.sampler(SamplingParams(1), [])
         for count, tokens in ((1, 1), (3, 1), (16, 1), (1, 16)):
             segment = Segment([1] * tokens, 1, tables, 1, sampler=sampler, masked=True)
-            runner.forward([segment] * count).sample([[1]] * count)
+            runner.forward([carrying(segment) for _ in range(count)]).sample([[1]] * count)
         assert set(kernels) == at_start, "a request would have had to wait for the compiler"
     return kernels.values()
 

@@ -71,7 +71,9 @@ class Reference(unittest.TestCase):
         for block in ((16, 128), (None, None)):
             pair = twins("llama", *HALF, fp8=block, **sizes)
             pair.step(Segment(prompt(9 if SIMULATED else 300), 0, pair.tables(300), 1))
-            assert {each.weight.itemsize for each in pair.cuda._network._matrices.values()} == {1}
+            assert {
+                each.weight.itemsize for each in pair.cuda._network.projections.matrices.values()
+            } == {1}
 
     def test_a_window_and_sliding_layers_need_only_the_pages_that_they_see(self):
         pair, window, tokens = twins("gemma3"), Window(32, 64), prompt(131)
@@ -83,7 +85,7 @@ class Reference(unittest.TestCase):
 
     def test_float16_pages_saturate(self):
         pair = twins("qwen2", torch.float32, torch.float16, num_hidden_layers=1)
-        for (stack, _), matrix in pair.cuda._network._matrices.items():
+        for (stack, _), matrix in pair.cuda._network.projections.matrices.items():
             if "key" in stack:
                 matrix.bias[-1] = 1e6  # Of the last value.
         tables = pair.tables(3)

@@ -4,7 +4,7 @@ import asyncio
 import sys
 import unittest
 from functools import cache
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -87,7 +87,9 @@ class Pool(unittest.TestCase):
 
     def test_the_default_budget_leaves_room_beside_every_slab(self):
         groups = [CacheGroup(1, 2, width) for width in (8, 16)]
-        assert 2 * default_budget("cuda", groups) <= torch.cuda.mem_get_info(0)[1] // 2
+        for buffers, shares in ((False, 2), (True, 3)):
+            needs = Mock(cache_device="cuda", cache_groups=groups, buffers_on_device=buffers)
+            assert shares * default_budget(needs) <= torch.cuda.mem_get_info(0)[1] // 2
 
     def test_pinned_memory_is_bounded_and_forgets_the_oldest(self):
         pool = PagePool(CacheGroup(1, 2, 8), memory="1MiB", device="cuda")

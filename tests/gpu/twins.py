@@ -58,7 +58,8 @@ class Twins:
             arena.take()
 
     def reset(self):
-        self.arenas[0].slab.data.fill_(torch.nan)
+        for arena in self.arenas:
+            arena.slab.data.fill_(torch.nan)
         self._free = [random.Random(n).sample(range(PAGES), PAGES) for n in range(len(self.arenas))]
 
     def tables(self, tokens):
@@ -79,6 +80,7 @@ class Twins:
             [
                 each._replace(
                     adapter=each.adapter and each.adapter[side],
+                    carry=each.carry and each.carry[side],
                     targets=each.targets or [7] * each.wanted * (each.sampler is None),
                     keeps_rows=each.wanted > 0,
                 )

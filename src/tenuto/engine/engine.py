@@ -67,7 +67,7 @@ class BaseEngine:
         self.store = store
         self._runtime = Runtime(
             self.model,
-            memory=limit or default_budget(self.model.cache_device, self.model.cache_groups),
+            memory=limit or default_budget(self.model),
             host_memory=pinned,
             keep_turns=keep_turns,
             prefix_cache=prefix_cache,

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tenuto.errors import ContextOverflow, InvalidInput
-from tenuto.kernels.architecture import Architecture, Role
+from tenuto.kernels.architecture import Architecture, DeltaNet, Role
 from tenuto.memory.layout import PAGE_TOKENS, CacheGroup
 from tenuto.memory.window import Window
 
@@ -144,6 +145,26 @@ def check_segment(segment: Segment, shape: Architecture, groups: Sequence[CacheG
         needed = (sum(token < 0 for token in tokens), shape.hidden)
         if (given := getattr(embeddings, "shape", None)) != needed:
             raise InvalidInput(f"negative token ids need embeddings of {needed}, not {given}")
+
+
+def slot_addresses(
+    carries: Sequence[Any], net: DeltaNet, device: torch.device
+) -> NDArray[np.int64]:
+    """[carry, before and after], with 0 for none. Kernels use them with no further check."""
+
+    def address(slot: object) -> int:
+        if not (
+            isinstance(slot, Tensor)
+            and (slot.shape, slot.dtype, slot.device) == (net.slot_shape, torch.float32, device)
+            and slot.is_contiguous()
+        ):
+            raise InvalidInput(f"a slot must be a float32 tensor of {net.slot_shape} on {device}")
+        return slot.data_ptr()
+
+    table = [(0 if c.before is None else address(c.before), address(c.after)) for c in carries]
+    if len({after for _, after in table} - {before for before, _ in table}) < len(table):
+        raise InvalidInput("each segment must write a slot that no other reads or writes")
+    return np.array(table, np.int64)
 
 
 def check_lora(lora: Lora, shape: Architecture) -> None:

@@ -212,9 +212,9 @@ def _unpinned(tensor: Tensor) -> Tensor:
     return torch.from_numpy(tensor.view(torch.uint8).numpy().copy()).view(tensor.dtype)
 
 
-def room_for_pages(groups: Sequence[CacheGroup], gpu: torch.device) -> int:
-    """The budget whose slabs would take all that is free."""
-    return free_bytes(gpu) // max(len(set(_slot_shapes(groups))), 1)
+def room_for_pages(groups: Sequence[CacheGroup], gpu: torch.device, *, buffers: bool) -> int:
+    """The budget at which the slabs, and as much again for `buffers`, take all that is free."""
+    return free_bytes(gpu) // max(len(set(_slot_shapes(groups))) + buffers, 1)
 
 
 def _slot_shapes(groups: Sequence[CacheGroup]) -> list[tuple[int, int, torch.dtype]]:

@@ -40,6 +40,8 @@ class Model(ABC):
     """The attention layers that the engine's page pool must serve."""
     cache_device: str = "cpu"
     """Where that pool is: "cpu" or "cuda:N"."""
+    buffers_on_device: bool = False
+    """Whether its other state there can fill the budget too, and so needs room beside the pool."""
     step_tokens: int = 256
     """How much work one step may batch, in the units of each work's `cost`."""
     run_ahead: int = 64

@@ -8,19 +8,19 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from tenuto.errors import InvalidInput
 from tenuto.kernels.architecture import Architecture, DeltaNet
-from tenuto.kernels.batch import Adapter, Segment
+from tenuto.kernels.batch import Adapter, Segment, slot_addresses
 from tenuto.kernels.cpu.attention import LAST, VIEW_COLUMNS, Cache, Queries
-from tenuto.kernels.cpu.delta import AFTER, BEFORE, Carries
+from tenuto.kernels.cpu.delta import Carries
 from tenuto.kernels.cpu.forward import Batch
 from tenuto.kernels.cpu.layers import Floats, Integers
 from tenuto.kernels.cpu.model import JOINED
 from tenuto.kernels.cpu.packing import FORMATS, MATRIX, reserve
 from tenuto.kernels.cpu.weights import PackedLora
+from tenuto.memory.devices import CPU
 from tenuto.memory.layout import PAGE_TOKENS, Arena
 
 _NO_CARRIES = Carries(np.zeros((0, 4), np.int64), np.zeros(0, np.int64))
@@ -103,16 +103,11 @@ class Layout:
         return Cache(arena.flat.data_ptr(), FORMATS[group.dtype], *sizes, *arrays)
 
     def _carries(self, net: DeltaNet, segments: Sequence[Segment]) -> Carries:
-        table, end = [], 0
-        for segment in segments:
-            assert segment.carry
-            before, after = segment.carry.before, segment.carry.after
-            source = _empty_slot(net).ctypes.data if before is None else _address(before, net)
-            table.append((end, end := end + len(segment.tokens), source, _address(after, net)))
-        if len({row[AFTER] for row in table} - {row[BEFORE] for row in table}) < len(table):
-            raise InvalidInput("each segment must write a slot that no other reads or writes")
-        owners = np.repeat(np.arange(len(table)), [len(each.tokens) for each in segments])
-        return Carries(np.array(table, np.int64), owners)
+        slots = slot_addresses([segment.carry for segment in segments], net, CPU)
+        slots[slots == 0] = _empty_slot(net).ctypes.data
+        lengths = _array([len(segment.tokens) for segment in segments])
+        ends, owners = np.cumsum(lengths), np.repeat(np.arange(len(lengths)), lengths)
+        return Carries(np.column_stack([ends - lengths, ends, slots]), owners)
 
     def _loras(self, shape: Architecture, adapters: list[Adapter]) -> NDArray[Any]:
         loras = np.empty((shape.layers, len(JOINED), len(adapters), 2), MATRIX)
@@ -127,13 +122,6 @@ class Layout:
 def _empty_slot(net: DeltaNet) -> NDArray[np.uint8]:
     """The state before a first token. It is never written, so it takes no memory."""
     return reserve(4 * math.prod(net.slot_shape))
-
-
-def _address(slot: torch.Tensor, net: DeltaNet) -> int:
-    is_plain = isinstance(slot, torch.Tensor) and slot.is_cpu and slot.is_contiguous()
-    if not (is_plain and slot.dtype == torch.float32 and slot.shape == net.slot_shape):
-        raise InvalidInput(f"a slot must be a float32 tensor of {net.slot_shape}")
-    return slot.data_ptr()
 
 
 def _array(numbers: Sequence[int]) -> Integers:

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tenuto.kernels.architecture import Architecture
+from tenuto.kernels.architecture import Architecture, LayerGroup
 from tenuto.kernels.cuda import plan
 from tenuto.kernels.cuda.jobs import CHUNK, Blocks
 from tenuto.kernels.cuda.launch import follow, gpu, is_hopper, launch, padded, programs
@@ -55,13 +55,13 @@ def locate(group: Group, slots: Tensor) -> Tensor:
 
 
 class Attention:
-    def __init__(self, shape: Architecture, kv_dtype: torch.dtype) -> None:
-        self._shape, self._group = shape, shape.heads // shape.kv_heads
-        self._columns = max(16, padded(shape.head_dim))
+    def __init__(self, shape: Architecture, layers: LayerGroup, kv_dtype: torch.dtype) -> None:
+        self._shape, self._layers, self._group = shape, layers, shape.heads // layers.kv_heads
+        self._columns = max(16, padded(layers.head_dim))
         # These keep a program within the 99 KiB of shared memory that every GPU since sm_80 has.
         row_bytes = self._columns * kv_dtype.itemsize
         self._keys = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
-        self._stages = self._tall_stages = 3
+        self._stages = self._tall_stages = 3 if row_bytes < 1024 else 2 if row_bytes == 1024 else 1
         self._rows = max(self._keys, padded(self._group))
         # Both heights give each warp 16 whole rows, so a row's sums take the same order.
         self._has_tall = self._rows == 64 and kv_dtype.itemsize == 2 and is_hopper()
@@ -73,10 +73,11 @@ class Attention:
     def __call__(self, queries: Tensor, pages: Pages, dtype: torch.dtype) -> Tensor:
         """[tokens, heads * head_dim] from what `rotate_and_store` gave."""
         shape, group, tokens = self._shape, pages.group, len(queries)
-        out = queries.new_empty(tokens, shape.heads * shape.head_dim, dtype=dtype)
+        kv_heads, head_dim = self._layers.kv_heads, self._layers.head_dim
+        out = queries.new_empty(tokens, shape.heads * head_dim, dtype=dtype)
         # After a part's values come its best score and its total.
         parts = out.new_empty(plan.MOST_PARTS, shape.heads, self._columns + 4, dtype=torch.float32)
-        fixed = {"KV_HEADS": shape.kv_heads, "GROUP": self._group, "DIM": shape.head_dim}
+        fixed = {"KV_HEADS": kv_heads, "GROUP": self._group, "DIM": head_dim}
         fixed["COLUMNS"] = self._columns
 
         def attend(jobs: Tensor, count: Tensor, rows: int, stages: int, grid: int) -> None:
@@ -87,13 +88,13 @@ class Attention:
             )  # fmt: skip
 
         if tall := self.blocks(tokens).tall:
-            grid = programs(tokens, tall) * shape.kv_heads
+            grid = programs(tokens, tall) * kv_heads
             attend(group.tall, group.tall_count, 2 * self._rows, self._tall_stages, grid)
         processors = gpu().multi_processor_count
-        grid = min(max(tokens * shape.kv_heads, 2 * processors), 8 * processors)
+        grid = min(max(tokens * kv_heads, 2 * processors), 8 * processors)
         attend(group.short, group.short_count, self._rows, self._stages, grid)
         launch(
-            _merge, (min(tokens * shape.kv_heads, 8 * processors),),
+            _merge, (min(tokens * kv_heads, 8 * processors),),
             out, parts, group.merges, group.merge_count, ROWS=padded(self._group), **fixed,
         )  # fmt: skip
         return out

@@ -8,10 +8,11 @@ import triton
 
 from tenuto.errors import InvalidInput
 from tenuto.kernels.architecture import Architecture, ReadWeight
-from tenuto.kernels.batch import Lora, check_lora
+from tenuto.kernels.batch import Carrying, Lora, check_lora
 from tenuto.kernels.cuda.graphs import Passes
 from tenuto.kernels.cuda.lora import DeviceAdapter
-from tenuto.kernels.cuda.network import Cache, Network, ReadStored
+from tenuto.kernels.cuda.network import Cache, Network
+from tenuto.kernels.cuda.projections import ReadStored
 from tenuto.kernels.cuda.runner import CudaRunner
 from tenuto.memory.devices import main_stream
 from tenuto.memory.layout import BaseArena
@@ -41,6 +42,7 @@ class CudaDecoder:
                 '8.0 or later; use device="cpu"'
             )
         self.cache_groups = shape.cache_groups(kv_dtype)
+        self.carrying = Carrying.of(shape)
         self.max_context = shape.max_context
         self.vocab_size = shape.vocab_size
         self.arithmetic = f"cuda/{VERSION}/{gpu.name}/{torch.__version__}/{triton.__version__}"
@@ -54,7 +56,7 @@ class CudaDecoder:
     def adapter(self, lora: Lora, scale: float) -> DeviceAdapter:
         check_lora(lora, self._shape)
         with main_stream(self._device):
-            return self._network.adapter(lora, scale)
+            return self._network.projections.adapter(lora, scale)
 
     def runner(self, arenas: Sequence[BaseArena]) -> CudaRunner:
         if runner := self._runners.get(arenas[0]):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tenuto.kernels.cuda.launch import compiling, padded
-from tenuto.kernels.cuda.matmul import matmul
 from tenuto.kernels.cuda.network import Cache, Network
 from tenuto.kernels.cuda.plan import HEAD_ROWS, Plan, Sizes
 from tenuto.kernels.cuda.sampler import MOST_TOP_LOGPROBS
@@ -55,7 +54,7 @@ class Pass:
     def score(self, tile: int) -> None:
         """The logits of these `HEAD_ROWS` of the wanted rows, and the choices that need no mask."""
         hidden = self.hidden[tile * HEAD_ROWS :][:HEAD_ROWS]
-        matmul(hidden, self._network.head, self.logits, self._plan.wanted_counts[tile])
+        self._network.score(hidden, self.logits, self._plan.wanted_counts[tile])
         self.choose(tile)
 
     def choose(self, tile: int, masks: Tensor | None = None) -> None:

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tenuto.kernels.cuda.launch import follow, gpu, is_hopper, launch, programs
@@ -21,9 +22,9 @@ from tenuto.kernels.roles import Scaled
 
 class Matrix(NamedTuple):
     weight: Tensor
-    """[outputs, inputs], in the activations' dtype, or else the bytes of FP8 (E4M3)."""
+    """[..., outputs, inputs], in the activations' dtype, or else the bytes of FP8 (E4M3)."""
     scales: Tensor | None = None
-    """For FP8, float32 [inputs / SCALED_INPUTS, outputs]."""
+    """For FP8, float32 [..., inputs / SCALED_INPUTS, outputs]."""
     bias: Tensor | None = None
 
 
@@ -65,19 +66,19 @@ def matmul(
 
 
 def row_scales(matrix: Scaled) -> Tensor | None:
-    """[outputs, inputs / SCALED_INPUTS], or None if its blocks end inside such runs."""
-    (outputs, inputs), (rows, columns) = matrix.values.shape, matrix.block
+    """[..., outputs, inputs / SCALED_INPUTS], or None if its blocks end inside such runs."""
+    (outputs, inputs), (rows, columns) = matrix.values.shape[-2:], matrix.block
     if columns < inputs and columns % SCALED_INPUTS:
         return None
     runs = torch.arange(0, inputs, SCALED_INPUTS) // columns
-    return matrix.scales[:, runs].repeat_interleave(rows, 0)[:outputs]
+    return matrix.scales[..., runs].repeat_interleave(rows, -2)[..., :outputs, :]
 
 
 def interleaved(gate: Tensor, up: Tensor) -> Tensor:
     """Their rows in alternating runs, so that one thread comes to hold both halves of a unit."""
-    both = gate.new_zeros(2, programs(len(gate), RUN.value) * RUN.value, *gate.shape[1:])
-    both[0, : len(gate)], both[1, : len(up)] = gate, up
-    return torch.stack(both.unflatten(1, (-1, RUN.value)).unbind(), 1).flatten(0, 2)
+    spare = (0, 0, 0, -gate.shape[-2] % RUN.value)
+    runs = [pad(each, spare).unflatten(-2, (-1, RUN.value)) for each in (gate, up)]
+    return torch.stack(runs, -3).flatten(-4, -2)
 
 
 @triton.jit(do_not_specialize=["ahead"])
@@ -102,22 +103,15 @@ def _matmul(
             if TMA:
                 a, b = x.load([first_row, step * DEPTH]), weight.load([first_output, step * DEPTH])
             else:
-                a = _load(x, first_row + tl.arange(0, ROWS), rows, step, inputs, DEPTH, EVEN)
-                b = _load(weight, output, outputs, step, inputs, DEPTH, EVEN)
-            if scales is None:
-                total = _dot(a, b, total, SWAPPED)
-            else:
-                part = _dot(a, _widen(b, NATIVE_FP8).to(a.dtype), tl.zeros_like(total), SWAPPED)
-                scale = tl.load(scales + step * outputs + output, output < outputs, 0.0)
-                total = tl.fma(part, scale[:, None] if SWAPPED else scale[None, :], total)
+                a = load_rows(x, first_row + tl.arange(0, ROWS), rows, step, inputs, DEPTH, EVEN)
+                b = load_rows(weight, output, outputs, step, inputs, DEPTH, EVEN)
+            total = accumulate(a, b, total, scales, step, output, outputs, SWAPPED, NATIVE_FP8)
         y = total.T if SWAPPED else total
         if bias is not None:
             y += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[None, :]
         y = y.to(out.dtype if TMA_STORE else out.dtype.element_ty)
         if ACTIVATION is not None:
-            runs = y.reshape(ROWS, OUTPUTS // 2 // RUN, 2, RUN).permute(0, 1, 3, 2)
-            gate, up = tl.split(runs.reshape(ROWS, OUTPUTS // 2, 2))
-            y, first_output = activate(gate, up, ACTIVATION), first_output // 2
+            y, first_output = activate_runs(y, ACTIVATION), first_output // 2
         if TMA_STORE:
             out.store([first_row, first_output], y)
         else:
@@ -127,10 +121,31 @@ def _matmul(
 
 
 @triton.jit
-def _load(matrix, row, rows, step, inputs, DEPTH: tl.constexpr, EVEN: tl.constexpr):
+def load_rows(matrix, row, rows, step, inputs, DEPTH: tl.constexpr, EVEN: tl.constexpr):
     column = step * DEPTH + tl.arange(0, DEPTH)[None, :]
     inside = row[:, None] < rows if EVEN else (row[:, None] < rows) & (column < inputs)
     return tl.load(matrix + row[:, None].to(tl.int64) * inputs + column, inside, 0)
+
+
+@triton.jit
+def accumulate(
+    a, b, total, scales, step, output, outputs, SWAPPED: tl.constexpr, NATIVE_FP8: tl.constexpr
+):
+    if scales is None:
+        total = _dot(a, b, total, SWAPPED)
+    else:
+        part = _dot(a, _widen(b, NATIVE_FP8).to(a.dtype), tl.zeros_like(total), SWAPPED)
+        scale = tl.load(scales + step * outputs + output, output < outputs, 0.0)
+        total = tl.fma(part, scale[:, None] if SWAPPED else scale[None, :], total)
+    return total
+
+
+@triton.jit
+def activate_runs(y, ACTIVATION: tl.constexpr):
+    """Half as many columns, from a tile of an `interleaved` matrix's product."""
+    runs = y.reshape(y.shape[0], y.shape[1] // 2 // RUN, 2, RUN).permute(0, 1, 3, 2)
+    gate, up = tl.split(runs.reshape(y.shape[0], y.shape[1] // 2, 2))
+    return activate(gate, up, ACTIVATION)
 
 
 @triton.jit

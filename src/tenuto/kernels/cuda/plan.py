@@ -21,6 +21,10 @@ SAMPLER, _, ARGUMENT, MASK = range(CHOICE_FIELDS := 4)
 """A wanted row: its sampler's address and the position to fill, or else 0 and the target. `MASK` is
 the number of its mask, or negative."""
 
+BEFORE, _, AFTER, _, FIRST_ROW, END_ROW = range(CARRY_FIELDS := 6)
+"""A segment with recurrent state: the addresses of its two slots, the first 0 at the start of a
+sequence; and its rows."""
+
 MOST_PARTS = 4096
 """Of split attention in one step and group. Tokens that find no room are not split."""
 HEAD_ROWS = 256
@@ -73,6 +77,10 @@ class Plan(NamedTuple):
     adapted: Any
     """[block, 4]: an adapter's address, and the start and length of a run of `adapted_rows`."""
     adapted_rows: Any
+    carry_count: Any
+    carries: Any
+    owners: Any
+    """For each token, which of the carries is its segment's."""
     groups: list[Group]
 
     @classmethod
@@ -100,6 +108,7 @@ def _shapes(sizes: Sizes) -> tuple[_Shapes, _Shapes]:
     own: _Shapes = [count, (tokens,), (tokens, 2), (2,)]
     own += [(-(-tokens // HEAD_ROWS), 4), (tokens,), (tokens, CHOICE_FIELDS)]
     own += [count, (tokens, 4), (tokens,)]
+    own += [count, (tokens, CARRY_FIELDS), (tokens,)]
     each: _Shapes = [(tokens, SPAN_FIELDS), count, (tokens, 3), count, (tokens, JOB_FIELDS)]
     each += [count, (tokens + MOST_PARTS, JOB_FIELDS), count, (sizes.pages,)]
     return own, each

@@ -10,7 +10,7 @@ import numpy as np
 
 from tenuto.errors import InvalidInput
 from tenuto.kernels.architecture import Architecture
-from tenuto.kernels.batch import Segment, check_segment
+from tenuto.kernels.batch import Segment, check_segment, slot_addresses
 from tenuto.kernels.cuda import plan
 from tenuto.kernels.cuda.jobs import Blocks, Integers, fill_jobs, runs
 from tenuto.kernels.cuda.lora import BLOCK
@@ -50,6 +50,8 @@ class Batch:
         for (pages, _), arena in zip(self._tables, arenas, strict=True):
             if pages.min() < 0 or pages.max() >= len(arena.slots):
                 raise InvalidInput(f"page ids must be from 0 to {len(arena.slots) - 1}")
+        net, device = shape.delta_net, arenas[0].slab.device
+        self._slots = slot_addresses(columns.carry, net, device) if net else None
 
     @property
     def needs(self) -> Sizes:
@@ -57,7 +59,7 @@ class Batch:
         ranks = [adapter.rank for adapter in self.columns.adapter if adapter is not None]
         return Sizes(len(self._tokens), pages, max(ranks, default=0))
 
-    def fill(self, step: Plan, blocks: Blocks, embeddings: int) -> list[Integers]:
+    def fill(self, step: Plan, blocks: Sequence[Blocks], embeddings: int) -> list[Integers]:
         """Write the plan, and return the pages that the step writes in each group."""
         samplers = np.array([0 if each is None else each.address for each in self.columns.sampler])
         count, is_given = len(self._tokens), self._tokens < 0
@@ -68,7 +70,9 @@ class Batch:
         self._fill_choices(step, samplers)
         if step.sizes.rank:
             self._fill_adapted(step)
-        return [self._fill_group(number, group, blocks) for number, group in enumerate(step.groups)]
+        if self._slots is not None:
+            self._fill_carries(step, self._slots)
+        return [self._fill_group(n, group, blocks[n]) for n, group in enumerate(step.groups)]
 
     def _attention_spans(self, sliding: int | None) -> tuple[Integers, Integers]:
         """`Segment.attention_span` for every token. A window with no gap yet counts as none."""
@@ -95,7 +99,7 @@ class Batch:
         doubtful[self._segment[(self._tokens < 0) | (self._tokens >= shape.vocab_size)]] = True
         if self.embeddings:
             doubtful |= [rows is not None for rows in self.columns.embeddings]
-        return doubtful
+        return doubtful | (shape.delta_net is not None)
 
     def _fill_choices(self, step: Plan, samplers: Integers) -> None:
         segment, within = runs(self.wanted)
@@ -123,6 +127,12 @@ class Batch:
         blocks[:, :2], blocks[:, 2] = _halves(adapters[adapter]), starts[adapter] + offset
         blocks[:, 3] = np.minimum(lengths[adapter] - offset, BLOCK.value)
         step.adapted_count[0], step.adapted_rows[: len(rows)] = len(blocks), rows
+
+    def _fill_carries(self, step: Plan, slots: Integers) -> None:
+        carries, ends = step.carries[: len(slots)], np.cumsum(self.lengths)
+        carries[:, plan.BEFORE : plan.AFTER + 2] = slots.view(np.int32)
+        carries[:, plan.FIRST_ROW], carries[:, plan.END_ROW] = ends - self.lengths, ends
+        step.carry_count[0], step.owners[: len(self._segment)] = len(slots), self._segment
 
     def _fill_group(self, number: int, group: Group, blocks: Blocks) -> Integers:
         (pages, held), (first, low) = self._tables[number], self._spans[number]

@@ -17,32 +17,41 @@ RUN = tl.constexpr(8)
 def embed(table: Tensor, scale: float, step: Plan) -> Tensor:
     """The residual's first value."""
     out = table.new_empty(step.sizes.tokens, table.shape[1], dtype=torch.float32)
-    _by_rows(_embed, out, table, step.tokens, step.samplers, step.embeddings, step.count, scale)
+    by_rows(_embed, out, table, step.tokens, step.samplers, step.embeddings, step.count, scale)
     return out
 
 
-def add_and_norm(
-    x: Tensor,
-    branch: Tensor | None,
-    branch_gain: Tensor | None,
-    gain: Tensor,
-    count: Tensor,
-    eps: float,
-    dtype: torch.dtype,
-) -> Tensor:
-    """Add a branch, normalised if it has a gain, to the residual `x`; return `x` normalised."""
-    out = torch.empty_like(x, dtype=dtype)
-    _by_rows(_add_and_norm, out, x, branch, branch_gain, gain, count, eps)
-    return out
+class Residual:
+    """The sum of the branches so far. The next norm adds the latest one, as it reads the rest."""
+
+    def __init__(self, first: Tensor, count: Tensor, eps: float, dtype: torch.dtype) -> None:
+        self._total, self._count, self._eps, self._dtype = first, count, eps, dtype
+        self._latest: tuple[Tensor | None, Tensor | None] = None, None
+        self.scale: float | None = None
+        """Multiplies the sum once the latest branch has joined it."""
+
+    def add(self, branch: Tensor, gain: Tensor | None) -> None:
+        """The branch is normalised first, if it has a gain. A `normed` must follow each."""
+        self._latest = branch, gain
+
+    def normed(self, gain: Tensor | None) -> Tensor:
+        """In the activations' dtype. With no gain, it is the sum as it is."""
+        out = torch.empty_like(self._total, dtype=self._dtype)
+        by_rows(
+            _add_and_norm, out, self._total, *self._latest, self.scale, gain, self._count, self._eps
+        )
+        self._latest, self.scale = (None, None), None
+        return out
 
 
 def gate(both: Tensor, out: Tensor, count: Tensor, activation: str) -> Tensor:
     """The activated gate times up, from the product of their interleaved matrix."""
-    _by_rows(_gate, out, both, count, ACTIVATION=activation, BOTH=both.shape[1])
+    by_rows(_gate, out, both, count, ACTIVATION=activation, BOTH=both.shape[1])
     return out
 
 
-def _by_rows(kernel, out, *args, **constants):
+def by_rows(kernel, out, *args, **constants):
+    """Launch a kernel whose programs each take `own_rows` of `out`."""
     tokens, width = out.shape
     rows = max(1, TILE // padded(width))
     launch(
@@ -52,10 +61,17 @@ def _by_rows(kernel, out, *args, **constants):
 
 
 @triton.jit
-def _rows(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def own_rows(count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column, used = tl.arange(0, COLUMNS)[None, :], row < tl.load(count)
     return row, column, used, used & (column < WIDTH)
+
+
+@triton.jit
+def token_ids(tokens, samplers, row, used):
+    sampler = tl.load(samplers.to(tl.pointer_type(tl.int64)) + row, used, 0)
+    latest = tl.load(sampler.to(tl.pointer_type(tl.int32)), sampler != 0, 0)
+    return tl.where(sampler != 0, latest, tl.load(tokens + row, used, 0)).to(tl.int64)
 
 
 @triton.jit
@@ -64,10 +80,8 @@ def _embed(
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     follow(OVERLAP)
-    row, column, used, inside = _rows(count, WIDTH, ROWS, COLUMNS)
-    sampler = tl.load(samplers.to(tl.pointer_type(tl.int64)) + row, used, 0)
-    latest = tl.load(sampler.to(tl.pointer_type(tl.int32)), sampler != 0, 0)
-    token = tl.where(sampler != 0, latest, tl.load(tokens + row, used, 0)).to(tl.int64)
+    row, column, used, inside = own_rows(count, WIDTH, ROWS, COLUMNS)
+    token = token_ids(tokens, samplers, row, used)
     x = tl.load(table + token * WIDTH + column, inside & (token >= 0), 0.0).to(tl.float32)
     given = address(embeddings, tl.float32) + (-1 - token) * WIDTH + column
     x = tl.where(token >= 0, x * scale, tl.load(given, inside & (token < 0), 0.0))
@@ -76,11 +90,13 @@ def _embed(
 
 @triton.jit
 def _add_and_norm(
-    out, residual, branch, branch_gain, gain, count, eps,
+    out, residual, branch, branch_gain, scale, gain, count, eps,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, column, _, inside = _rows(count, WIDTH, ROWS, COLUMNS)
-    at, gains = row * WIDTH + column, tl.load(gain + column, column < WIDTH, 0.0)
+    row, column, _, inside = own_rows(count, WIDTH, ROWS, COLUMNS)
+    at = row * WIDTH + column
+    if gain is not None:
+        gains = tl.load(gain + column, column < WIDTH, 0.0)
     follow(OVERLAP)
     x = tl.load(residual + at, inside, 0.0)
     if branch is not None:
@@ -88,8 +104,11 @@ def _add_and_norm(
         if branch_gain is not None:
             y *= inverse_rms(y * y, eps, WIDTH) * tl.load(branch_gain + column, column < WIDTH, 0.0)
         x += y
+        if scale is not None:
+            x *= scale
         tl.store(residual + at, x, inside)
-    x *= inverse_rms(x * x, eps, WIDTH) * gains
+    if gain is not None:
+        x *= inverse_rms(x * x, eps, WIDTH) * gains
     tl.store(out + at, x.to(out.dtype.element_ty), inside)
 
 
@@ -98,7 +117,7 @@ def _gate(
     out, both, count, ACTIVATION: tl.constexpr, BOTH: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    row, column, _, inside = _rows(count, WIDTH, ROWS, COLUMNS)
+    row, column, _, inside = own_rows(count, WIDTH, ROWS, COLUMNS)
     follow(OVERLAP)
     source = both + row * BOTH + column // RUN * RUN + column
     y = activate(tl.load(source, inside, 0.0), tl.load(source + RUN, inside, 0.0), ACTIVATION)

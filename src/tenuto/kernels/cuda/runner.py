@@ -53,7 +53,8 @@ class CudaRunner:
             if batch.embeddings:
                 given = upload(np.concatenate(batch.embeddings, dtype=np.float32), self.device)
                 address = given.data_ptr()
-            written = batch.fill(plan, network.attention.blocks(sizes.tokens), address)
+            blocks = [each.blocks(sizes.tokens) for each in network.attentions]
+            written = batch.fill(plan, blocks, address)
             for arena in arenas:
                 arena.device_slots()
             current = self._passes()[sizes]
@@ -68,14 +69,18 @@ class CudaRunner:
         return step
 
     def _passes(self) -> Passes:
-        """They hold the slab's address, so they live in the slab, and go when its memory does."""
-        users = self._arenas[0].slab.users
-        if self._network not in users:
+        """They hold the slabs' addresses, so they live in the slabs, and go with any of them."""
+        users = [arena.slab.users for arena in self._arenas]
+        if not all(self._network in each for each in users):
+            for each in users:
+                each.pop(self._network, None)
             # Their tensors outlive the step, so they must not take on the caller's inference mode.
             with torch.inference_mode(False):
                 caches = [Cache(arena.slab.data, arena.device_slots()) for arena in self._arenas]
-                users[self._network] = Passes(self._network, caches, graphs=self._graphs)
-        passes: Passes = users[self._network]
+                made = Passes(self._network, caches, graphs=self._graphs)
+            for each in users:
+                each[self._network] = made
+        passes: Passes = users[0][self._network]
         return passes
 
 

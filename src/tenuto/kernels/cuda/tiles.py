@@ -42,6 +42,16 @@ def tile_for(rows: int, outputs: int, dtype: torch.dtype, scaled: bool) -> Tile:
     return Tile(64, 64, 64, 4, 4) if rows * outputs < 2**21 else Tile(128, 128, 32, 4, 4)
 
 
+def expert_tile(rows: int, dtype: torch.dtype, scaled: bool) -> Tile:
+    """`rows` is an expert's even share of a step's capacity."""
+    height = min(padded(max(2 * rows, 16)), 64)
+    if dtype == torch.float32:
+        return Tile(min(height, 32), 64, SCALED_INPUTS if scaled else 32, 4, 2)
+    if scaled or height < 64:
+        return Tile(height, 64, SCALED_INPUTS, 4, 3, swapped=True)
+    return Tile(64, 128, 64, 4, 3)
+
+
 def _hopper_tile(rows: int, height: int, outputs: int) -> Tile:
     """The best of a sweep on an H100."""
     wide = outputs >= 8192

@@ -32,6 +32,7 @@ from tenuto.models.chat.turn import ChatTurn
 from tenuto.models.chat.window import FixedContext
 from tenuto.models.text.cache.base import SequenceCache
 from tenuto.models.text.cache.paged import WINDOW_MARGIN
+from tenuto.models.text.cache.recurrent import RecurrentCache
 from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Model, SideEvent, Turn, prepared_by, refuse_unknown, verb
 from tenuto.ops.reply import Reasoning, Reply, Scores, Usage
@@ -77,6 +78,7 @@ class ChatModel(Model):
         self.media, self.context_policy = media or Media(), context_policy or FixedContext()
         self.max_context, self.vocab_size = decoder.max_context, decoder.vocab_size
         self.cache_groups, self.cache_device = decoder.cache_groups, decoder.device
+        self.buffers_on_device = issubclass(cache, RecurrentCache)
         self.arithmetic = decoder.arithmetic
         if self.cache_device != "cpu":
             self.step_tokens = 2048

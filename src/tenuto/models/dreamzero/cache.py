@@ -23,7 +23,7 @@ class BranchCaches:
         sequences = [cache.sequence for cache in self._caches]
         (arena,) = sequences[0].pool.arenas
         kept, tokens = sequences[0].seen, keys.shape[1]
-        pages = []
+        pages: list[int] = []
         for sequence, *rows in zip(sequences, keys, values, strict=True):
             if sequence.in_flight:
                 arena.write(layer, list(sequence.rows(0, kept, sequence.end)), *rows)

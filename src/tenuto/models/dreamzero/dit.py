@@ -80,9 +80,9 @@ class DiT(nn.Module):
             dit = cls(weights, config)
         tensors = weights.read("model.", _NAMES)
         # The registers' layers are stored transposed, one for each robot; all use the first.
-        for layer in [name.removesuffix(".W") for name in tensors if name.endswith(".W")]:
-            tensors[f"{layer}.weight"] = tensors.pop(f"{layer}.W")[0].T.contiguous()
-            tensors[f"{layer}.bias"] = tensors.pop(f"{layer}.b")[0]
+        for linear in [name.removesuffix(".W") for name in tensors if name.endswith(".W")]:
+            tensors[f"{linear}.weight"] = tensors.pop(f"{linear}.W")[0].T.contiguous()
+            tensors[f"{linear}.bias"] = tensors.pop(f"{linear}.b")[0]
         for layer in range(len(dit.blocks)):
             prefix = f"blocks.{layer}.self_attn."
             for kind in ("weight", "bias"):

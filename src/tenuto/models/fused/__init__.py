@@ -29,8 +29,6 @@ def load_decoder(
     checkpoint = source if isinstance(source, Weights) else Weights(source)
     chosen = choose_device(device)
     shape, read = checkpoint.architecture, checkpoint.read
-    if shape.extensions and chosen != CPU:
-        raise NotFusable(f"the kernels for {chosen} have no {shape.extensions[0]}")
     decoder: Decoder
     # Each device's compiler is slow to import, so only the one in use is.
     if chosen == CPU:

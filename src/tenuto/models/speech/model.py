@@ -50,6 +50,7 @@ class SpeechModel(Model):
         self.listens, self.speaks = whisper is not None, voice is not None
         self.cache_groups, self.arithmetic = chat.cache_groups, chat.arithmetic
         self.cache_device, self.step_tokens = chat.cache_device, chat.step_tokens
+        self.buffers_on_device = chat.buffers_on_device
         self.buffer = IntermediateBuffer(whisper.DEVICE_RESIDENT if whisper else ())
         # A client with no session sends its earlier recordings again in every request.
         self._transcripts: LRUCache[bytes, str] = LRUCache(KEPT_TRANSCRIPTS)

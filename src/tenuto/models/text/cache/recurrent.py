@@ -148,7 +148,8 @@ class RecurrentCache(SequenceCache):
             self.carry = Carry(before)
         else:
             self._after = self._slots.take(self._carrying.nbytes, self._new_slot)
-            self.carry = Carry(before and before.tensors[0], self._after.tensors[0])
+            # One that was read from the store is on the host.
+            self.carry = Carry(before and before.tensors[0].to(self._device), *self._after.tensors)
 
     def abort(self) -> None:
         super().abort()
