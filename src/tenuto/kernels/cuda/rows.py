@@ -117,8 +117,8 @@ def _gate(
     out, both, count, ACTIVATION: tl.constexpr, BOTH: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    follow(OVERLAP)  # For experts, `count` is not the plan's: an earlier kernel writes it.
     row, column, _, inside = own_rows(count, WIDTH, ROWS, COLUMNS)
-    follow(OVERLAP)
     source = both + row * BOTH + column // RUN * RUN + column
     y = activate(tl.load(source, inside, 0.0), tl.load(source + RUN, inside, 0.0), ACTIVATION)
     tl.store(out + row * WIDTH + column, y, inside)
