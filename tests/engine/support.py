@@ -69,7 +69,6 @@ class Scripted(Model):
     """Each turn is the function, or the generator function, that was sent."""
 
     step_tokens = 100
-    run_ahead = 0
 
     def new_state(self, pool):
         return State(log=LatentBuffer(), carry=FixedState())

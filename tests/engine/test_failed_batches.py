@@ -65,3 +65,21 @@ def test_a_function_that_gives_too_few_results_commits_nothing_wrong():
 
     with Engine(Scripted()) as engine:
         assert engine.send_all([(engine.session(), script(n)) for n in range(3)]) == [0, 1, 2]
+
+
+def test_an_error_that_is_kept_holds_no_memory():
+    def script(divisor):
+        def turn(state):
+            state.log.append(bytes(1000))
+            yield Call(invert, (divisor, state.log.handles()))
+
+        return turn
+
+    def invert(items):
+        return [1 / divisor for divisor, _ in items]
+
+    with Engine(Scripted()) as engine:
+        with engine.session() as healthy, engine.session() as faulty:
+            turns = [(healthy, script(1)), (faulty, script(0))]
+            _, error = engine.send_all(turns, return_exceptions=True)
+        assert isinstance(error, ZeroDivisionError) and engine.stats().resident_bytes == 0

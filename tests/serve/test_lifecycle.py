@@ -81,6 +81,7 @@ def test_closing_an_engine_ends_the_threads_that_its_app_started(tiny_model):
     before = set(threading.enumerate())
     with tenuto.Engine(tiny_model) as engine:
         tenuto.serve.create_app(engine)
+        engine.session().send("Hi", max_tokens=1)
         started = set(threading.enumerate()) - before
     assert started
     for thread in started:

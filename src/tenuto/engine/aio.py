@@ -127,8 +127,10 @@ class AsyncSession:
         make_turn = partial(self._session._turn, content, options, streaming=False)
         return await run_turn(self._session, make_turn)
 
-    def stream(self, content: Any = None, **options: Any) -> AsyncStream:
-        make_turn = partial(self._session._turn, content, options, streaming=True)
+    def stream(
+        self, content: Any = None, *, ahead: int | None = None, **options: Any
+    ) -> AsyncStream:
+        make_turn = partial(self._session._turn, content, options, streaming=True, ahead=ahead)
         return AsyncStream(self._session, make_turn)
 
     async def fork(self, id: str | None = None, *, at: int | None = None) -> AsyncSession:

@@ -87,6 +87,7 @@ class Runtime:
             self.counters,
             self._pinned,
             every_turn=every_turn,
+            keep_turns=keep_turns,
         )
         if expire_after:
             self.residency.longest_unwritten = min(DAY, expire_after / 10)
@@ -151,6 +152,12 @@ class Runtime:
             self.registry.delete(history)
             history.info = {"created": history.info.get("created"), "settings": {}}
         self.erasure.erase(*history.key, head)
+
+    def keep_house(self) -> None:
+        """Start whatever expiry or collection is due."""
+        if not self.closed and (job := self.registry.upkeep()):
+            jobs = self.scheduler.jobs
+            jobs.start(jobs.store, job, lambda result, error: None)
 
     def _refuse_if_closed(self) -> None:
         if self.closed:

@@ -13,6 +13,8 @@ class Counters:
     computed: int = 0
     """The cost of all the work that ran: for a chat, tokens."""
     preemptions: int = 0
+    failed_batches: int = 0
+    """Batches that raised, and whose items then ran one by one."""
     spills: int = 0
     wakes: int = 0
 

@@ -1,7 +1,7 @@
 """The contract between a model and the engine."""
 
 from tenuto.ops.migration import StoredState
-from tenuto.ops.model import Model, Turn, verb
+from tenuto.ops.model import Commit, Model, Receive, Turn, verb
 from tenuto.ops.work import BackgroundJob, Call
 
-__all__ = ["BackgroundJob", "Call", "Model", "StoredState", "Turn", "verb"]
+__all__ = ["BackgroundJob", "Call", "Commit", "Model", "Receive", "StoredState", "Turn", "verb"]

@@ -33,6 +33,18 @@ class SideEvent:
     event: Any
 
 
+@dataclass(frozen=True)
+class Receive:
+    """Yielded to wait for `stream.send`. Gives what was sent, or None once no more will come."""
+
+
+@dataclass(frozen=True)
+class Commit:
+    """An output that, once it is read, makes the state as it is now a turn of the history."""
+
+    output: Any
+
+
 class Model(ABC):
     """Weights and behaviour. All that belongs to a session lives in its `State`."""
 
@@ -44,7 +56,7 @@ class Model(ABC):
     """Whether its other state there can fill the budget too, and so needs room beside the pool."""
     step_tokens: int = 256
     """How much work one step may batch, in the units of each work's `cost`."""
-    run_ahead: int = 64
+    run_ahead: int = 0
     """How many outputs a turn may make before they are read. Above 0, it must end by yielding
     `WaitForReader`, and keep only what that says was read."""
     arithmetic: str = ""

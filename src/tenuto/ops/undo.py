@@ -1,4 +1,4 @@
-"""Puts back what a failed batch function has changed in place."""
+"""Puts back what a failed batch function, or a turn that begins again, has changed in place."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ Undo = Callable[[], object]
 @contextmanager
 def undone_on_error(items: list[Any]) -> Iterator[None]:
     """The items are restored in place, since their turns may refer to the same containers."""
-    undos = list(_save(tuple(items), set(), OBJECT_DEPTH))
+    undos = list(_save(tuple(items), {}, OBJECT_DEPTH))
     try:
         yield
     except Exception:
@@ -36,10 +36,19 @@ def undone_on_error(items: list[Any]) -> Iterator[None]:
         raise
 
 
-def _save(value: Any, seen: set[int], depth: int) -> Iterator[Undo]:
+def restorer(value: Any) -> Undo | None:
+    """What makes `value` as it is now again, or None if it holds an iterator, which is used up."""
+    seen: dict[int, Any] = {}
+    undos = list(_save(value, seen, OBJECT_DEPTH))
+    if any(isinstance(each, Iterator) for each in seen.values()):
+        return None
+    return lambda: [undo() for undo in undos]
+
+
+def _save(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Undo]:
     if isinstance(value, _SKIPPED) or id(value) in seen:
         return
-    seen.add(id(value))
+    seen[id(value)] = value
     parts: Any = ()
     if isinstance(value, torch.Tensor):
         yield partial(_restore_tensor, value, value.detach().clone())

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from tenuto.errors import InvalidInput
 from tenuto.identity import digest
 from tenuto.memory.pool import PagePool
 from tenuto.memory.prefix import Lineage, PrefixIndex
@@ -104,7 +106,8 @@ class Call(Work):
     """Yield this to get `function([item, ...])[i]`, batched with other turns' calls of it.
 
     `cost` counts against the model's `step_tokens`. Each `(kv, tokens)` in `rows` gets that many
-    rows for the function to fill with `kv.update`; afterwards they are staged.
+    rows for the function to fill with `kv.update`; afterwards they are staged. Only calls with an
+    equal `batch_key`, such as a shape, share a batch.
 
     With a `key`, which must cover all that the result depends on, the result is computed once
     for all sessions that hold it. It then comes as an immutable handle: read it with `.view()`,
@@ -121,8 +124,12 @@ class Call(Work):
         rows: Iterable[tuple[PagedKV, int]] = (),
         key: object = None,
         cached: bool = False,
+        batch_key: Hashable = None,
     ) -> None:
-        self.batch = self._function = function
+        self._function = function
+        if not isinstance(batch_key, Hashable):
+            raise InvalidInput(f"batch_key must be hashable, as a tuple is, not {batch_key!r:.80}")
+        self.batch = function if batch_key is None else (function, batch_key)
         self._item = item
         self._pending = max(cost, 1)
         self._rows = [(kv.sequence, tokens) for kv, tokens in rows]
@@ -157,13 +164,20 @@ class Call(Work):
 
     def run(self, items: list[Any]) -> Sequence[Any]:
         if len(items) == 1:
-            return self._function(items)
+            return self._call(items)
         # After an error each item runs again alone, and must be as its turn gave it.
         with undone_on_error(items):
-            count, results = len(items), list(self._function(items))
-            if len(results) != count:
-                raise ValueError(f"a batch function gave {len(results)} results for {count} items")
-            return results
+            return self._call(items)
+
+    def _call(self, items: list[Any]) -> list[Any]:
+        flat = [each for item in items for each in (item if type(item) is _Group else [item])]
+        count, results = len(flat), list(self._function(flat))
+        if len(results) != count:
+            raise ValueError(f"a batch function gave {len(results)} results for {count} items")
+        left = iter(results)
+        return [
+            [*islice(left, len(item))] if type(item) is _Group else next(left) for item in items
+        ]
 
     def finish(self, result: Any) -> None:
         for sequence, _ in self._rows:
@@ -179,3 +193,59 @@ class Call(Work):
     def abort(self) -> None:
         for sequence, _ in self._rows:
             sequence.truncate(sequence.seen)
+
+
+class _Group(tuple[Any, ...]):
+    """The items that one turn has in a batch."""
+
+
+class Calls(Work):
+    """What a yielded list of calls becomes. Those with an equal `batch` run in one step."""
+
+    def __init__(self, calls: Sequence[Any]) -> None:
+        if not all(isinstance(call, Call) for call in calls):
+            raise InvalidInput("a yielded list holds only Calls, or none; yield outputs apart")
+        sequences = [id(sequence) for call in calls for sequence, _ in call._rows]
+        if len(set(sequences)) < len(sequences):
+            raise InvalidInput("calls in one list cannot add rows to one PagedKV; yield them apart")
+        self._calls: list[Call] = list(calls)
+        self._choose_group()
+
+    @property
+    def pending(self) -> int:
+        return sum(call.pending for call in self._group)
+
+    def look_up(self, scope: Scope) -> None:
+        for call in self._calls:
+            if call.pending:
+                call.look_up(scope)
+        self._choose_group()
+
+    def shared_key(self) -> Hashable | None:
+        return self._group[0].shared_key() if self._group else None
+
+    def bytes_needed(self) -> int:
+        return sum(call.bytes_needed() for call in self._group)
+
+    def reserve(self, cost: int) -> _Group:
+        return _Group(call.reserve(call.pending) for call in self._group)
+
+    def run(self, items: list[Any]) -> Sequence[Any]:
+        return self._group[0].run(items)
+
+    def finish(self, result: list[Any]) -> None:
+        for call, its_result in zip(self._group, result, strict=True):
+            call.finish(its_result)
+        self._choose_group()
+
+    def abort(self) -> None:
+        for call in self._group:
+            call.abort()
+
+    def take_result(self) -> list[Any]:
+        return [call.take_result() for call in self._calls]
+
+    def _choose_group(self) -> None:
+        left = [call for call in self._calls if call.pending]
+        self.batch = left[0].batch if left else None
+        self._group = [call for call in left if call.batch == self.batch]

@@ -57,7 +57,7 @@ def write_or_rescue(residency: Residency, is_impatient: Callable[[], bool]) -> N
 
 def _unwritten(residency: Residency) -> list[History]:
     sessions = [] if residency.storage.is_private else residency.sessions()
-    return [each for each in sessions if each.dirty and not each.temporary]
+    return [each for each in sessions if (each.arrived or each.dirty) and not each.temporary]
 
 
 def _rescue(residency: Residency, history: History) -> None:

@@ -42,6 +42,7 @@ class Residency:
         pinned: PinnedPages | None,
         *,
         every_turn: bool,
+        keep_turns: int,
     ) -> None:
         self.storage = storage
         self.loader = loader
@@ -49,8 +50,8 @@ class Residency:
         self.before_delete: Callable[[History], None] = lambda history: None
         self._counters = counters
         self._host_copies = pinned
-        self.every_turn = every_turn
         self.longest_unwritten = DAY
+        self.every_turn, self._keep_turns = every_turn, keep_turns
         self._resident: OrderedDict[History, None] = OrderedDict()
         """Sessions with anything in memory, least recently used first."""
         self._with_old_caches: OrderedDict[History, None] = OrderedDict()
@@ -84,12 +85,30 @@ class Residency:
         savepoints = self._to_keep(savepoints, history.savepoints)
         is_borrowed = history.head is None or parent is not None
         unprotected = is_borrowed and not all(each.resident for each in savepoints)
-        if self.is_durable(history) or unprotected:
+        # Nothing would remember a session that is wholly spilled, to write it later.
+        if self.is_durable(history) or unprotected or not savepoints[-1].resident:
             self._write(history, savepoints, parent)
         else:
             history.savepoints, history.dirty = savepoints, True
         history.updated = time.time()
         self.touch(history)
+
+    def absorb(self, history: History) -> None:
+        """Add the commits that have arrived to its savepoints. `publish` writes them."""
+        with history.lock:
+            while history.arrived:
+                follows, values = history.arrived[0]
+                if follows == history.follows:
+                    savepoints = self.extended(history.savepoints, values)
+                    latest = self._to_keep(savepoints[-2:], history.savepoints)
+                    history.savepoints = (*savepoints[:-2], *latest)
+                    history.dirty, history.updated = True, time.time()
+                    self.touch(history)
+                history.arrived.popleft()
+
+    def extended(self, savepoints: Savepoints, values: Values) -> Savepoints:
+        """With one more turn, and without the oldest if that makes too many."""
+        return (*savepoints, Savepoint(savepoints[-1].turn + 1, values))[-self._keep_turns - 1 :]
 
     def touch(self, history: History) -> None:
         with self._order:
@@ -102,6 +121,7 @@ class Residency:
 
     def publish(self, history: History) -> None:
         with history.lock:
+            self.absorb(history)
             if not (history.dirty and history.savepoints):
                 return
             try:
@@ -129,6 +149,7 @@ class Residency:
         for history in _unlocked_first(self._oldest_first()):
             # A session that lost to another writer has nowhere to go, and stays.
             with history.lock, suppress(Conflict):
+                self.absorb(history)
                 if any(each.resident for each in history.savepoints[:-1]):
                     self.publish(history)
                     *earlier, present = history.savepoints
@@ -245,7 +266,7 @@ class Residency:
     def catch_up(self, history: History) -> None:
         """Follow what another writer has published, unless that would lose turns of our own."""
         with history.lock:
-            if history.head is None or history.dirty:
+            if history.head is None or history.dirty or history.arrived:
                 return
             if not self.store.is_current(*history.key, history.head):
                 self.follow_store(history)

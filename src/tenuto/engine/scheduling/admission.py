@@ -12,6 +12,8 @@ from tenuto.memory.budget import Budget
 
 READER_SECONDS = 0.5
 """How long others wait for the memory of a turn that moves in step with its reader."""
+GUESSES = (1 / 4, 1 / 2, 7 / 8)
+"""The shares of the budget that a turn with no estimate waits for, each time that it runs out."""
 
 
 class Admission:
@@ -32,10 +34,23 @@ class Admission:
         """Those whose sessions may not be in memory yet."""
         self._paused_at: dict[Task, float] = {}
         self._next_poke = 0.0
+        self._alone: Task | None = None
+        """The turn that has had the memory to itself since it began."""
 
     def enqueue(self, task: Task) -> None:
         self._queue.add((task.priority, False), task)
         self.queued += 1
+
+    def requeue(self, task: Task) -> bool:
+        """Let a turn that ran out of memory beside others wait for more, and begin again."""
+        guesses = (int(share * self._budget.limit) for share in GUESSES)
+        growth = next((guess for guess in guesses if guess > task.growth), None)
+        if growth is None or task is self._alone:
+            return False
+        self.discard(task)
+        task.admitted, task.growth = False, growth
+        self.enqueue(task)
+        return True
 
     def admit(self, most: int) -> list[Task]:
         admitted: list[Task] = []
@@ -47,6 +62,7 @@ class Admission:
                 if len(admitted) == most or (self.moving and not self._fits(task)):
                     break
                 task.admitted, task.rank = True, (max(task.priority, floor), next(self._numbers))
+                self._alone = None if self.moving else task
                 self.add(task)
                 self._waking.add(task)
                 admitted.append(task)

@@ -10,19 +10,21 @@ from tenuto.memory.budget import Budget
 from tenuto.state.base import Values
 
 KEPT_STATES = 64
-"""How far behind its reader a turn that does not run ahead can be stopped."""
+"""How far behind its reader a stop can cut a turn back."""
 
 
 class Outbox:
     """The turn calls `put`; the reader sets `pulling`, and calls `take` and `stop`.
 
-    A turn that runs `ahead` of its reader takes back what was not read by itself. Any other
-    waits at each output until the next is asked for, and its state there is kept for `stop`.
+    The turn makes up to `ahead` outputs that were not asked for. With `cuts_back`, its state at
+    each is kept for `stop`. Without, the turn itself takes back what was not read.
     """
 
-    def __init__(self, budget: Budget, ahead: int) -> None:
-        self.ahead = ahead
+    def __init__(self, budget: Budget, ahead: int, *, cuts_back: bool) -> None:
+        self.ahead, self.cuts_back = ahead, cuts_back
         self.unread: deque[Any] = deque()
+        self.commits: dict[int, Values] = {}
+        """By output, the states that reading them will commit."""
         self.said = 0
         self.read = 0
         self.pulling = False
@@ -30,22 +32,23 @@ class Outbox:
         self.kept: int | None = None
         """How many outputs stand, once the reader has stopped the turn."""
         self.kept_state: Values | None = None
+        """The state at the last of those, unless a commit has made it the session's."""
         self.settled: int | None = None
         """How many outputs the turn was told that its reader had, if it has asked."""
         self.freeze: Callable[[], Values] = dict
         """Gives the turn's state as it would be committed now."""
         self._budget = budget
-        self._states: dict[int, Values] = {}
+        self._states: dict[int, Values | None] = {}
         self._charges: dict[int, int] = {}
-        self._uncharged = 0
-        """The latest output for which the budget had no room."""
+        self._waits_at = 0
+        """The latest output past which the budget had no room to run ahead."""
 
     @property
     def has_room(self) -> bool:
         """Whether the turn may go on to its next output."""
         if not self.ahead:
             return self.is_drained
-        has_room = len(self.unread) < self.ahead and self.read >= self._uncharged
+        has_room = len(self.unread) < self.ahead and self.read >= self._waits_at
         return has_room or self.kept is not None
 
     @property
@@ -58,17 +61,20 @@ class Outbox:
         """Whether the turn has gone past where its reader stopped it."""
         if self.kept is None:
             return False
-        return self.kept < ((self.settled or 0) if self.ahead else self.said)
+        return self.kept < (self.said if self.cuts_back else self.settled or 0)
 
-    def put(self, output: Any) -> None:
+    def put(self, output: Any, committed: Values | None = None) -> None:
         self.said += 1
         if not isinstance(output, str):
-            self._charge(_nbytes(output))
-        if not self.ahead:
-            self._states[self.said] = self.freeze()
-            self._states.pop(self.said - KEPT_STATES - 1, None)
+            self._charge(array_bytes(output))
+        if committed is not None:
+            self.commits[self.said], self.cuts_back = committed, True
+        if self.cuts_back:
+            self._states[self.said] = self.freeze() if committed is None else None
+            self._states.pop(self.said - self.ahead - KEPT_STATES - 1, None)
             if self._budget.resident > self._budget.limit // 2:
                 self.drop_earlier_states()
+                self._waits_at = self.said
         self.unread.append(output)
 
     def take(self) -> Any:
@@ -79,13 +85,12 @@ class Outbox:
         return self.unread.popleft()
 
     def stop(self, kept: int) -> None:
-        state = self._states.get(kept)
-        if state is None and kept and not self.ahead:
+        if self.cuts_back and kept and kept not in self._states:
             raise InvalidInput(
                 f"the state at that output is no longer kept: at most the last {KEPT_STATES} are, "
                 "while half of the budget is free; stop at a later one, or close() the stream"
             )
-        self.kept_state, self.kept = state, kept
+        self.kept_state, self.kept = self._states.get(kept), kept
 
     def settle(self) -> int:
         self.settled = self.read if self.kept is None else self.kept
@@ -93,13 +98,14 @@ class Outbox:
 
     def drop_earlier_states(self) -> bool:
         """Keep only what a stop where the reader is would need."""
-        earlier = [number for number in self._states if number < self.read]
+        earlier = [number for number, state in self._states.items() if state and number < self.read]
         for number in earlier:
             del self._states[number]
         return bool(earlier)
 
     def clear(self) -> None:
         self.freeze, self.kept_state, self._states = dict, None, {}
+        self.commits = {}
         for number in list(self._charges):
             self._budget.release(self._charges.pop(number, 0))
 
@@ -110,11 +116,11 @@ class Outbox:
                 self._budget.charge(nbytes)
                 self._charges[self.said] = nbytes
                 return
-        self._uncharged = self.said
+        self._waits_at = self.said
 
 
-def _nbytes(output: Any, depth: int = 4) -> int:
-    """The arrays and bytes in an output, or in its containers and fields."""
+def array_bytes(output: Any, depth: int = 4) -> int:
+    """The arrays and bytes in a value, or in its containers and fields."""
     if isinstance(output, bytes | bytearray):
         return len(output)
     if type(nbytes := getattr(output, "nbytes", None)) is int:
@@ -122,4 +128,4 @@ def _nbytes(output: Any, depth: int = 4) -> int:
     if not isinstance(output, list | tuple):
         fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
         output = fields.values()
-    return sum(_nbytes(part, depth - 1) for part in output) if depth else 0
+    return sum(array_bytes(part, depth - 1) for part in output) if depth else 0

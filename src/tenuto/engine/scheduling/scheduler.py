@@ -5,6 +5,7 @@ background job, a leader's followers, a queue of turns to resume, or with its re
 `_place` chooses the next.
 """
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
@@ -21,7 +22,10 @@ from tenuto.engine.scheduling.workers import Workers
 from tenuto.engine.stats import Counters
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import Budget, format_size
+from tenuto.ops.model import Receive
 from tenuto.ops.work import BackgroundJob, Work
+
+_log = logging.getLogger("tenuto.engine")
 
 BURST = 256
 """The most turns that one step admits, or resumes after a job, so that running ones go on."""
@@ -50,9 +54,11 @@ class Scheduler:
         self._computed: deque[tuple[Task, Any]] = deque()
         self._due: deque[Resumption] = deque()
         self._backlog: deque[Resumption] = deque()
+        self._has_warned = False
 
     def submit(self, task: Task) -> None:
         self.tasks.add(task)
+        task.requeue = self.admission.requeue
         self.jobs.post(partial(self.admission.enqueue, task))
 
     def signal(self, task: Task) -> None:
@@ -221,9 +227,19 @@ class Scheduler:
             if len(tasks) == 1:
                 self._fail(tasks[0], error)
                 return
+            cause = f"{type(error).__name__}: {error}"
+        self._counters.failed_batches += 1
         # Alone, only the turn that caused the failure fails.
         for task, item in zip(tasks, items, strict=True):
             self._compute([task], [item])
+        if not (self._has_warned or any(task.done for task in tasks)):
+            self._has_warned = True
+            _log.warning(
+                "a batch of %d failed (%s), though each of its items ran alone; "
+                "Call(batch_key=...) keeps apart those that cannot share a batch",
+                len(tasks),
+                cause,
+            )
 
     def _finish_computed(self) -> None:
         computed, ready = self._computed, self._ready
@@ -272,6 +288,8 @@ class Scheduler:
         awaiting = task.awaiting
         if task.cancelled:
             self._retire(task)
+        elif not task.admitted:
+            self.room.forget(task)  # It ran out of memory, and has gone back to the queue.
         elif isinstance(awaiting, Work):
             try:
                 self._ready.add((task.priority, awaiting.pending > 1), task)
@@ -290,6 +308,9 @@ class Scheduler:
                 self.signal(task)
         elif task.outbox and isinstance(awaiting, WaitForRoom):
             self._due.append((task, task.outbox.kept is None, None))
+        elif isinstance(awaiting, Receive):
+            task.anew = None
+            self._due.append((task, task.inbox.take(), None))
         elif not task.done:
             self._due.append((task, task.outbox.settle() if task.outbox else task.discarded, None))
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
+from tenuto.engine.scheduling.inbox import Inbox
 from tenuto.engine.scheduling.outbox import Outbox
 from tenuto.engine.scheduling.plan import Demand
-from tenuto.ops.model import Turn, WaitForReader
-from tenuto.ops.work import BackgroundJob, Scope, Work
+from tenuto.errors import OverBudget
+from tenuto.ops.model import Commit, Receive, Turn, WaitForReader
+from tenuto.ops.work import BackgroundJob, Calls, Scope, Work
+from tenuto.state.base import Values
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass
@@ -26,18 +34,26 @@ class WaitForRoom:
     """What a turn awaits at an output's `yield`, while it may not run further ahead."""
 
 
-_AWAITED = (Work, BackgroundJob, WaitForReader, Wake)
+Awaited = Work | BackgroundJob | WaitForReader | Receive | Wake
 
 
 class Task(Demand):
     """The caller reads the `outbox`, and cancels or closes it. The scheduler does the rest."""
 
-    def __init__(self, generator: Turn[Any], scope: Scope, outbox: Outbox | None) -> None:
+    def __init__(
+        self, turn: Callable[[Task], Turn[Any]], scope: Scope, outbox: Outbox | None
+    ) -> None:
         super().__init__()
-        self.generator = generator
+        self.generator = turn(self)
         self.scope = scope
         self.outbox = outbox
         """None if no one reads the turn's output."""
+        self.inbox = Inbox(scope.pool.budget)
+        self.inbox.ended = outbox is None
+        self.commit_state: Callable[[], Values] = dict
+        """Commits what is staged in the working copy, and gives the result."""
+        self.on_commit: Callable[[Values, int], None] = lambda values, output: None
+        """Makes a `Commit` take effect: as it is read, or at once if no one reads."""
         self.priority = 0
         self.state_bytes = 0
         """The session's size before the turn."""
@@ -45,9 +61,12 @@ class Task(Demand):
         """The model's estimate of what the turn adds."""
         self.headroom = 0
         """What its worst case adds to that."""
+        self.anew: Callable[[], Turn[Any]] | None = None
+        """Begins again a turn that has no estimate, and has said and received nothing."""
+        self.requeue: Callable[[Task], bool] = lambda task: False
         self.notify: Callable[[], object] = lambda: None
 
-        self.awaiting: Work | BackgroundJob | WaitForReader | Wake | WaitForRoom | None = None
+        self.awaiting: Awaited | WaitForRoom | None = None
         self.last_work: Work | None = None
         self.wrote_ahead = False
         """The cached prefixes that its work would push out have been moved to the store."""
@@ -73,6 +92,8 @@ class Task(Demand):
             return False
         if isinstance(self.awaiting, WaitForRoom):
             return not self.outbox.has_room
+        if isinstance(self.awaiting, Receive):
+            return not self.inbox.is_ready
         at_end = self.done or isinstance(self.awaiting, WaitForReader)
         return at_end and not self.outbox.is_drained
 
@@ -87,19 +108,29 @@ class Task(Demand):
         generator, outbox = self.generator, self.outbox
         try:
             yielded = generator.throw(error) if error else generator.send(value)
-            while not isinstance(yielded, _AWAITED):
+            while not isinstance(yielded, Awaited):
+                committed = None
+                if type(yielded) is Commit:
+                    yielded, committed = yielded.output, self.commit_state()
+                elif type(yielded) in (list, tuple) and any(isinstance(x, Work) for x in yielded):
+                    yielded = Calls(yielded)
+                    break
                 if outbox is None:
                     self.discarded += yielded is not None
-                elif yielded is not None:
-                    outbox.put(yielded)
+                    if committed is not None:
+                        self.anew = None
+                        self.on_commit(committed, 0)
+                elif yielded is not None or committed is not None:
+                    self.anew = None
+                    outbox.put(yielded, committed)
                     if outbox.pulling:
                         self.notify()
-                    if not outbox.has_room:
-                        yielded = WaitForRoom()
-                        break
                     if outbox.kept is not None and outbox.overran:
                         self.end()
                         return
+                    if not outbox.has_room:
+                        yielded = WaitForRoom()
+                        break
                 yielded = generator.send(outbox is None or outbox.kept is None)
         except StopIteration as returned:
             # The caller may commit and delete at once, and the exception would keep the state.
@@ -126,13 +157,19 @@ class Task(Demand):
             error = error or from_cleanup
         if error:
             drop_locals(error)
-        self.error, self.awaiting, self.last_work = error, None, None
-        self.done = True
-        self.notify()
+        self.awaiting = self.last_work = None
+        if isinstance(error, OverBudget) and self.anew and self.requeue(self):
+            self.generator, self.discarded, self.is_awake = self.anew(), 0, False
+        else:
+            self.error, self.done = error, True
+            self.notify()
 
     def close(self) -> None:
         if self.outbox:
             self.outbox.clear()
+        self.inbox.clear()
+        # A session refers to its last turn, which must keep nothing alive.
+        self.commit_state, self.on_commit, self.anew = dict, lambda values, output: None, None
         self.result, self.closed = None, True
 
 
@@ -142,4 +179,14 @@ def drop_locals(error: BaseException | None) -> None:
     while error and id(error) not in seen:
         seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            _clear_callers(frame)
         error = error.__cause__ or error.__context__
+
+
+def _clear_callers(frame: FrameType) -> None:
+    """A frame keeps those that called it, such as the step's. To clear a generator would end it."""
+    with suppress(RuntimeError):  # From here on they are still running.
+        while (caller := frame.f_back) and not caller.f_code.co_flags & _RESUMABLE:
+            caller.clear()
+            frame = caller

@@ -57,6 +57,14 @@ class AsyncStream(StreamBase):
             raise StopAsyncIteration
         return output
 
+    async def send(self, value: Any, /) -> None:
+        """Queue an input for the turn's `Receive`. None says that no more will come."""
+        transaction = await self._begin()
+        if transaction.task.inbox.needs_spill(value):
+            await in_thread(self._runtime.store_calls, partial(self._send, transaction, value))
+        else:
+            self._send(transaction, value)
+
     async def stop(self, *, at: int | None = None) -> Any:
         """End the turn, keep the first `at` items read or else all, and return the reply."""
         self._check_at(at)
@@ -66,13 +74,16 @@ class AsyncStream(StreamBase):
         return self.reply
 
     async def close(self) -> None:
-        """Roll the turn back, unless it has committed."""
+        """Roll back what the turn has not committed."""
         self._ended = True
         if self._commit:
             await asyncio.wait([self._commit])
         elif transaction := self._transaction:
-            transaction.cancel()
+            self._cancel(transaction)
             await self._wait(lambda: transaction.task.closed)
+            if transaction.commits.are_unwritten and not self._runtime.is_inherited:
+                workers = self._runtime.scheduler.jobs.commits
+                await asyncio.shield(in_thread(workers, transaction.commits.write))
 
     async def __aenter__(self) -> Self:
         await self._begin()
@@ -109,7 +120,7 @@ class AsyncStream(StreamBase):
                 await self.close()
 
     async def _publish(self, transaction: Transaction) -> Any:
-        if transaction.writes_on_commit and not transaction.task.error:
+        if transaction.writes_on_commit:
             self._commit = in_thread(self._runtime.scheduler.jobs.commits, transaction.commit)
             return await asyncio.shield(self._commit)
         # On the loop itself, so that no cancellation can fall between commit and return.
@@ -125,7 +136,7 @@ class AsyncStream(StreamBase):
     @asynccontextmanager
     async def _session_lock(self) -> AsyncIterator[None]:
         """A spill holds the lock while it writes, which the loop must not wait for."""
-        lock = self._session._history.lock
+        lock = self._session._entry.lock
         while not lock.acquire(blocking=False):
             await asyncio.sleep(0.002)
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -48,6 +49,8 @@ class History:
         """Its tenant and id in the store. A temporary session cannot be opened by its own id."""
         self.savepoints: Savepoints = ()
         """Oldest first; the last is the present. Empty once the session is gone."""
+        self.arrived: deque[tuple[int, Values]] = deque()
+        """A stream's commits, each with its `follows`, that came while `lock` was held."""
         self.head: Head | None = None
         """What the store held when it was last read or written."""
         self.unsettled: set[str] = set()

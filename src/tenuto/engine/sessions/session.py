@@ -10,6 +10,7 @@ from typing import Any, Self
 from tenuto.engine.persistence import snapshots
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.scheduling.driver import interrupts_deferred
+from tenuto.engine.scheduling.outbox import Outbox
 from tenuto.engine.sessions.history import History, Savepoints
 from tenuto.engine.sessions.settings import LARGE, restored
 from tenuto.engine.sessions.stream import Stream
@@ -71,9 +72,9 @@ class Session:
         """Take a turn and return its reply."""
         return _run(self._turn(content, options, streaming=False))
 
-    def stream(self, content: Any = None, **options: Any) -> Stream:
-        """Begin a turn that advances as its output is read."""
-        return Stream(self._turn(content, options, streaming=True), self)
+    def stream(self, content: Any = None, *, ahead: int | None = None, **options: Any) -> Stream:
+        """Begin a turn that advances as its output is read, or up to `ahead` outputs sooner."""
+        return Stream(self._turn(content, options, streaming=True, ahead=ahead), self)
 
     def fork(self, id: str | None = None, *, at: int | None = None) -> Session:
         """A new session that shares this one's state now, or after turn `at`."""
@@ -171,6 +172,8 @@ class Session:
         """The registry's entry for an id outlives a deletion, but a handle must not."""
         if self._entry.info.get("created") != self._created:
             raise NotFound(f"session {self.id!r} was deleted; its id now names another")
+        if self._entry.arrived:
+            self._runtime.residency.absorb(self._entry)
         return self._entry
 
     def _verb(self, name: str) -> Callable[..., Transaction]:
@@ -181,25 +184,32 @@ class Session:
 
         def make_turn(*arguments: Any, **options: Any) -> Transaction:
             if not prepare:
-                return self._transaction(lambda s: method(s, *arguments, **options), False)
+                return self._transaction(lambda s: method(s, *arguments, **options))
             owner = method.__self__  # A model may lend the verbs of one that it wraps.
             request = prepare(owner, *arguments, **options)
-            transaction = self._transaction(lambda state: method(state, request), False)
+            transaction = self._transaction(lambda state: method(state, request))
             transaction.expect(owner, request)
             return transaction
 
         return make_turn
 
-    def _turn(self, content: Any, options: dict[str, Any], *, streaming: bool) -> Transaction:
-        model = self._runtime.model
+    def _turn(
+        self, content: Any, options: dict[str, Any], *, streaming: bool, ahead: int | None = None
+    ) -> Transaction:
+        model, outbox = self._runtime.model, None
+        if streaming:
+            ahead = model.run_ahead if ahead is None else ahead
+            if type(ahead) is not int or ahead < 0:
+                raise InvalidInput(f"ahead must be a count of outputs from 0 up, not {ahead!r:.80}")
+            outbox = Outbox(self._runtime.pool.budget, ahead, cuts_back=not model.run_ahead)
         request = model.prepare(content, **options)
-        transaction = self._transaction(lambda state: model.turn(state, request), streaming)
+        transaction = self._transaction(lambda state: model.turn(state, request), outbox)
         transaction.expect(model, request)
         return transaction
 
-    def _transaction(self, body: Body, streaming: bool) -> Transaction:
+    def _transaction(self, body: Body, outbox: Outbox | None = None) -> Transaction:
         self._runtime.require_open()
-        return Transaction(self._runtime, self._history, body, streaming=streaming)
+        return Transaction(self._runtime, self._history, body, outbox)
 
     def _replace(self, savepoints: Savepoints, turn: int, source: Head | None = None) -> None:
         """They agree with its own up to `turn`. `source` is the head that they came from."""

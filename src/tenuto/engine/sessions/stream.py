@@ -1,6 +1,7 @@
 """A turn whose output is read as it comes."""
 
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Self
@@ -20,8 +21,9 @@ class StreamBase:
     """In a tuple, since a model's reply may itself be None."""
 
     def __init__(self) -> None:
-        self._given: list[int] = []
-        """For each item that iteration gave, how many of the turn's outputs had been read."""
+        self._given = 0
+        self._passed_over: list[int] = []
+        """For each event that iteration left out, how many items it had given by then."""
         self._reading = threading.RLock()  # `stop` may come while another thread reads.
 
     @property
@@ -54,16 +56,20 @@ class StreamBase:
         with self._reading:
             if not outbox.unread or transaction.task.cancelled or outbox.kept is not None:
                 return END
+            if (values := outbox.commits.pop(outbox.read + 1, None)) is not None:
+                transaction.task.on_commit(values, outbox.read + 1)
             output = outbox.take()
             if isinstance(output, SideEvent):
                 output = output.event if events else PASSED_OVER
-            if output is not PASSED_OVER:
-                self._given.append(outbox.read)
+            if output is PASSED_OVER:
+                self._passed_over.append(self._given)
+            else:
+                self._given += 1
         transaction.reader_moved()
         return output
 
     def _check_at(self, at: int | None) -> None:
-        given = len(self._given)
+        given = self._given
         if at is not None and not (type(at) is int and 0 <= at <= given):
             raise InvalidInput(
                 f"at must be a count from 0 to {given}, the items read so far, not {at!r:.80}"
@@ -75,11 +81,25 @@ class StreamBase:
     def _stop(self, transaction: Transaction, at: int | None) -> None:
         with self._reading:
             if self._outbox.kept is None:
-                self._outbox.stop(self._outbox.read if at is None else self._outputs_in(at))
+                kept = self._outbox.read if at is None else self._outputs_in(at)
+                transaction.commits.after(kept)  # Refuses while the stream can still go on.
+                self._outbox.stop(kept)
+                transaction.task.inbox.clear()
         transaction.reader_moved()
 
+    def _send(self, transaction: Transaction, value: Any) -> None:
+        task = transaction.task
+        if task.inbox.ended or task.done or task.cancelled:
+            raise Conflict("this stream takes no more input; begin another")
+        task.inbox.put(value)
+        transaction.reader_moved()
+
+    def _cancel(self, transaction: Transaction) -> None:
+        with self._reading:  # A commit that is being read lands before the session is free.
+            transaction.cancel()
+
     def _outputs_in(self, items: int) -> int:
-        return self._given[items - 1] if items else 0
+        return items + bisect_left(self._passed_over, items)
 
 
 class Stream(StreamBase):
@@ -126,6 +146,10 @@ class Stream(StreamBase):
             raise StopIteration
         return output
 
+    def send(self, value: Any, /) -> None:
+        """Queue an input for the turn's `Receive`. None says that no more will come."""
+        self._send(self._transaction, value)
+
     def stop(self, *, at: int | None = None) -> Any:
         """End the turn, keep the first `at` items read or else all, and return the reply."""
         self._check_at(at)
@@ -135,8 +159,9 @@ class Stream(StreamBase):
         return self.reply
 
     def close(self) -> None:
-        """Roll the turn back, unless it has committed."""
+        """Roll back what the turn has not committed."""
         self._ended = True
+        self._cancel(self._transaction)
         self._transaction.roll_back()
 
     def __enter__(self) -> Self:

@@ -9,9 +9,11 @@ from tenuto.engine.runtime import Runtime
 from tenuto.engine.scheduling.driver import interrupts_deferred
 from tenuto.engine.scheduling.outbox import Outbox
 from tenuto.engine.scheduling.task import Task, Wake, drop_locals
-from tenuto.engine.sessions.history import History, Savepoint
+from tenuto.engine.sessions.commits import Commits
+from tenuto.engine.sessions.history import History
 from tenuto.errors import Conflict
 from tenuto.ops.model import Model, Turn
+from tenuto.ops.undo import Undo, restorer
 from tenuto.state.base import Values
 from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
 
@@ -20,28 +22,37 @@ Body = Callable[[State], Any]
 
 
 class Transaction:
-    def __init__(self, runtime: Runtime, history: History, body: Body, *, streaming: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, history: History, body: Body, outbox: Outbox | None
+    ) -> None:
         self._runtime, self._history = runtime, history
-        outbox = Outbox(runtime.pool.budget, runtime.model.run_ahead) if streaming else None
-        turn = _run(runtime, history, body, outbox)
-        self.task = Task(turn, runtime.scope(history.tenant, streaming), outbox)
+        self.commits = Commits(runtime, history)
+        self._turn = partial(_run, runtime, history, body)
+        self.task = Task(
+            self._turn,
+            runtime.scope(history.tenant, outbox is not None),
+            outbox,
+        )
+        self.task.on_commit = self.commits.add
         self._begun = False
-        self._follows = history.follows
 
     def expect(self, model: Model, request: Any) -> None:
         """Take the model's priority for the turn, and its estimates of the turn's memory."""
         self.task.priority = operator.index(model.priority(request))
         self.task.growth = model.turn_bytes(request)
         self.task.headroom = model.headroom_bytes(request, self._history.info.get("settings", {}))
+        if not (self.task.growth or self.task.headroom) and (restore := restorer(request)):
+            self.task.anew = partial(_begin_again, restore, self._turn, self.task)
 
     def begin(self) -> None:
         """Claim the session and join the queue."""
         runtime, history = self._runtime, self._history
         with interrupts_deferred(), history.lock:
             history.require_idle()
+            runtime.residency.absorb(history)
             self.task.state_bytes = history.state_bytes
             self.task.growth += runtime.residency.derived.rebuild_bytes(history.live[-1])
-            history.task, self._follows = self.task, history.follows
+            history.task, self.commits.follows = self.task, history.follows
             try:
                 runtime.enqueue(self.task)
             except Conflict:
@@ -52,7 +63,15 @@ class Transaction:
 
     @property
     def writes_on_commit(self) -> bool:
-        return self._runtime.residency.is_durable(self._history)
+        if self.commits.are_unwritten or self._undone:  # A stop may go back to a spilled commit.
+            return True
+        return self._runtime.residency.is_durable(self._history) and not self.task.error
+
+    @property
+    def _undone(self) -> int:
+        """How many commits the reader's stop takes back."""
+        kept = self.task.outbox.kept if self.task.outbox else None
+        return 0 if kept is None else self.commits.after(kept)
 
     def wait(self, until: Callable[[], object]) -> None:
         self._runtime.require_own_process()
@@ -78,9 +97,8 @@ class Transaction:
                 task.error = None
                 task.close()
                 runtime.scheduler.signal(task)
-                if job := runtime.registry.upkeep():
-                    jobs = runtime.scheduler.jobs
-                    jobs.start(jobs.store, job, lambda result, error: None)
+                runtime.keep_house()
+                self.commits.write()
 
     def cancel(self) -> None:
         """Free the session at once; the scheduler's next step frees the memory."""
@@ -92,6 +110,7 @@ class Transaction:
         self.cancel()
         if self._begun and not self._runtime.is_inherited:
             self.wait(lambda: self.task.closed)
+            self.commits.write()
 
     def _publish(self) -> Any:
         runtime, history, task = self._runtime, self._history, self.task
@@ -102,40 +121,49 @@ class Transaction:
             if task.cancelled:
                 raise Conflict("the turn was rolled back, because its stream or engine was closed")
             values, reply = outcome
+            residency, undone = runtime.residency, self._undone
+            if values is None and not undone:
+                return reply
+            self.commits.require_same_session()
+            residency.absorb(history)
+            savepoints = history.up_to(undone, None)
             if values is not None:
-                if history.follows != self._follows:
-                    raise Conflict(
-                        f"session {history.id!r} was changed or deleted by another writer during "
-                        "the turn; try again to continue from what is stored"
-                    )
-                present = Savepoint(history.live[-1].turn + 1, values)
-                try:
-                    kept = (*history.live, present)[-runtime.keep_turns - 1 :]
-                    runtime.residency.replace(history, kept)
-                except Conflict:
-                    task.closed = True
-                    runtime.residency.catch_up(history)
-                    raise
-                runtime.counters.turns += 1
+                savepoints = residency.extended(savepoints, values)
+            try:
+                residency.replace(history, savepoints)
+            except Conflict:
+                task.closed = True
+                residency.catch_up(history)
+                raise
+            runtime.counters.turns += values is not None
         return reply
 
 
 def _outcome(task: Task) -> Any:
     """A turn that went past its reader's stop is cut back, and its reply would say too much."""
-    if not (task.outbox and task.outbox.overran):
+    outbox = task.outbox
+    if outbox is None or outbox.kept is None:
         return task.result
-    if task.outbox.ahead:
+    if outbox.cuts_back:
+        return (outbox.kept_state, None) if outbox.overran else task.result
+    if outbox.overran:
         raise Conflict("the turn was rolled back, because it had ended before stop(at=) came")
-    return task.outbox.kept_state, None
+    if outbox.settled is None and outbox.kept < outbox.said and task.result and task.result[0]:
+        raise Conflict(
+            "the turn was rolled back, because it would have kept outputs that were not read; a "
+            "model that sets run_ahead must end its turn by yielding WaitForReader"
+        )
+    return task.result
 
 
 def _run(
-    runtime: Runtime, history: History, body: Body, outbox: Outbox | None
+    runtime: Runtime, history: History, body: Body, task: Task
 ) -> Turn[tuple[Values | None, Any]]:
-    """Gives the new state, or None if nothing changed, and the reply."""
+    """Gives the new state, or None if nothing changed since the last commit, and the reply."""
     state = runtime.working_copy((yield from _wake(runtime, history)))
-    if outbox:
-        outbox.freeze = partial(_freeze_staged, state)
+    task.commit_state = partial(_commit, state)
+    if task.outbox:
+        task.outbox.freeze = partial(_freeze_staged, state)
     try:
         reply = body(state)
         if isinstance(reply, Generator):
@@ -145,6 +173,18 @@ def _run(
         return freeze(state) if changed else None, reply
     finally:
         thaw(state, {})  # Whatever still refers to the working copy now holds no memory.
+
+
+def _begin_again(restore: Undo, turn: Callable[[Task], Turn[Any]], task: Task) -> Turn[Any]:
+    restore()
+    return (yield from turn(task))
+
+
+def _commit(state: State) -> Values:
+    commit_all(state)
+    for item in objects_of(state).values():
+        item.changed = False
+    return freeze(state)
 
 
 def _freeze_staged(state: State) -> Values:

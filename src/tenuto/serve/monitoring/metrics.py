@@ -16,6 +16,7 @@ _TOTALS = {
     "rollbacks": "Turns that failed or were cancelled",
     "steps": "Batches run",
     "preemptions": "Times that a turn gave its memory to another",
+    "failed_batches": "Batches that raised, and whose items then ran one by one",
     "spills": "Sessions moved out of memory",
     "wakes": "Sessions loaded back",
 }
