@@ -15,6 +15,7 @@ import pytest
 import tenuto
 from tenuto.engine.persistence import spill_folder
 from tenuto.errors import StoreError
+from tenuto.serve import process
 from tenuto.store import Store, Unsettled
 from tenuto.store import folder as folder_module
 from tests.store import elsewhere
@@ -112,3 +113,13 @@ def test_where_fsync_leaves_the_drives_cache_a_commit_flushes_that_too(folder, m
     monkeypatch.setattr(fcntl, "fcntl", full_sync)
     write(store, "a", None, page(1), page(2))
     assert flushed == ["chunks", "staging", "heads"]
+
+
+def test_a_server_raises_a_low_limit_on_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, limits[1]))
+    try:
+        process.bind("127.0.0.1", 0).close()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1000
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

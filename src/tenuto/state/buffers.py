@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import GenericAlias
 from typing import Any
 
@@ -20,6 +20,10 @@ class LatentBuffer(StateObject):
     """
 
     kind = "latent_buffer"
+    _meta: Mapping[str, Any] | None
+    _items: tuple[Blob, ...] | deque[Blob]
+    _kept: int
+    _staged: deque[Blob]
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(cls, item)
@@ -123,7 +127,7 @@ class LatentBuffer(StateObject):
     @_committed.setter
     def _committed(self, value: Value | None) -> None:
         self._meta = value.meta if value else None
-        self._items: tuple[Blob, ...] | deque[Blob] = value.chunks if value else ()
+        self._items = value.chunks if value else ()
 
     @property
     def _working(self) -> Value | None:
@@ -138,7 +142,7 @@ class LatentBuffer(StateObject):
         blobs = value.chunks if value else ()
         shared = len(blobs) if blobs is self._items else self._continued_by(blobs)
         self._kept = len(self._items) if shared else 0
-        self._staged: deque[Blob] = deque(blobs[shared:], self._maxlen)
+        self._staged = deque(blobs[shared:], self._maxlen)
 
     def _continued_by(self, blobs: tuple[Blob, ...]) -> int:
         """How many committed items `blobs` begin with, if the rest could have been appended."""

@@ -107,7 +107,7 @@ def _named_tuple(cls: Any, data: dict[str, Any]) -> Any:
     """If its class is gone or has changed, a stand-in with the stored fields serves."""
     fields = data["_fields"]
     if cls is None or cls._fields != tuple(fields):
-        cls = namedtuple("Stored", fields, rename=True)
+        return namedtuple("Stored", fields, rename=True)(*fields.values())
     return tuple.__new__(cls, fields.values())
 
 

@@ -148,7 +148,8 @@ class Bucket:
             result = self._store.get(f"{CHUNKS}/{ref.name}")
             if result.meta["size"] != ref.size:
                 return False
-            for piece in map(memoryview, result.stream(PIECE_BYTES)):
+            for data in result.stream(PIECE_BYTES):
+                piece = memoryview(data)
                 cut = len(target.header) - len(header)
                 header += piece[:cut]
                 rows = piece[cut:]

@@ -25,7 +25,7 @@ def is_full(error: BaseException | None) -> bool:
     """Whether the cause of an error is a full disk or quota."""
     while error and not isinstance(error, OSError):
         error = error.__cause__
-    return error is not None and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def sync(descriptor: int) -> None:
