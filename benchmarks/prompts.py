@@ -48,3 +48,17 @@ def system(rng: random.Random, tokens: int = 0) -> Messages:
 def user(rng: random.Random, tokens: int) -> Messages:
     """One user turn of about `tokens` tokens, chat template included."""
     return [{"role": "user", "content": prose(rng, tokens - 20) + sentence(rng, QUESTIONS)}]
+
+
+def source_file(rng: random.Random) -> str:
+    """About 600 tokens of Python. Every third function has a `total`."""
+    things, kinds = (rng.sample(WORDS[each].split(), 11) for each in ("thing", "kind"))
+    functions = []
+    for number, (thing, kind) in enumerate(zip(things, kinds, strict=True)):
+        result = "price" if number % 3 else "total"
+        functions.append(
+            f'def {kind}_{thing}(count):\n    """{sentence(rng, FACTS)}"""\n'
+            f"    {result} = count * {rng.randrange(2, 999)} + {rng.randrange(2, 99)}\n"
+            f"    return round({result}, {rng.randrange(4)})\n"
+        )
+    return "\n".join(functions)

@@ -23,7 +23,7 @@ from rich.text import Text
 from serving import MODEL, serving
 from workloads import WORKLOADS, RaceError, measure
 
-DEFAULT_WORKLOADS = [name for name in WORKLOADS if name != "gap"]
+DEFAULT_WORKLOADS = [name for name in WORKLOADS if name not in ("edit", "gap")]
 
 
 def race(servers, workloads, repeats, seed):

@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 import httpx
-from prompts import Messages, system, user
+from prompts import Messages, source_file, system, user
 
 
 class RaceError(Exception):
@@ -120,6 +120,16 @@ async def come_back(run: Run, rng: random.Random) -> None:
     await asyncio.gather(*[visit(h + t, timed=True) for h, t in zip(histories, turns, strict=True)])
 
 
+async def edit(run: Run, rng: random.Random) -> None:
+    file = source_file(rng)
+    ask = "Rename the variable `total` to `amount`. Write out the whole file again."
+    question = {"role": "user", "content": f"```python\n{file}```\n\n{ask}"}
+    *_, reply = await run.ask([*system(rng), question], 512)
+    lines = [line for line in reply["content"].splitlines() if line.strip()]
+    if sum(line in file for line in lines) < len(lines) / 2:
+        raise RaceError(f"the model did not repeat the file, but wrote {reply['content']!r}")
+
+
 async def gap(run: Run, rng: random.Random) -> dict[str, float]:
     """Its `seconds` are the 95th-percentile gap in four chats while a long prompt is read."""
     openings, long = [system(rng) + user(rng, 64) for _ in range(4)], system(rng) + user(rng, 4080)
@@ -141,6 +151,7 @@ WORKLOADS = {
     "chat": chat,
     "branch": branch,
     "return": come_back,
+    "edit": edit,
     "gap": gap,
 }
 

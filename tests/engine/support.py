@@ -42,6 +42,7 @@ class Watched(HostDecoder):
 def watched(model, step_tokens=None):
     model = copy.copy(model)
     model.decoder = Watched(model.decoder)
+    model.speculates = False  # So that a step gives one token.
     model.step_tokens = step_tokens or model.step_tokens
     return model
 

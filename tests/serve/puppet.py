@@ -19,6 +19,7 @@ PROGRAM = "from tests.serve.puppet import main; main()"
 class Puppet(HostDecoder):
     def __init__(self, model):
         self._decoder, self._tokenizer = model.decoder, model.tokenizer
+        model.speculates = False  # The script has one token for each step.
         self._running, self.storing = threading.Event(), threading.Event()
         self.direct()
 

@@ -63,6 +63,9 @@ def serve(
     cuda_graphs: Annotated[
         bool | None, Option(help="On a GPU, replay steps as CUDA graphs. On by default.")
     ] = None,
+    speculate: Annotated[
+        bool | None, Option(help="Check guesses from the context in one step. On by default.")
+    ] = None,
     weights: Annotated[str | None, Option(help="How to hold the weights: auto or int8.")] = None,
     kv_dtype: Annotated[
         str | None, Option(help="auto, float16, float32 or, for DreamZero, bfloat16.")
@@ -127,6 +130,7 @@ def serve(
         "threads": threads,
         "host_memory": host_memory,
         "cuda_graphs": cuda_graphs,
+        "speculate": speculate,
         "weights": weights,
         "kv_dtype": kv_dtype,
         "durability": durability,

@@ -75,7 +75,7 @@ class Segment(NamedTuple):
     adapter: Adapter | None = None
     carry: Carry | None = None
     sampler: Any = None
-    """From `Runner.sampler`. It chooses the token at position `end`, and `wanted` is then 1."""
+    """From `Runner.sampler`. It chooses the token at position `end`, and one for each draft."""
     masked: bool = False
     """Whether `Step.sample` will have a mask for it."""
     uncollected: bool = False
@@ -86,6 +86,9 @@ class Segment(NamedTuple):
     """Whether the last token's logits and hidden state go to the host whole."""
     ranks: int = 0
     """With `targets`, how many of the likeliest tokens to give for each wanted row."""
+    drafts: Sequence[NDArray[np.uint32] | None] = ()
+    """This many of the last tokens are guesses. Each is the mask, if any, for the choice after its
+    guess. Only a runner that does not overlap takes them."""
 
     @property
     def end(self) -> int:

@@ -27,6 +27,8 @@ class Output(NamedTuple):
     """With `keeps_rows`, the last token's logits, and the head's input that they came from."""
     ranked: Sequence[list[tuple[int, float]]] = ()
     """With `ranks`, the likeliest tokens in the place of each target."""
+    after_drafts: Sequence[Any] = ()
+    """The next outputs, for as long as each choice equals its draft."""
 
 
 class Step(Protocol):
@@ -118,14 +120,32 @@ class _HostStep:
 
 
 def _output(segment: Segment, rows: list[Logits], mask: Mask | None) -> Output:
+    if segment.drafts:
+        return _check_drafts(segment, rows, mask)
     last, sampler = rows[-1], segment.sampler
     kept = (last.values.copy(), last.hidden) if segment.keeps_rows else (None, None)
     if sampler is None:
         logprobs = list(map(Logits.logprob, rows, segment.targets))
         ranked = [likeliest(row, segment.ranks) for row in rows] if segment.ranks else ()
         return Output(segment.targets, logprobs, (), *kept, ranked)
-    if not isfinite(last.log_total):
+    output = _choose(sampler, last, segment.end, mask)
+    return output._replace(logits=kept[0], hidden=kept[1]) if segment.keeps_rows else output
+
+
+def _check_drafts(segment: Segment, rows: list[Logits], mask: Mask | None) -> Output:
+    """Each choice is the one that a step of its own would make, so drafts change no output."""
+    count, sampler = len(segment.drafts), segment.sampler
+    outputs = [_choose(sampler, rows[0], segment.end - count, mask)]
+    guesses = segment.tokens[-count:]
+    for guess, row, mask_after in zip(guesses, rows[1:], segment.drafts, strict=True):
+        if outputs[-1].token_ids[0] != guess:
+            break
+        outputs.append(_choose(sampler, row, segment.end - count + len(outputs), mask_after))
+    return outputs[0]._replace(after_drafts=outputs[1:])
+
+
+def _choose(sampler: HostSampler, row: Logits, position: int, mask: Mask | None) -> Output:
+    if not isfinite(row.log_total):
         return Output((0,), (nan,))
-    token = sampler.pick(last, segment.end, mask)
-    top = likeliest(last, sampler.params.top_logprobs)
-    return Output((token,), (last.logprob(token),), top, *kept)
+    token = sampler.pick(row, position, mask)
+    return Output((token,), (row.logprob(token),), likeliest(row, sampler.params.top_logprobs))

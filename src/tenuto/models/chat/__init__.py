@@ -37,7 +37,10 @@ def load(
     weights: str = "auto",
     adapters: Mapping[str, Source] | None = None,
     cuda_graphs: bool = True,
+    speculate: bool = True,
 ) -> ChatModel:
+    if not isinstance(speculate, bool):
+        raise InvalidInput(f"speculate must be True or False, not {speculate!r}")
     if (name := str(kv_dtype).removeprefix("torch.")) not in _KV_DTYPES:
         raise InvalidInput(f"kv_dtype must be one of {', '.join(_KV_DTYPES)}, not {kv_dtype!r}")
     dtype = _KV_DTYPES[name]
@@ -65,6 +68,7 @@ def load(
             Adapters(adapters, bind),
             context_policy=None if recurs else Windows(decoder.max_context),
             former_identities=partial(_former_identities, folder, identity, dtype),
+            speculates=speculate and decoder.device == "cpu",
         )
         _log.info("Fused path on %s, because its kernels have this whole configuration.", device)
         return fused

@@ -36,6 +36,9 @@ class Constraint:
         _require_sound(self._matcher)
         return self._matcher.is_stopped()
 
+    def copy(self) -> Constraint:
+        return Constraint(self._matcher.deep_copy(), self._vocab_size)
+
 
 class Grammars:
     def __init__(self, template: ChatTemplate, vocab_size: int) -> None:

@@ -67,6 +67,7 @@ class ChatModel(Model):
         media: Media | None = None,
         context_policy: FixedContext | None = None,
         former_identities: Callable[[], Iterable[Mapping[str, str]]] = tuple,
+        speculates: bool = False,
     ) -> None:
         """`former_identities` gives what `identity` was, for the same files, on another path."""
         self.decoder, self.cache, self.tokenizer, self.adapters = (
@@ -79,7 +80,7 @@ class ChatModel(Model):
         self.max_context, self.vocab_size = decoder.max_context, decoder.vocab_size
         self.cache_groups, self.cache_device = decoder.cache_groups, decoder.device
         self.buffers_on_device = issubclass(cache, RecurrentCache)
-        self.arithmetic = decoder.arithmetic
+        self.arithmetic, self.speculates = decoder.arithmetic, speculates
         if self.cache_device != "cpu":
             self.step_tokens = 2048
         self.template = ChatTemplate(tokenizer)

@@ -71,6 +71,13 @@ def _parse_format(response_format: object) -> dict[str, Any] | None:
     )
 
 
+def _parse_prediction(prediction: object) -> str:
+    match prediction:
+        case {"type": "content", "content": content}:
+            return parse_text(content, "prediction")
+    return parse_text(prediction, "prediction")
+
+
 def _parse_variables(given: object) -> dict[str, Any]:
     variables = as_json(given, "chat_template_kwargs")
     if not isinstance(variables, dict):
@@ -123,6 +130,8 @@ class Options(BaseModel):
     parallel_tool_calls: bool = True
     response_format: Annotated[dict[str, Any] | None, BeforeValidator(_parse_format)] = None
     """As a JSON schema."""
+    prediction: Annotated[str, BeforeValidator(_parse_prediction)] = ""
+    """Text that the reply may repeat. It changes nothing but the speed."""
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_variables)] = {}
     idempotency_key: str | None = Field(default=None, min_length=1, max_length=255)

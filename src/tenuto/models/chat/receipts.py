@@ -28,7 +28,7 @@ class Receipt(NamedTuple):
     def of(cls, content: object, options: Options) -> Self | None:
         if options.idempotency_key is None:
             return None
-        names = _ALWAYS_HASHED | options.model_fields_set - {"priority"}
+        names = _ALWAYS_HASHED | options.model_fields_set - {"prediction", "priority"}
         if names & _ADAPTER:
             names |= _ADAPTER
         asked = {name: getattr(options, name) for name in names}

@@ -1,5 +1,6 @@
 """A reply in the making: tokens in, pieces of text out."""
 
+from collections import deque
 from collections.abc import Sequence
 
 from tenuto.identity import digest
@@ -47,9 +48,13 @@ class ReplyBuilder:
 
     def run(self, audience: Audience, prompt_tokens: int) -> Turn[Reply]:
         audience.follow(self._generate)
-        goes_on = True
+        goes_on, tokens = True, deque[int]()
         while goes_on and not self._finished:
-            text = self._extend((yield self._generate))
+            if not tokens:
+                tokens += yield self._generate
+            # One at a time, so that the pieces are the same however many tokens a step gave.
+            count = min(len(tokens), 1) if self._generate.eager else len(tokens)
+            text = self._extend([tokens.popleft() for _ in range(count)])
             thought = self._add_thought() if self._thought else None
             piece = self._add_text(text) if text else None
             if thought:
@@ -73,7 +78,7 @@ class ReplyBuilder:
             if parser.hit_stop:
                 self._finished = True
                 return text
-        if generate.finished:
+        if generate.finished and self._count == len(generate.outputs):
             self._finished = True
             text += self._parse("", last=True)
         return parser.marks.unmark(text)

@@ -15,6 +15,7 @@ from tenuto.models.chat.prompts import Encoded
 from tenuto.models.chat.reply import Audience, ReplyBuilder
 from tenuto.models.chat.request import Request, overflow
 from tenuto.models.chat.state import ChatState, Context
+from tenuto.models.text.drafts import Drafter
 from tenuto.models.text.forward import TokenSequence
 from tenuto.models.text.generate import Generate
 from tenuto.models.text.score import Score
@@ -29,6 +30,8 @@ Result = TypeVar("Result")
 
 INLINE_CHARACTERS = 16_000
 """Work on less text than this takes a few milliseconds, and is not worth another thread."""
+CHARACTERS_PREDICTED = 6
+"""For each token of the context, at most."""
 
 
 def beside_steps(function: Callable[[], Result], characters: int) -> Turn[Result]:
@@ -101,9 +104,20 @@ class TokenTurn(ABC):
                 partial(self._grammars.constraint, options, self.tools, parser.stage)
             )
         params = options.over(model.tokenizer.sampling_defaults).sampling(limit, ends)
-        generate = Generate(sequence, params, constraint, eager=parser.stops is not None)
+        drafter = (yield from self._drafter(prompt)) if model.speculates else None
+        eager = parser.stops is not None
+        generate = Generate(sequence, params, constraint, eager=eager, drafter=drafter)
         builder = ReplyBuilder(generate, options, parser)
         return generate, (yield from builder.run(audience, self.context.forgotten + len(prompt)))
+
+    def _drafter(self, prompt: array[int]) -> Turn[Drafter]:
+        model = self.model
+        # It is only a hint, so what no reply could reach is left out.
+        text = self.options.prediction[: CHARACTERS_PREDICTED * model.max_context]
+        if not text:
+            return Drafter(prompt)
+        tokens = yield from beside_steps(partial(model.tokenizer.encode, text), len(text))
+        return Drafter(prompt, [token if token < model.vocab_size else -1 for token in tokens])
 
     def _commit_tokens(self, encoded: Encoded) -> None:
         unchanged = common_prefix(self.held, encoded.tokens)

@@ -66,6 +66,8 @@ class Forward(Work):
 
     divisible = True
     pending = 0
+    _batch_size = 1
+    """How many sequences its last step had."""
 
     def __init__(self, sequence: TokenSequence, wanted: int = 0) -> None:
         self.batch = id(sequence.decoder)
@@ -170,6 +172,8 @@ class Forward(Work):
             return [None] * len(items)
         running = items if len(segments) == len(items) else [w for w in items if w._segment]
         masks = {i: running[i]._mask for i, segment in enumerate(segments) if segment.masked}
+        for work in running:
+            work._batch_size = len(running)
         step.sample(masks)  # type: ignore[arg-type]
         if not runner.overlaps:
             return step.collect()
@@ -185,7 +189,8 @@ class Forward(Work):
             end = segment.start + len(segment.tokens)
             self.computed += len(segment.tokens)
             cache.advance(end - cache.sequence.seen)
-            if end <= self._prompt_end or end % PAGE_TOKENS == 0 or len(segment.tokens) > 1:
+            is_decode = end > self._prompt_end and len(segment.tokens) <= segment.wanted
+            if not is_decode or end % PAGE_TOKENS == 0:
                 self._publish(closing=False)
                 cache.settle()
             if segment.wanted:

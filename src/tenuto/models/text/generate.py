@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from math import isnan
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.runner import Output
 from tenuto.kernels.sampling import Mask, SamplingParams
+from tenuto.models.text.drafts import LARGEST_BATCH, Drafter
 from tenuto.models.text.forward import Forward, TokenSequence, not_finite
 from tenuto.ops.work import Scope
 
 UNREAD_TOKENS = 32
 """How many tokens gather before they go to a turn that is in no hurry for them."""
+LONGEST_REPLAY = 8
+"""A cache that wrong drafts have left further behind than this catches up without any."""
 
 
 class Constraint(Protocol):
@@ -25,12 +28,14 @@ class Constraint(Protocol):
         """Says whether the reply is now complete."""
         ...
 
+    def copy(self) -> Self: ...
+
 
 class Generate(Forward):
     """Yield this until it is `finished`, to get the tokens accepted since it was last yielded.
 
-    They come one by one if the turn is streamed or `eager`. With `keeps_rows`, `outputs` also
-    have each token's logits and hidden state.
+    They come after each step if the turn is streamed or `eager`. With `keeps_rows`, `outputs` also
+    have each token's logits and hidden state. Otherwise a step may check a `drafter`'s guesses.
     """
 
     def __init__(
@@ -41,6 +46,7 @@ class Generate(Forward):
         *,
         eager: bool = False,
         keeps_rows: bool = False,
+        drafter: Drafter | None = None,
     ) -> None:
         super().__init__(sequence, wanted=min(params.max_tokens, 1))
         self.outputs: list[Output] = []
@@ -50,11 +56,12 @@ class Generate(Forward):
         """Whether a stop token or the constraint ended it, as against `max_tokens`."""
         self._prompt_computed: int | None = None
         self.params, self._constraint = params, constraint
-        self._eager, self._keeps_rows = eager, keeps_rows
+        self.eager, self._keeps_rows = eager, keeps_rows
+        self._drafter = None if keeps_rows or self._runner.overlaps else drafter
         self._sampler = self._runner.sampler(params, self.tokens) if params.max_tokens else None
         self._last_end = self._prompt_end + params.max_tokens - 1
         self._taken = len(self.tokens)
-        self._make_mask()
+        self._mask = self._mask_after(constraint, 0)
 
     @property
     def prompt_computed(self) -> int:
@@ -75,7 +82,7 @@ class Generate(Forward):
             return super()._ask(tokens, start, embeddings)
         cache = self._cache
         masked = self._constraint is not None or end - self._prompt_end < self.params.min_tokens
-        return Segment(
+        segment = Segment(
             (0,) if uncollected else tokens,
             start,
             cache.tables,
@@ -90,6 +97,38 @@ class Generate(Forward):
             (),
             self._keeps_rows,
         )
+        if self._drafter and self._batch_size <= LARGEST_BATCH and end > self._prompt_end:
+            return self._with_drafts(segment, self._drafter)
+        return segment
+
+    def _with_drafts(self, segment: Segment, drafter: Drafter) -> Segment:
+        """They take only rows that are reserved already, so they need no memory."""
+        most = min(self._cache.sequence.end, self._last_end) - segment.end
+        if most <= 0 or len(segment.tokens) > LONGEST_REPLAY:
+            return segment
+        guesses = drafter.draft(self.tokens, most, self._batch_size)
+        if not guesses:
+            return segment
+        constraint = self._constraint and self._constraint.copy()
+        mask, masks = self._mask, list[Mask | None]()
+        for token in guesses:
+            is_allowed = mask is None or mask[token // 32] >> token % 32 & 1
+            if not is_allowed or self._ends_reply(token, constraint):
+                break
+            mask = self._mask_after(constraint, len(self.outputs) + len(masks) + 1)
+            masks.append(mask)
+        tokens = [*segment.tokens, *guesses[: len(masks)]]
+        return segment._replace(tokens=tokens, wanted=1 + len(masks), drafts=masks)
+
+    def finish(self, result: Any) -> None:
+        if (segment := self._segment) and segment.drafts:
+            *right, result = result, *result.after_drafts
+            for output in right:
+                self._accept(output)
+            if wrong := len(segment.drafts) - len(right):
+                self._cache.reject_drafts()
+                self._segment = segment._replace(tokens=segment.tokens[:-wrong])
+        super().finish(result)
 
     def _launched(self, end: int) -> None:
         self._first_wanted = end
@@ -104,27 +143,29 @@ class Generate(Forward):
         token, params = output.token_ids[0], self.params
         self.tokens.append(token)
         self.outputs.append(output)
-        if token in params.stop_token_ids or (self._constraint and self._constraint.accept(token)):
-            self.stopped = True
+        self.stopped = self._ends_reply(token, self._constraint)
         if self.stopped or len(self.outputs) == params.max_tokens:
             self._end, self._sampler = 0, None
         elif self._mask is not None:
-            self._make_mask()
+            self._mask = self._mask_after(self._constraint, len(self.outputs))
+
+    def _ends_reply(self, token: int, constraint: Constraint | None) -> bool:
+        return token in self.params.stop_token_ids or bool(constraint and constraint.accept(token))
 
     def _is_due(self) -> bool:
         waiting = len(self.tokens) - self._taken
-        return waiting >= (1 if self._eager else UNREAD_TOKENS)
+        return waiting >= (1 if self.eager else UNREAD_TOKENS)
 
     def _enter(self, scope: Scope) -> None:
         super()._enter(scope)
-        self._eager |= scope.streaming
+        self.eager |= scope.streaming
 
-    def _make_mask(self) -> None:
-        mask = self._constraint.mask() if self._constraint else None
-        if len(self.outputs) < self.params.min_tokens:
-            mask = _without(mask, self.params.stop_token_ids, self._sequence.decoder.vocab_size)
-        if mask is not None:
-            self._mask = mask
+    def _mask_after(self, constraint: Constraint | None, count: int) -> Mask | None:
+        """For the choice that follows `count` tokens of the reply."""
+        mask = constraint.mask() if constraint else None
+        if count < self.params.min_tokens:
+            return _without(mask, self.params.stop_token_ids, self._sequence.decoder.vocab_size)
+        return mask
 
 
 def _without(mask: Mask | None, tokens: frozenset[int], vocab_size: int) -> Mask | None:

@@ -26,6 +26,7 @@ def with_vision(folder: Path, text: Model) -> ChatModel:
         text.adapters,
         media=Images(tokenizer, tower),
         context_policy=text.context_policy,
+        speculates=text.speculates,
     )
     model.arithmetic += f" {tower.arithmetic}"
     return model

@@ -104,6 +104,9 @@ class SequenceCache(ABC):
         sequence.seen += tokens
         sequence.in_flight -= tokens
 
+    def reject_drafts(self) -> None:  # noqa: B027 (optional)
+        """The step went past what `advance` will be told, with tokens that were wrong."""
+
     def settle(self) -> None:  # noqa: B027 (optional)
         """Free what has fallen behind. Steady decodes call this only once a page."""
 

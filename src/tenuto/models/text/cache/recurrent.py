@@ -155,8 +155,13 @@ class RecurrentCache(SequenceCache):
         super().abort()
         self.carry = self._after = None
 
+    def reject_drafts(self) -> None:
+        """The new state has seen them, so the next step replays the tokens that were right."""
+        self.carry = self._after = None
+
     def advance(self, tokens: int) -> None:
-        assert self.carry
+        if self.carry is None:
+            return
         after = self._after or self._slots.copy_in(self.carry.after)
         super().advance(tokens)
         self.carry = self._after = None
