@@ -51,14 +51,13 @@ def user(rng: random.Random, tokens: int) -> Messages:
 
 
 def source_file(rng: random.Random) -> str:
-    """About 600 tokens of Python. Every third function has a `total`."""
-    things, kinds = (rng.sample(WORDS[each].split(), 11) for each in ("thing", "kind"))
+    """About 600 tokens of Python."""
+    things, kinds = (rng.sample(WORDS[each].split(), 12) for each in ("thing", "kind"))
     functions = []
-    for number, (thing, kind) in enumerate(zip(things, kinds, strict=True)):
-        result = "price" if number % 3 else "total"
+    for thing, kind in zip(things, kinds, strict=True):
         functions.append(
             f'def {kind}_{thing}(count):\n    """{sentence(rng, FACTS)}"""\n'
-            f"    {result} = count * {rng.randrange(2, 999)} + {rng.randrange(2, 99)}\n"
-            f"    return round({result}, {rng.randrange(4)})\n"
+            f"    price = count * {rng.randrange(2, 9999)} + {rng.randrange(2, 9999)}\n"
+            f"    return round(price, {rng.randrange(4)})\n"
         )
     return "\n".join(functions)

@@ -149,12 +149,13 @@ def test_a_turn_that_fails_or_is_interrupted_changes_nothing(script):
 
 
 def test_a_session_goes_on_from_a_store_and_from_a_file(script, tmp_path):
-    with script.engine(store=tmp_path / "store", prefix_cache=False) as engine:
+    stored = {"store": tmp_path / "store", "store_cache": True, "prefix_cache": False}
+    with script.engine(**stored) as engine:
         session = script.play(script.session(engine, "a"), 0)
         session.suspend()
         assert engine.stats().resident_bytes == 0
         script.play(session, 1).save(tmp_path / "file")
-    with script.engine(store=tmp_path / "store", prefix_cache=False) as engine:
+    with script.engine(**stored) as engine:
         script.play(engine.session("a", create=False), 2)
         assert engine.stats().computed == script.costs[2]
     with script.engine(prefix_cache=False) as engine:
@@ -180,7 +181,7 @@ def test_sessions_that_do_not_fit_together_spill_and_come_back(script):
 def test_every_kind_goes_on_in_a_new_process_and_computes_only_what_is_new(script_of, root, shared):
     for name in KINDS:
         script = script_of(name)
-        with script.engine(store=root / f"{name}.store") as engine:
+        with script.engine(store=root / f"{name}.store", store_cache=True) as engine:
             script.play(script.session(engine, "a"), 0, 1)
     command = [sys.executable, "-m", "tests.families.resume", root, shared]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
