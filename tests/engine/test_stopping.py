@@ -65,6 +65,19 @@ def test_a_bad_place_to_stop_is_refused_and_the_stream_goes_on(at):
             stream.stop(at=1)
 
 
+def test_an_error_past_the_stop_is_cut_off_too():
+    def script(state):
+        for number in (2, 1, 0):
+            state.log.append(number)
+            yield 1 / number
+
+    with Engine(Scripted()) as engine:
+        session = engine.session()
+        stream = session.stream(script, ahead=8)
+        next(stream)
+        assert (stream.stop(), session.view("log")) == (None, [2])
+
+
 def test_a_chat_keeps_only_the_pieces_that_were_heard(tiny_model):
     options = GREEDY | {"logit_bias": {70: 100}}
     with Engine(tiny_model) as engine:

@@ -114,7 +114,9 @@ class Transaction:
 
     def _publish(self) -> Any:
         runtime, history, task = self._runtime, self._history, self.task
-        if task.error:
+        outbox = task.outbox
+        # An error that came after an output which was not kept is cut off with it.
+        if task.error and not (outbox and outbox.cuts_back and outbox.overran):
             raise task.error
         with history.lock:
             outcome = _outcome(task)  # First, as the scheduler clears it if the turn is cancelled.
