@@ -42,7 +42,9 @@ class DerivedState:
         return sum(size for name, size in sizes.items() if not self._holds(savepoint, name))
 
     def can_drop(self, savepoint: Savepoint) -> bool:
-        return any(self._holds(savepoint, name) for name in savepoint.derived or ())
+        if not savepoint.derived:
+            return False
+        return any(self._holds(savepoint, name) for name in savepoint.derived)
 
     def dropped(self, savepoint: Savepoint) -> Savepoint:
         if savepoint.values is None or not savepoint.derived:

@@ -32,7 +32,8 @@ class Inbox:
         if value is None:
             self.ended = True
             return
-        value, nbytes = tree_map(_copied, value), array_bytes(value)
+        is_array = isinstance(value, np.ndarray | torch.Tensor | bytes)  # Quicker than a tree.
+        value, nbytes = _copied(value) if is_array else tree_map(_copied, value), array_bytes(value)
         self._budget.charge(nbytes)
         with self._budget.lock:
             self._inputs.append((value, nbytes))
