@@ -122,12 +122,12 @@ async def come_back(run: Run, rng: random.Random) -> None:
 
 async def edit(run: Run, rng: random.Random) -> None:
     file = source_file(rng)
-    ask = "Rename the variable `total` to `amount`. Write out the whole file again."
+    ask = "Add type hints to every function in this file. Keep all the rest."
     question = {"role": "user", "content": f"```python\n{file}```\n\n{ask}"}
-    *_, reply = await run.ask([*system(rng), question], 512)
-    lines = [line for line in reply["content"].splitlines() if line.strip()]
-    if sum(line in file for line in lines) < len(lines) / 2:
-        raise RaceError(f"the model did not repeat the file, but wrote {reply['content']!r}")
+    *_, reply = await run.ask([*system(rng), question], 576)
+    kept = [line in file for line in reply["content"].splitlines() if line.strip()]
+    if not 0.5 < sum(kept) / len(kept) < 0.9:
+        raise RaceError(f"the model did not edit the file, but wrote {reply['content']!r}")
 
 
 async def gap(run: Run, rng: random.Random) -> dict[str, float]:
