@@ -23,8 +23,8 @@ import tenuto
 from tenuto.api import load_model
 from tenuto.models.fused import Weights
 
-BUDGET, PROMPT, REPLY_TOKENS, ROUNDS = 128 << 20, " word" * 470, 24, 5
-CHATS, CHAT_TOKENS = 16, 32
+BUDGET, PROMPT, REPLY_TOKENS, ROUNDS = 128 << 20, " word" * 470, 16, 15
+CHATS, CHAT_TOKENS = 16, 16
 MOST_MEMORY, LEAST_BANDWIDTH, LEAST_GAIN = 1.3, 0.8, 4
 
 

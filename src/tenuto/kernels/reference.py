@@ -130,7 +130,7 @@ class ReferenceDecoder(HostDecoder):
         convolved = silu((inputs.unfold(0, net.taps, 1) * taps).sum(-1))
 
         def unit_heads(part: Tensor) -> Tensor:
-            heads = part.unflatten(1, (net.key_heads, net.key_dim))
+            heads: Tensor = part.unflatten(1, (net.key_heads, net.key_dim))
             heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
             return heads.repeat_interleave(net.value_heads // net.key_heads, dim=1)
 

@@ -47,7 +47,7 @@ class FusedDecoder(HostDecoder):
         self._room = Room(0, 0, 0, 0)
         # Compile now, so that no request has to wait for it.
         arenas = [Arena(group, 1) for group in self.cache_groups]
-        carry = shape.delta_net and Carry(None, torch.empty(shape.delta_net.slot_shape))
+        carry = Carry(None, torch.empty(shape.delta_net.slot_shape)) if shape.delta_net else None
         self.step(arenas, [Segment([0], 0, [[0]] * len(arenas), wanted=0, carry=carry)])
 
     def adapter(self, lora: Lora, scale: float) -> PackedLora:

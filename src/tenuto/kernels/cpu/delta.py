@@ -68,7 +68,8 @@ def _state(delta: Delta, slot: int, plane: int) -> Floats:
 @inlined
 def _input(x: Floats, row: int, first: int, before: Floats, taps: Floats) -> Floats:
     """A token's input to the convolution, which a slot has for those before the segment."""
-    return x[row] if row >= first else before[(row - first + len(taps) - 1) * taps.shape[1] :]
+    held = (row - first + len(taps) - 1) * taps.shape[1]
+    return x[row, :] if row >= first else before[held:]
 
 
 @inlined

@@ -128,10 +128,8 @@ def _linear(
     inputs, stride = prepare_inputs(team, x, rows.total * mixture.chosen, weight, rows.quantised)
     for task in deal(team, busy * len(loras)):
         index, i = task // len(loras), task % len(loras)
-        (low, high), panels = (
-            _adapted(mixture, index, rows, i),
-            loras[i, A].panels // mixture.experts,
-        )
+        low, high = _adapted(mixture, index, rows, i)
+        panels = loras[i, A].panels // mixture.experts
         for place in range(panels if low < high else 0):
             source, target = rows_at(x, low, 0), rows_at(reduced, low, place)
             panel = mixture.busy[index] * panels + place

@@ -104,16 +104,12 @@ def forward(
     for layer in range(layers):
         weights, loras, gains = model.matrices[layer], batch.loras[layer], model.gains[layer]
         group, plane = model.places[layer, 0], model.places[layer, 1]
-        cache, attends, writes = (
-            batch.caches[max(group, 0)],
-            group != RECURRENT,
-            layer < model.kv_layers,
+        attends, writes = group != RECURRENT, layer < model.kv_layers
+        cache, pairs = batch.caches[max(group, 0)], model.pairs[group]
+        stride = cache.head_dim * (1 + model.attention_gate)
+        heads = Heads(
+            qkv, model.heads, stride, not writes, cos_sin[group], pairs, model.query_scale
         )
-        stride, rope = (
-            cache.head_dim * (1 + model.attention_gate),
-            (cos_sin[group], model.pairs[group]),
-        )
-        heads = Heads(qkv, model.heads, stride, not writes, *rope, model.query_scale)
 
         rms_norm(team, x, rows.total, gains[at.ATTENTION_NORM], hidden, eps, SET, normed)
         linear(team, normed, rows, weights[QKV], loras[QKV], SET, qkv, weights[OUTPUT])
@@ -155,9 +151,9 @@ def forward(
             up, down = weights[GATE_UP], weights[DOWN]
             linear(team, normed, rows, up, loras[GATE_UP], model.gating, gated, down)
             then = model.matrices[layer + 1, QKV] if layer + 1 < layers else head
-            mode, target, then = (
-                (SET, mixed, weights[ROUTER]) if routes else (joining, branch, then)
-            )
+            mode, target = joining, branch
+            if routes:
+                mode, target, then = SET, mixed, weights[ROUTER]
             linear(team, gated, rows, down, loras[DOWN], mode, target, then)
         if more is not None and routes:
             counts, inputs = batch.busy_experts, (x, normed, mixed)

@@ -105,10 +105,8 @@ def product(
     out: Any, inputs: Any, matrix: Matrix, panel: int, rows: int, add: Any, ahead: int = 0
 ) -> None:
     """Meanwhile it fetches from `ahead`, or else the next panel."""
-    right, ahead = (
-        (panel_at(matrix, panel), matrix.step_bytes),
-        ahead or panel_at(matrix, panel + 1),
-    )
+    right = panel_at(matrix, panel), matrix.step_bytes
+    ahead = ahead or panel_at(matrix, panel + 1)
     multiply(out, inputs, right, matrix.format, rows, matrix.steps, add, ahead)
 
 

@@ -90,7 +90,7 @@ class SlotPool:
     def find(self, key: Key) -> Slot | None:
         with self._budget.lock:
             memory = self._shared.get(key)
-            return memory and self._hold(memory)
+            return self._hold(memory) if memory else None
 
     def release(self, memory: _Memory) -> None:
         with self._budget.lock:
