@@ -50,6 +50,8 @@ def describe(name):
 
 def random_weight(family, shape, role, layer):
     size = shape.shape(role, layer)
+    if role == "final_norm" and shape.tied:
+        return torch.full(size, 0.1, dtype=torch.bfloat16)  # Or each token would predict itself.
     if len(size) == 1:
         offset = family.gain_offset if role.endswith("norm") else 0
         return torch.full(size, 1.0 - offset, dtype=torch.bfloat16)

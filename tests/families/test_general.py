@@ -15,13 +15,14 @@ from tenuto.models.mapped import detach_from_files
 from tests.engine.support import assert_empty
 from tests.families.checkpoints import (
     ARCHITECTURES,
+    ATTENDING,
     assert_follows,
     edit_json,
     tiny_general,
     transformers_model,
 )
 from tests.families.kinds import LETTERS
-from tests.tiny_models import tiny_llama
+from tests.tiny_models import tiny_llama, write_byte_tokenizer
 
 GREEDY = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
 TEXTS = ["Name a river in a country that you like. " * 2, "Another?", "Why?"]
@@ -269,6 +270,29 @@ def test_longrope_has_its_whole_context_and_changes_its_rotation_as_transformers
             other = engine.session(raw=True)
             assert_follows(reference, other, reply := other.send(text, **one))
             assert reply.usage.cached_tokens >= shared
+
+
+@pytest.mark.parametrize(("text", "path"), [("mistral", "cpu/"), ("ministral3", "transformers/")])
+def test_the_text_of_mistral_3_loads(tmp_path, text, path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    config = AutoConfig.for_model(
+        "mistral3",
+        text_config=ATTENDING | {"model_type": text, "head_dim": 8, "initializer_range": 0.25},
+        vision_config=vision | {"num_attention_heads": 2, "image_size": 28},
+        image_token_index=0,
+    )
+    torch.manual_seed(0)
+    reference = AutoModelForImageTextToText.from_config(config).eval()
+    reference.save_pretrained(tmp_path)
+    write_byte_tokenizer(tmp_path)
+    model = load_model(tmp_path, kv_dtype="float32")
+    assert model.arithmetic.startswith(path) and model.cache.remembers
+    with Engine(model) as engine:
+        chat = engine.session(raw=True)
+        for each in TEXTS[:2]:
+            assert_follows(reference, chat, chat.send(each, **GREEDY))
 
 
 def test_a_checkpoints_own_code_is_never_run(general, tmp_path):

@@ -149,7 +149,14 @@ def _load(folder: Path) -> Any:
         quantised = getattr(part, "quantization_config", None)
         if isinstance(quantised, dict) and quantised.get("quant_method") in ("fp8", "mxfp4"):
             quantised["dequantize"] = True  # Their kernels are all on the hub.
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+    # Some multimodal models, such as Mistral 3, have no class for text alone.
+    is_whole = "text_config" in config.sub_configs and (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    auto = (
+        transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
+    )
+    loaded: Any = auto.from_pretrained(
         folder,
         config=config,
         dtype="auto",
