@@ -298,19 +298,21 @@ def test_a_turn_tokenises_what_it_adds_and_gets_the_tokens_of_the_whole_template
     prompter = Prompter(template, [], TOOLS, {}, date(2030, 1, 2))
     transcript = Transcript((), [said("system", "Be brief."), said("user", "Go on.")])
     encoded = prompter.encode(transcript)
-    for turn in range(24):
+    for turn in range(40):
         reply = said("assistant", f"Reply {turn}.", reasoning_content=THOUGHT)
-        if rng.random() < 0.4:
+        if turn < 4 or 12 < turn < 26 or rng.random() < 0.3:
             calls = [tool_call(f"{turn}{id}", "wait", "{}") for id in "ab"]
             results = [said("tool", "Done.", tool_call_id=call["id"]) for call in calls]
             transcript = transcript.plus([reply | {"tool_calls": calls}, *results])
         else:
             transcript = transcript.plus([reply, said("user", rng.choice(["Go on.", "Why?"]))])
         extended = prompter.extend(encoded, transcript)
-        assert extended or turn < 2  # Mistral moves its tools from the very start.
+        # Long steps have ended, or Mistral has moved its tools from the very start.
+        assert extended or encoded.gaps.steps or ("mistral" in case.name and turn < 8)
         encoded = extended or prompter.encode(transcript)
+        assert turn != 25 or len(encoded.gaps.excerpt(transcript)) < 30
         assert encoded.tokens.tolist() == encode(prompter.render(transcript.read()))
-    assert len(encoded.gap) > 30
+    assert len(encoded.gaps.earlier) > 70
     assert sum(sizes) < 5 * len(prompter.render(transcript.read()))
 
 

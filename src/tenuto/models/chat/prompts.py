@@ -7,13 +7,13 @@ and a later prompt whose text agrees up to one of them is tokenised only from th
 from array import array
 from collections.abc import Callable
 from datetime import date
-from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from blake3 import blake3
 
 from tenuto.identity import digest
+from tenuto.models.chat.gaps import Gaps
 from tenuto.models.chat.messages import Message
 from tenuto.models.chat.template import ChatTemplate
 from tenuto.models.chat.template.locality import left_out
@@ -22,8 +22,6 @@ from tenuto.models.chat.transcript import Transcript
 
 ANCHOR_RANKS = (256, 64, 32, 16, 8, 4, 3, 2, 1)
 """Which special tokens, from the end. A template may rewrite all since the last question."""
-EXCERPT_MESSAGES = 8
-"""How many to render at each end of a chat, if the template allows leaving the rest out."""
 _MOST_TOKENS_PER_CHARACTER = 4
 """With images there can be more, and then fewer anchors are found."""
 
@@ -39,7 +37,7 @@ class Anchor(NamedTuple):
 class Encoded(NamedTuple):
     tokens: "array[int]"
     anchors: tuple[Anchor, ...] = ()
-    gap: range = range(0)
+    gaps: Gaps = Gaps()
     """The messages that are left out of the text in which the anchors lie."""
 
     @classmethod
@@ -47,12 +45,13 @@ class Encoded(NamedTuple):
         anchors = tuple(Anchor(*each) for each in note.get("anchors", ()))
         if any(list(map(type, each)) != [int, int, str] or min(each[:2]) < 0 for each in anchors):
             raise ValueError("its anchors are malformed")
-        return cls(tokens, anchors, range(*note.get("gap", (0, 0))))
+        return cls(tokens, anchors, Gaps(*(range(*each) for each in note.get("gaps", ()))))
 
     @property
     def note(self) -> dict[str, Any]:
         anchors = [list(each) for each in self.anchors if each.tokens < len(self.tokens)]
-        return {"anchors": anchors, "gap": [self.gap.start, self.gap.stop]} if anchors else {}
+        gaps = [[gap.start, gap.stop] for gap in self.gaps]
+        return {"anchors": anchors, "gaps": gaps} if anchors else {}
 
 
 class Prompter(NamedTuple):
@@ -73,20 +72,20 @@ class Prompter(NamedTuple):
 
     def extend(self, before: Encoded, transcript: Transcript) -> Encoded | None:
         """None if the prompt differs from the one `before` ahead of all its anchors."""
-        if not before.anchors or before.gap.stop >= transcript.length:
+        if not before.anchors or not before.gaps.hold_for(transcript):
             return None
-        text = self._excerpt(transcript, before.gap)
+        text = self.render(before.gaps.excerpt(transcript))
         found = self._anchors(text, [each[:2] for each in before.anchors])
         kept = [each for each, held in zip(found, before.anchors, strict=True) if each == held]
         if not kept or kept[-1].tokens > len(before.tokens):
             return None
         last, tokens = kept[-1], before.tokens[: kept[-1].tokens]
         tokens.extend(self._tokenise(text[last.characters :]))
-        return self._anchored(transcript, text, tokens, before.gap, kept[0].characters)
+        return self._anchored(transcript, text, tokens, before.gaps, kept[0].characters)
 
     def encode(self, transcript: Transcript) -> Encoded:
         text = self.render(transcript.read())
-        return self._anchored(transcript, text, array("q", self._tokenise(text)), range(0), 0)
+        return self._anchored(transcript, text, array("q", self._tokenise(text)), Gaps(), 0)
 
     def _tokenise(self, text: str) -> list[int]:
         if self.check:
@@ -94,17 +93,17 @@ class Prompter(NamedTuple):
         return self.template.tokenizer.encode(text)
 
     def _anchored(
-        self, transcript: Transcript, text: str, tokens: "array[int]", gap: range, start: int
+        self, transcript: Transcript, text: str, tokens: "array[int]", gaps: Gaps, start: int
     ) -> Encoded:
         """From `start` on, the text is that of the last tokens."""
-        if wider := self._wider_gap(transcript, gap):
-            shorter = self._excerpt(transcript, wider)
+        if gaps.can_grow(transcript) and self._allows_gaps() and (wider := gaps.wider(transcript)):
+            shorter = self.render(wider.excerpt(transcript))
             if gone := left_out(text, shorter):
-                text, gap, start = shorter, wider, max(gone.start, start - len(gone))
+                text, gaps, start = shorter, wider, max(gone.start, start - len(gone))
         places = self._last_boundaries(text, start, tokens)
         ranks = sorted({len(places), *ANCHOR_RANKS}, reverse=True)
         chosen = [places[-rank] for rank in ranks if 0 < rank <= len(places)]
-        return Encoded(tokens, tuple(self._anchors(text, chosen)), gap)
+        return Encoded(tokens, tuple(self._anchors(text, chosen)), gaps)
 
     def _last_boundaries(
         self, text: str, start: int, tokens: "array[int]"
@@ -128,29 +127,6 @@ class Prompter(NamedTuple):
             done = end
         return anchors
 
-    def _excerpt(self, transcript: Transcript, gap: range) -> str:
-        return self.render(transcript.read(0, gap.start) + transcript.read(gap.stop))
-
-    def _wider_gap(self, transcript: Transcript, gap: range) -> range | None:
-        """It runs from one question to another, so that the roles on either side still follow."""
-        latest = transcript.length - EXCERPT_MESSAGES
-        if latest - max(gap.stop, EXCERPT_MESSAGES) < EXCERPT_MESSAGES:
-            return None
-        # A number among the variables may be one that the template counts messages up to.
-        if int in map(type, self.variables.values()) or not self.template.ignores_middle:
-            return None
-        start = gap.start or _question(transcript, 2)
-        stop = _question(transcript, latest - 2)
-        return range(start, stop) if start and stop else None
-
-
-def _question(transcript: Transcript, first: int) -> int | None:
-    """The place of a user's message that follows an answer, among a few from `first` on."""
-    pairs = pairwise(transcript.read(first - 1, first + EXCERPT_MESSAGES - 2))
-    for at, (before, message) in enumerate(pairs, first):
-        if (before["role"], message["role"]) == (
-            "assistant",
-            "user",
-        ) and "tool_calls" not in before:
-            return at
-    return None
+    def _allows_gaps(self) -> bool:
+        """A number among the variables may be one that the template counts messages up to."""
+        return int not in map(type, self.variables.values()) and self.template.ignores_middle

@@ -92,7 +92,7 @@ class ChatTurn(TokenTurn):
             raise InvalidInput("there is nothing to answer; send text, or messages=")
         prompter, before, extra = prompter or self._prompter, self._encoded, self._settings_size
         extend = partial(prompter.extend, before, transcript)
-        size = extra + transcript.size(before.gap.stop)
+        size = extra + transcript.size(before.gaps.end)
         encoded = (yield from beside_steps(extend, size)) if before.anchors else None
         if encoded is None:
             whole = partial(prompter.encode, transcript)
