@@ -113,16 +113,17 @@ def _open(
     engine: Engine, id: str, questions: list[str], options: dict[str, Any], settings: dict[str, Any]
 ) -> Session:
     """The default window is only for a new session: one that exists keeps its own."""
-    if not getattr(engine.model, "sees", False):
+    model: Any = engine.model
+    if not getattr(model, "sees", False):
         raise InvalidInput(
             "this model cannot see; use one such as HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
         )
     for question in questions:  # Refuses a bad option now, and not after the whole video.
-        engine.model.prepare(question, **options)
+        model.prepare(question, **options)
     given = {name: value for name, value in settings.items() if value is not None}
     with suppress(NotFound):
         return engine.session(id, create=False, **given)
-    given.setdefault("window", min(WINDOW, engine.model.max_context))
+    given.setdefault("window", min(WINDOW, model.max_context))
     return engine.session(id, **given)
 
 

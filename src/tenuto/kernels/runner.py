@@ -123,13 +123,15 @@ def _output(segment: Segment, rows: list[Logits], mask: Mask | None) -> Output:
     if segment.drafts:
         return _check_drafts(segment, rows, mask)
     last, sampler = rows[-1], segment.sampler
-    kept = (last.values.copy(), last.hidden) if segment.keeps_rows else (None, None)
     if sampler is None:
         logprobs = list(map(Logits.logprob, rows, segment.targets))
         ranked = [likeliest(row, segment.ranks) for row in rows] if segment.ranks else ()
-        return Output(segment.targets, logprobs, (), *kept, ranked)
-    output = _choose(sampler, last, segment.end, mask)
-    return output._replace(logits=kept[0], hidden=kept[1]) if segment.keeps_rows else output
+        output = Output(segment.targets, logprobs, ranked=ranked)
+    else:
+        output = _choose(sampler, last, segment.end, mask)
+    if segment.keeps_rows:
+        return output._replace(logits=last.values.copy(), hidden=last.hidden)
+    return output
 
 
 def _check_drafts(segment: Segment, rows: list[Logits], mask: Mask | None) -> Output:

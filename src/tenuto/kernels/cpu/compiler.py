@@ -25,7 +25,7 @@ def _find_target() -> tuple[str, str, str]:
     chosen = settings.CPU_FEATURES
     # LLVM leaves Arm's dot product out of the host's features, but NumPy asks the system.
     if chosen is None and settings.CPU_NAME is None and __cpu_features__.get("ASIMDDP"):
-        settings.CPU_FEATURES = f"{get_host_cpu_features()},+dotprod".lstrip(",")  # type: ignore[no-untyped-call]
+        settings.CPU_FEATURES = f"{get_host_cpu_features()},+dotprod".lstrip(",")
     try:
         return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
     finally:

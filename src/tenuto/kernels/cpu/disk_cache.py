@@ -14,12 +14,12 @@ from numba.core import caching, config
 _log = logging.getLogger("tenuto.kernels")
 
 
-class DiskCache(caching.NullCache):  # type: ignore[misc]
+class DiskCache(caching.NullCache):
     """Loads from any of Numba's folders, and saves to the first that takes it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         places = [caching.InTreeCacheLocator, caching.UserWideCacheLocator]
-        if config.CACHE_DIR:
+        if config.CACHE_DIR:  # type: ignore[attr-defined]
             places = [caching.UserProvidedCacheLocator]
         self._caches = [_cache_at(place, function) for place in places]
 
@@ -51,10 +51,10 @@ def _cache_at(place: Any, function: Callable[..., Any]) -> Any:
         def from_function(cls, function: object, file: str) -> "Locator":
             return cls(function, file)
 
-    class Results(caching.CompileResultCacheImpl):  # type: ignore[misc]
-        _locator_classes = (Locator,)
+    class Results(caching.CompileResultCacheImpl):
+        _locator_classes = [Locator]  # noqa: RUF012
 
-    class Cache(caching.FunctionCache):  # type: ignore[misc]
+    class Cache(caching.FunctionCache):
         _impl_class = Results
 
-    return Cache(function)
+    return Cache(function)  # type: ignore[no-untyped-call]

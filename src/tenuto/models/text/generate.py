@@ -122,7 +122,8 @@ class Generate(Forward):
 
     def finish(self, result: Any) -> None:
         if (segment := self._segment) and segment.drafts:
-            *right, result = result, *result.after_drafts
+            outputs: list[Output] = [result, *result.after_drafts]
+            *right, result = outputs
             for output in right:
                 self._accept(output)
             if wrong := len(segment.drafts) - len(right):

@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 from tenuto.kernels.batch import Carry
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.prefix import Lineage, PrefixIndex
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
-from tenuto.ops.work import Scope
+from tenuto.ops.work import BackgroundJob, Scope
 from tenuto.state import PagePool, State
 from tenuto.state.base import StateObject
 
@@ -57,7 +56,7 @@ class SequenceCache(ABC):
         """Roll back to `limit`, and get ready for a later rollback to about `prompt_end`."""
 
     @abstractmethod
-    def match(self, scope: Scope, lineage: Lineage, limit: int) -> Callable[[], Any] | None:
+    def match(self, scope: Scope, lineage: Lineage, limit: int) -> BackgroundJob | None:
         """Move on, up to `limit`, over what others computed. A returned job may find more."""
 
     @abstractmethod

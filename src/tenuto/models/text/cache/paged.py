@@ -1,14 +1,11 @@
 """A cache that is all attention rows, and so can be cut to a token."""
 
-from collections.abc import Callable
-from typing import Any
-
 from tenuto.kernels.runner import Decoder
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.prefix import Lineage
 from tenuto.memory.sequence import SequenceDescriptor, pages_for
 from tenuto.models.text.cache.base import SequenceCache
-from tenuto.ops.work import Scope
+from tenuto.ops.work import BackgroundJob, Scope
 from tenuto.state import PagedKV, PagePool, State
 from tenuto.state.base import StateObject
 
@@ -60,7 +57,7 @@ class PagedCache(SequenceCache):
         self._prompt_end = prompt_end
         self.rollback(limit)
 
-    def match(self, scope: Scope, lineage: Lineage, limit: int) -> Callable[[], Any] | None:
+    def match(self, scope: Scope, lineage: Lineage, limit: int) -> BackgroundJob | None:
         assert scope.prefixes
         sequence = self.sequence
         first = sequence.seen // PAGE_TOKENS
