@@ -80,7 +80,7 @@ def test_scores_have_the_bits_of_the_same_tokens_when_sampled(engine, settings):
     ]
     *found, nothing = session.score([*(reply.token_ids for reply in replies), ""])
     assert found == [(reply.token_ids, reply.logprobs, ()) for reply in replies]
-    assert nothing == ([], [])
+    assert nothing == ([], [], ())
     assert (session.turns, session.token_ids) == (turns, before)
     session.delete()
     assert_empty(engine)
