@@ -5,7 +5,6 @@ A runner starts on the simulator, and each of its launches is compiled instead o
 
 import os
 import sys
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -61,7 +60,8 @@ def compile_runner(shape, dtype, kv_dtype):
 
     def compile_only(kernel, *args, **kwargs):
         compiled = run(kernel, *args, **kwargs | {"warmup": True})
-        kernels[compiled.hash] = compiled
+        if not hasattr(type(compiled), "result"):  # It is no longer being compiled.
+            kernels[compiled.hash] = compiled
 
     def read(role, layer):
         return torch.ones(shape.shape(role, layer), dtype=dtype)
@@ -91,7 +91,7 @@ def compile_runner(shape, dtype, kv_dtype):
 
 
 def main():
-    graphs.TOKENS, graphs.compiling = TOKENS, nullcontext
+    graphs.TOKENS = TOKENS
     simulator.MEMORY = 2**30
     for capability, most_shared in SHARED_BYTES.items():
         simulator.PROPERTIES.major = capability // 10

@@ -72,6 +72,11 @@ class Pool(unittest.TestCase):
         kv.truncate(5)
         assert contents(kv) == before
 
+    def test_float16_rows_saturate(self):
+        kv = PagedKV(PagePool(CacheGroup(1, 1, 2, torch.float16), memory="1MiB", device="cuda"))
+        kv.commit(tuple(torch.tensor([1e6, -1e6]).expand(2, 1, 1, 1, 2)))
+        assert contents(kv) == [[[[65504, -65504]]]] * 2
+
     def test_either_group_can_fill_the_one_budget(self):
         groups = [CacheGroup(layers, 2, 8) for layers in (1, 3)]
         pool = PagePool(*groups, memory=12 * 4096, device="cuda")

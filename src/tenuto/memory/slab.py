@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from tenuto.memory.devices import download, free_bytes, main_stream, release_cached_memory, upload
-from tenuto.memory.layout import PAGE_TOKENS, BaseArena, CacheGroup, Rows
+from tenuto.memory.layout import PAGE_TOKENS, BaseArena, CacheGroup, Rows, saturate
 
 
 class Slab:
@@ -123,7 +123,8 @@ class DeviceArena(BaseArena):
         within = np.concatenate([np.arange(each.start, each.stop) for _, each in rows])
         with main_stream(self.slab.device) as main:
             data, index = self.slab.data, self._index(np.stack([slots, within]))
-            data[index[0], :, :, index[1]] = torch.stack([keys.to(data), values.to(data)], 1)
+            both = torch.stack([keys.to(data), values.to(data)], 1)
+            data[index[0], :, :, index[1]] = saturate(both) if both.dtype == torch.float16 else both
             self.written[pages] = main.record_event()
 
     def read(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
