@@ -193,6 +193,7 @@ class Overlap(unittest.TestCase):
             *({"tables": tables} for tables in ([[PAGES * 9]], [[-1]], [[]], [])),
             *({"targets": targets} for targets in ([259], [-1], [1, 1])),
             {"wanted": 2},
+            {"ranks": 21},
             {"start": -1},
         ):
             with self.subTest(wrong), self.assertRaises(InvalidInput):

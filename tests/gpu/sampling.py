@@ -128,11 +128,14 @@ class Sampling(unittest.TestCase):
 
     def test_a_target_scores_as_it_did_when_it_was_sampled(self):
         pair, tokens = twins("qwen2"), prompt(20)
-        sampler = pair.runner.sampler(SamplingParams(1, top_p=0.9, logit_bias={1: 2.0}), tokens)
+        params = SamplingParams(1, top_p=0.9, logit_bias={1: 2.0}, top_logprobs=3)
+        sampler = pair.runner.sampler(params, tokens)
         (sampled,) = pair.run(Segment(tokens, 0, pair.tables(20), 1, sampler=sampler))
         targets = [*tokens[1:], *sampled.token_ids]
-        (scored,) = pair.run(Segment(tokens, 0, pair.tables(20), 20, targets=targets))
+        (scored,) = pair.run(Segment(tokens, 0, pair.tables(20), 20, targets=targets, ranks=3))
         assert scored.logprobs[-1] == sampled.logprobs[0]
+        assert [len(each) for each in scored.ranked] == [3] * 20
+        assert scored.ranked[-1] == sampled.top_logprobs
 
     def test_misuse_is_refused(self):
         pair = twins("qwen2")

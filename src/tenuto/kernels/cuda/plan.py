@@ -17,9 +17,9 @@ ROW, LENGTH, FIRST_STOP, START, STOP, FIRST_PAGES, LATEST_PAGES, PART, PARTS = r
 `STOP`. For each range, page 0 is (or would be) at that place in the table. If a token's keys are
 split among `PARTS` jobs, each leaves its result in a `PART`, which is otherwise negative."""
 
-SAMPLER, _, ARGUMENT, MASK = range(CHOICE_FIELDS := 4)
+SAMPLER, _, ARGUMENT, MASK, RANKS, _ = range(CHOICE_FIELDS := 6)
 """A wanted row: its sampler's address and the position to fill, or else 0 and the target. `MASK` is
-the number of its mask, or negative."""
+the number of its mask, or negative. `RANKS` is how many of the likeliest tokens to list."""
 
 BEFORE, _, AFTER, _, FIRST_ROW, END_ROW = range(CARRY_FIELDS := 6)
 """A segment with recurrent state: the addresses of its two slots, the first 0 at the start of a

@@ -15,6 +15,7 @@ from tenuto.kernels.cuda import plan
 from tenuto.kernels.cuda.jobs import Blocks, Integers, fill_jobs, runs
 from tenuto.kernels.cuda.lora import BLOCK
 from tenuto.kernels.cuda.plan import HEAD_ROWS, Group, Plan, Sizes
+from tenuto.kernels.cuda.sampler import MOST_TOP_LOGPROBS
 from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.slab import DeviceArena
 
@@ -38,6 +39,12 @@ class Batch:
         self._positions = self._starts[self._segment] + within
         windows = [(each.first, each.total) if each else (0, 0) for each in columns.window]
         self._windows = np.array(windows).T if any(columns.window) else None
+        ranks = [
+            each.ranks if each.sampler is None else each.sampler.top_logprobs for each in segments
+        ]
+        if max(ranks) > MOST_TOP_LOGPROBS:
+            raise InvalidInput(f"top_logprobs is at most {MOST_TOP_LOGPROBS}, not {max(ranks)}")
+        self.ranks = np.minimum(ranks, shape.vocab_size)
         self.embeddings = [rows for rows in columns.embeddings if rows is not None]
 
         check = partial(check_segment, shape=shape, groups=self._groups)
@@ -112,6 +119,7 @@ class Batch:
         choices[:, plan.SAMPLER : plan.SAMPLER + 2] = _halves(samplers[segment])
         choices[:, plan.ARGUMENT] = (self._ends * (samplers != 0))[segment]
         choices[:, plan.MASK] = (np.cumsum(masked) * masked - 1)[segment]
+        choices[:, plan.RANKS] = self.ranks[segment]
         if any(map(len, self.columns.targets)):
             is_scored = (_lengths(self.columns.targets) > 0)[segment]
             choices[is_scored, plan.ARGUMENT] = list(chain.from_iterable(self.columns.targets))

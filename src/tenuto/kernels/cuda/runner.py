@@ -91,7 +91,7 @@ class CudaStep:
         self._runner, self._number, self._columns = runner, runner.steps, batch.columns
         self._ends: list[int] = np.cumsum(batch.wanted).tolist()
         self._rows: dict[int, tuple[Tensor, Tensor]] = {}
-        self._tops: Tensor | None = None
+        self._ranks: list[int] = batch.ranks.tolist()
         self._awaiting_masks: Pass | None = current
         if not any(self._columns.masked):
             self._finish(current, None)
@@ -113,27 +113,28 @@ class CudaStep:
         columns, picks = self._columns, self._picks.numpy()
         tokens, logprobs = _unpacked(picks)
         outputs: list[Output | None] = []
-        for end, wanted, sampler, targets in zip(
-            self._ends, columns.wanted, columns.sampler, columns.targets, strict=True
+        for end, wanted, sampler, targets, ranks in zip(
+            self._ends, columns.wanted, columns.sampler, columns.targets, self._ranks, strict=True
         ):
             if not wanted:
                 outputs.append(None)
             elif sampler is None:
-                outputs.append(Output(targets, logprobs[end - wanted : end][: len(targets)]))
-            elif (
-                self._tops is not None and sampler.top_logprobs and not np.isnan(logprobs[end - 1])
-            ):
-                top = _unpacked(self._tops.numpy()[end - 1, : sampler.top_logprobs])
-                likeliest = list(zip(*top, strict=True))
-                outputs.append(Output((tokens[end - 1],), (logprobs[end - 1],), likeliest))
+                rows = range(end - wanted, end)[: len(targets)]
+                ranked = [self._likeliest(row, ranks) for row in rows] if ranks else ()
+                outputs.append(Output(targets, logprobs[rows.start : rows.stop], ranked=ranked))
             else:
-                outputs.append(Output((tokens[end - 1],), (logprobs[end - 1],)))
+                top = self._likeliest(end - 1, ranks) if ranks else ()
+                outputs.append(Output((tokens[end - 1],), (logprobs[end - 1],), top))
         for number, (logits, hidden) in self._rows.items():
             if output := outputs[number]:
                 # Copies, so that whoever keeps them keeps no pinned memory.
-                rows = logits.numpy().copy(), hidden.numpy().copy()
-                outputs[number] = output._replace(logits=rows[0], hidden=rows[1])
+                copies = logits.numpy().copy(), hidden.numpy().copy()
+                outputs[number] = output._replace(logits=copies[0], hidden=copies[1])
         return outputs
+
+    def _likeliest(self, row: int, ranks: int) -> list[tuple[int, float]]:
+        """They are garbage where the row's logprob is NaN."""
+        return list(zip(*_unpacked(self._tops.numpy()[row, :ranks]), strict=True))
 
     def _finish(self, current: Pass, masks: Tensor | None) -> None:
         """Queue what the first launch left to do, and the copies to the host."""
@@ -150,7 +151,7 @@ class CudaStep:
                     logits, hidden = current.logits[row % HEAD_ROWS], current.hidden[row].float()
                     self._rows[number] = download(logits), download(hidden)
         self._picks = download(current.picks[:count])
-        if most := max((each.top_logprobs for each in columns.sampler if each), default=0):
+        if most := max(self._ranks):
             self._tops = download(current.tops[:count, :most].contiguous())
         self._done = torch.cuda.current_stream().record_event()
         self._awaiting_masks = None

@@ -9,8 +9,8 @@ from tenuto.errors import InvalidInput
 from tenuto.kernels.sampling import SamplingParams
 from tenuto.memory.devices import upload
 
-LATEST, ENTRIES, SEED, _, TOP_K, TOP_LOGPROBS, COUNTS = range(7)
-SHARPNESS, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(7, 13)
+LATEST, ENTRIES, SEED, _, TOP_K, COUNTS = range(6)
+SHARPNESS, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION = range(6, 12)
 """The header: integers, then float32. Sharpness is 1 / temperature, or 0 for the greedy choice."""
 HEADER = 16
 
@@ -28,13 +28,10 @@ class DeviceSampler:
         self, params: SamplingParams, prompt: Sequence[int], vocab: int, device: torch.device
     ) -> None:
         biased = np.fromiter(params.logit_bias, np.int64)
-        if np.any((biased < 0) | (biased >= vocab)) or params.top_logprobs > MOST_TOP_LOGPROBS:
-            raise InvalidInput(
-                f"logit_bias takes token ids from 0 to {vocab - 1}, "
-                f"and top_logprobs at most {MOST_TOP_LOGPROBS}"
-            )
+        if np.any((biased < 0) | (biased >= vocab)):
+            raise InvalidInput(f"logit_bias takes token ids from 0 to {vocab - 1}")
         repeats = params.repetition_penalty != 1
-        self.top_logprobs = min(params.top_logprobs, vocab)
+        self.top_logprobs = params.top_logprobs
         self.counts = bool(repeats or params.presence_penalty or params.frequency_penalty)
         seen = np.array(prompt if repeats else (), np.int64)
         tokens = np.union1d(seen[seen >= 0], biased)  # Negative ids stand for media.
@@ -45,7 +42,6 @@ class DeviceSampler:
         array[SEED : SEED + 2] = np.array([params.seed], np.int64).view(np.int32)
         array[ENTRIES], array[COUNTS] = len(tokens), self.counts
         array[TOP_K] = params.top_k if 0 < params.top_k < vocab else vocab
-        array[TOP_LOGPROBS] = self.top_logprobs
         # The bounds keep the sharpness within float32, and above 0.
         sharpness = 1 / min(max(params.temperature, 1e-20), 1e20) if params.temperature else 0
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty

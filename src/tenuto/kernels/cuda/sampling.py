@@ -17,7 +17,7 @@ _LATEST, _ENTRIES, _SEED = map(tl.constexpr, (sampler.LATEST, sampler.ENTRIES, s
 _TOP_K, _TOP_P, _MIN_P = map(tl.constexpr, (sampler.TOP_K, sampler.TOP_P, sampler.MIN_P))
 _COUNTS, _SHARPNESS = tl.constexpr(sampler.COUNTS), tl.constexpr(sampler.SHARPNESS)
 _PRESENCE, _FREQUENCY = tl.constexpr(sampler.PRESENCE), tl.constexpr(sampler.FREQUENCY)
-_REPETITION, _TOP_LOGPROBS = tl.constexpr(sampler.REPETITION), tl.constexpr(sampler.TOP_LOGPROBS)
+_REPETITION, _RANKS = tl.constexpr(sampler.REPETITION), tl.constexpr(plan.RANKS)
 _HEADER, _ENTRY_FIELDS = tl.constexpr(sampler.HEADER), tl.constexpr(sampler.ENTRY_FIELDS)
 _TOKEN, _CHOSEN = tl.constexpr(sampler.TOKEN), tl.constexpr(sampler.CHOSEN)
 _IN_PROMPT, _BIAS = tl.constexpr(sampler.IN_PROMPT), tl.constexpr(sampler.BIAS)
@@ -60,14 +60,15 @@ def _choose(
     best = tl.max(bests)
     log_total = best + tl.log(_total(raw, best, VOCAB, LANES))
     is_finite = tl.abs(log_total) < _INF
+    if is_finite:
+        top, ranks = tops + number * 2 * _MOST_TOP, tl.load(choice + _RANKS)
+        _list_likeliest(raw, bests, places, log_total, top, ranks, VOCAB, LANES, DEPTH)
 
     token, where = tl.load(choice + _ARGUMENT), tl.load(choice.to(tl.pointer_type(tl.int64)))
     if where != 0:
         state, position = where.to(tl.pointer_type(tl.int32)), token
         token = tl.zeros_like(position)
         if is_finite:
-            top, wanted = tops + number * 2 * _MOST_TOP, tl.load(state + _TOP_LOGPROBS)
-            _list_likeliest(raw, bests, places, log_total, top, wanted, VOCAB, LANES, DEPTH)
             row = raw
             if (tl.load(state + _ENTRIES) > 0) | (mask >= 0):
                 row = scratch + number * VOCAB

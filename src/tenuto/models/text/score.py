@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from math import isnan
 from typing import Any
 
-from tenuto.errors import InvalidInput
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.runner import Output
 from tenuto.models.text.forward import Forward, TokenSequence, not_finite
@@ -40,7 +39,5 @@ class Score(Forward):
     def _accept(self, output: Output) -> None:
         if any(map(isnan, output.logprobs)):
             raise not_finite()
-        if self._ranks and len(output.ranked) < len(output.logprobs):
-            raise InvalidInput("only a CPU gives top_logprobs for tokens that it did not sample")
         self.result.logprobs.extend(output.logprobs)
         self._likeliest += output.ranked
