@@ -44,23 +44,20 @@ def matmul(
     tile = tile or tile_for(rows, outputs, x.dtype, matrix.scales is not None)
     operands: list[Any] = [x, matrix.weight, out]
     tma = tile.tma and all(each.stride(0) * each.itemsize % 16 == 0 for each in operands)
-    tma_store = tma and tile.tma_store and out.itemsize == 2
     if tma:
         width = tile.outputs // 2 if activation else tile.outputs
         blocks = [tile.rows, tile.depth], [tile.outputs, tile.depth], [tile.rows, width]
         operands = list(map(TensorDescriptor.from_tensor, operands, blocks))
-        operands[2] = operands[2] if tma_store else out
     tiles, processors = (
         programs(rows, tile.rows) * programs(outputs, tile.outputs),
         gpu().multi_processor_count,
     )
     launch(
         _matmul, (min(tiles, processors) if tile.persistent else tiles,),
-        *operands, *matrix, count, outputs, inputs, out.shape[1], tile.ahead,
+        *operands, matrix.scales, matrix.bias, count, outputs, inputs, out.shape[1],
         ROWS=tile.rows, OUTPUTS=tile.outputs, DEPTH=tile.depth, EVEN=inputs % tile.depth == 0,
         SWAPPED=tile.swapped, TMA=tma, PERSISTENT=tile.persistent, ACTIVATION=activation,
-        NATIVE_FP8=is_hopper(), TMA_STORE=tma_store,
-        num_warps=tile.warps, num_stages=tile.stages,
+        NATIVE_FP8=is_hopper(), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
@@ -81,15 +78,13 @@ def interleaved(gate: Tensor, up: Tensor) -> Tensor:
     return torch.stack(runs, -3).flatten(-4, -2)
 
 
-@triton.jit(do_not_specialize=["ahead"])
+@triton.jit
 def _matmul(
-    x, weight, out, weight_bytes, scales, bias, count, outputs, inputs, width, ahead,
+    x, weight, out, scales, bias, count, outputs, inputs, width,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr,
     SWAPPED: tl.constexpr, TMA: tl.constexpr, PERSISTENT: tl.constexpr, ACTIVATION: tl.constexpr,
-    NATIVE_FP8: tl.constexpr, TMA_STORE: tl.constexpr, OVERLAP: tl.constexpr,
+    NATIVE_FP8: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    if OVERLAP:
-        _prefetch(weight_bytes, outputs, inputs, ahead, OUTPUTS)
     rows = tl.load(count)
     follow(OVERLAP)
     row_tiles = tl.cdiv(rows, ROWS)
@@ -109,10 +104,10 @@ def _matmul(
         y = total.T if SWAPPED else total
         if bias is not None:
             y += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[None, :]
-        y = y.to(out.dtype if TMA_STORE else out.dtype.element_ty)
+        y = y.to(out.dtype if TMA else out.dtype.element_ty)
         if ACTIVATION is not None:
             y, first_output = activate_runs(y, ACTIVATION), first_output // 2
-        if TMA_STORE:
+        if TMA:
             out.store([first_row, first_output], y)
         else:
             row = first_row + tl.arange(0, ROWS)[:, None]
@@ -164,15 +159,3 @@ def _widen(fp8, NATIVE: tl.constexpr):
         bits = fp8.to(tl.uint16)
         wide = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
     return wide
-
-
-@triton.jit
-def _prefetch(weight, outputs, inputs, ahead, OUTPUTS: tl.constexpr):
-    """Memory would idle during the small kernels before a product, so it fills the cache."""
-    LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-    output = tl.minimum(tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS), outputs - 1)
-    asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    for line in range(0, ahead // 128, 4):
-        column = tl.minimum((line + tl.arange(0, 4)) * LINE, inputs - 1)
-        at = (weight + output[:, None].to(tl.int64) * inputs + column[None, :]).to(tl.int64)
-        tl.inline_asm_elementwise(asm, "=r,l", [at], tl.int32, is_pure=False, pack=1)

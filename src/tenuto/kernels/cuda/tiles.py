@@ -22,9 +22,6 @@ class Tile(NamedTuple):
     """Loads and stores by Hopper's copy engine."""
     persistent: bool = False
     """One program for each processor, which loads its next tile while it stores the last."""
-    ahead: int = 0
-    """How many bytes of each of its rows of weights a program asks for before it may start."""
-    tma_store: bool = True
 
 
 def tile_for(rows: int, outputs: int, dtype: torch.dtype, scaled: bool) -> Tile:
@@ -53,7 +50,7 @@ def expert_tile(rows: int, dtype: torch.dtype, scaled: bool) -> Tile:
 
 
 def _hopper_tile(rows: int, height: int, outputs: int) -> Tile:
-    """The best of a sweep on an H100."""
+    """Few rows take narrow, deep tiles, so that every processor has weights on their way."""
     wide = outputs >= 8192
     if rows <= 32:
         return Tile(height, 64, 128, 4, 4, swapped=True) if wide else Tile(height, 32, 256, 4, 4)
@@ -61,6 +58,7 @@ def _hopper_tile(rows: int, height: int, outputs: int) -> Tile:
         return Tile(64, 64, 128, 4, 3, tma=True) if wide else Tile(64, 32, 256, 4, 4, tma=True)
     if rows * outputs < 128 * 128 * 96:
         return Tile(64, 64, 128, 4, 6, tma=True)
+    # The head has at most 256 rows, and its float32 would not fit beside the largest tile's inputs.
     if rows <= 256 or rows * outputs < 128 * 256 * 96:
         return Tile(128, 128, 64, 4, 3, tma=True)
     return Tile(128, 256, 64, 8, 3, tma=True, persistent=True)
