@@ -98,7 +98,11 @@ class Video:
         """Every frame from `start` on, and perhaps some before, at times that never fall."""
         frames = self._decoded()
         if (first := next(frames, None)) is None:
-            raise InvalidInput(f"no frame of {self.name} can be decoded; copy or convert it again")
+            # Some decoders give no size for a frame that is past `max_pixels`.
+            raise InvalidInput(
+                f"no frame of {self.name} can be decoded: it is damaged, or past the limit of "
+                f"{MAX_FRAME_PIXELS:,} pixels a frame; copy it again, or scale it down"
+            )
         yield 0.0, first
         time, origin = 0.0, first.time or 0.0
         # Other formats have no index, and a seek in them may land past the frame that is wanted.

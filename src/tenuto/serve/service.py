@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 from urllib.parse import unquote
@@ -40,6 +40,10 @@ class Service:
         self.adapters = chat.adapters.names if chat else []
         if name in self.adapters:
             raise InvalidInput(f"{name!r} names both the model and an adapter; rename one")
+        if chat:
+            # Building it holds the interpreter's lock, which would later stall every stream.
+            with suppress(InvalidInput):  # A request that needs it is told why it cannot be built.
+                _ = chat.grammars.vocabulary
         self._speaks = bool(self._speech and self._speech.speaks)
         self.audio_ids = AudioIds(engine.opened_store(), issues=self._speaks)
         self.metrics = Metrics()

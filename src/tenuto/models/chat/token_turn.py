@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-INLINE_CHARACTERS = 16_000
-"""Work on less text than this takes a few milliseconds, and is not worth another thread."""
+INLINE_CHARACTERS = 2_000
+"""Work on less text takes about a millisecond, so one step can afford it for hundreds of turns."""
 CHARACTERS_PREDICTED = 6
 """For each token of the context, at most."""
 
