@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import random
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput, StoreError
-from tenuto.store import Store, collector
+from tenuto.store import Store, collector, lease
 from tenuto.store.backend import CHUNKS, CLAIMS, CONDEMNED, HEADS, OWNERS
 from tenuto.store.head import head_key
 from tests.store.support import (
@@ -237,6 +238,27 @@ def test_a_temporary_session_is_unlisted_and_lives_as_long_as_its_owner(location
     owner.close()
     assert other.gc().chunks_removed == 1
     assert other.read("t", "a") is None
+
+
+@pytest.mark.parametrize("end", ["closed", "dropped"])
+def test_an_idle_owner_in_a_bucket_stays_alive_until_it_ends(bucket, monkeypatch, end):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
+    owner, other, before = Store(bucket), Store(bucket), set(threading.enumerate())
+    write(owner, "a", None, page(1), temporary=True)
+    (thread,) = (each for each in set(threading.enumerate()) - before if "lease" in each.name)
+    (first,) = other.backend.entries(OWNERS)
+    deadline = time.monotonic() + 30
+    while other.backend.entries(OWNERS)[0].modified == first.modified:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    if end == "closed":
+        owner.close()
+    else:
+        del owner
+        gc.collect()
+    thread.join(30)
+    assert not thread.is_alive()
+    assert bool(other.backend.names(OWNERS)) == (end == "dropped")
 
 
 def test_sessions_expire_by_their_last_write_and_only_when_asked(location, monkeypatch):

@@ -134,7 +134,7 @@ class Backend(Protocol):
         """
 
     def hold(self, area: str, name: str, data: bytes) -> None:
-        """Write an object that shows this process to be alive, or renew it."""
+        """Write an object that shows this process to be alive. An owner never goes stale."""
 
     def release(self, area: str, name: str, *, remove: bool = True) -> None:
         """Stop holding an object. Never fails: what stays behind counts as abandoned in time."""

@@ -29,6 +29,7 @@ from tenuto.store.backend import (
     T,
     refuse_to_adopt,
 )
+from tenuto.store.lease import Lease
 from tenuto.store.records import Bytes, ChunkRef, Target, batches, checksum
 from tenuto.store.s3_settings import S3Settings
 from tenuto.store.threads import side_by_side
@@ -54,6 +55,7 @@ class Bucket:
         self._helpers = threading.Semaphore(REQUESTS_AT_ONCE - 1)
         self._checking = threading.Lock()
         self._checked = False
+        self._leases: dict[str, Lease] = {}
         with self.errors():
             self._settings = S3Settings()
             self._store = self._settings.store(self.name, self._prefix)
@@ -172,8 +174,15 @@ class Bucket:
 
     def hold(self, area: str, name: str, data: bytes) -> None:
         self.put(area, {name: data})
+        if area == OWNERS:
+            self._leases[name] = Lease(self._renew_owner, name)
+
+    def _renew_owner(self, name: str) -> None:
+        self.put(OWNERS, {name: b""})
 
     def release(self, area: str, name: str, *, remove: bool = True) -> None:
+        if lease := self._leases.pop(name, None):
+            lease.end()
         if remove:
             with suppress(StoreError):
                 self.remove(area, [name])

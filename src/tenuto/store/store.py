@@ -3,7 +3,6 @@
 import os
 import secrets
 import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from tenuto.errors import CorruptSnapshot, InvalidInput, StoreError, import_extra
 from tenuto.store.backend import HEADS, OWNERS, PREFIXES, SERVER, TALLIES, Backend
-from tenuto.store.collector import CLAIM_SECONDS, Collected, Collector, freed_bytes
+from tenuto.store.collector import Collected, Collector, freed_bytes
 from tenuto.store.directory import Directory
 from tenuto.store.folder import Folder
 from tenuto.store.head import Head, Listing, head_key, read_chunk, read_head, version_in
@@ -43,7 +42,7 @@ def open_backend(location: str | os.PathLike[str], *, sync: bool, create: bool) 
 
 
 class Store:
-    """Thread-safe, and safe beside other processes. No thread outlives a call.
+    """Thread-safe, and safe beside other processes.
 
     Without `sync`, writes survive the process but not the machine.
     """
@@ -63,7 +62,7 @@ class Store:
         self._prefix_bytes = prefix_bytes
         self._lock = threading.Lock()
         self._owner = secrets.token_hex(16)
-        self._owner_renewed: float | None = None
+        self._holds_owner = False
         self._garbage = 0
         self._inherited_garbage: int | None = None
         self._garbage_limit = GC_BYTES
@@ -98,8 +97,7 @@ class Store:
             if self._inherited_garbage is None:
                 sizes = [int(name.partition("-")[2]) for name in self.backend.names(TALLIES)]
                 self._inherited_garbage = sum(max(size, SESSION_BYTES) for size in sizes)
-            self._renew_owner(start=temporary)
-            owner = self._owner if temporary else None
+            owner = self._held_owner() if temporary else None
             room = Room(self._drop_prefixes, self.gc)
             with closing(SessionWriter(self.backend, room, tenant, id, replaces, owner)) as writer:
                 try:
@@ -174,7 +172,6 @@ class Store:
             raise InvalidInput(f"expire_after is a number of seconds from 0 up, not {expire_after}")
         with self._lock:
             self._garbage = self._inherited_garbage = 0
-        self._renew_owner(start=False)
         report = Collector(self.backend, expire_after).run()
         kept = report.bytes_kept + report.sessions_kept * SESSION_BYTES
         self._garbage_limit = max(GC_BYTES, kept // 2)
@@ -186,9 +183,9 @@ class Store:
 
     def close(self) -> None:
         with self._lock:
-            if self._owner_renewed is not None:
+            if self._holds_owner:
                 self.backend.release(OWNERS, self._owner)
-                self._owner_renewed = None
+                self._holds_owner = False
             # Or a store that only brief processes use would never fall due.
             if garbage := self._garbage:
                 self._garbage = 0
@@ -219,9 +216,9 @@ class Store:
         self.backend.remove(PREFIXES, self.backend.names(PREFIXES))
         self.prefixes.refresh()
 
-    def _renew_owner(self, *, start: bool) -> None:
+    def _held_owner(self) -> str:
         with self._lock:
-            renewed = self._owner_renewed
-            if start if renewed is None else time.time() - renewed > CLAIM_SECONDS:
+            if not self._holds_owner:
                 self.backend.hold(OWNERS, self._owner, b"")
-                self._owner_renewed = time.time()
+                self._holds_owner = True
+        return self._owner
