@@ -16,7 +16,16 @@ from tenuto.store import Store
 from tenuto.store.backend import CHUNKS, HEADS, PREFIXES, SERVER
 from tenuto.store.head import head_key
 from tests.store.chats import OPTIONS, say, store_of
-from tests.store.support import files_mentioning, flip, mentions, overwrite, watch
+from tests.store.support import (
+    chunk_names,
+    files_mentioning,
+    flip,
+    following,
+    mentions,
+    overwrite,
+    page,
+    watch,
+)
 from tests.store.test_released_sessions import FILES, opened
 
 WORD = b"xylophone"
@@ -164,6 +173,19 @@ def test_an_id_can_be_erased_whatever_became_of_its_session(tiny_model, folder, 
         assert files_mentioning(WORD, folder)
         engine.erase("ada")
     assert files_mentioning(WORD, folder) == Store(folder).backend.names(PREFIXES) == []
+
+
+def test_a_write_that_never_finished_in_a_bucket_is_erased_at_once(bucket):
+    store = Store(bucket)
+    store.backend.batch_bytes = 1
+    with store.writing("", "ada", None) as ada, store.writing("", "bob", None) as bob:
+        erased = following(None, [ada.add(lambda: WORD * 1000)])
+        kept = following(None, [bob.add(lambda: page(1))])
+        CliRunner().invoke(app, ["sessions", "rm", "--store", bucket, "--erase", "ada"])
+        assert [store.backend.get(CHUNKS, name) for name in chunk_names(store)] == [page(1)]
+        bob.commit(kept)
+        with pytest.raises(Conflict):
+            ada.commit(erased)
 
 
 def test_the_command_erases_with_no_model(tiny_model, folder):

@@ -4,6 +4,7 @@ import json
 import math
 import secrets
 import time
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -90,8 +91,11 @@ def freed_bytes(old: Head | None, new: Head | None) -> int:
 class Collector:
     """One collection. Any number may run at once, in any process, and stop at any point."""
 
-    def __init__(self, backend: Backend, expire_after: float | None) -> None:
-        self._backend = backend
+    def __init__(
+        self, backend: Backend, expire_after: float | None, erased: Collection[str] = ()
+    ) -> None:
+        """`erased` has the keys of sessions whose unfinished writes are not waited for."""
+        self._backend, self._erased = backend, erased
         self._cutoff = None if expire_after is None else time.time() - expire_after
         self._marked: dict[str, str | None] = {}  # the tag of each head whose chunks are marked
         self._expired: list[str] = []
@@ -154,9 +158,16 @@ class Collector:
         for entry in self._backend.entries(CONDEMNED):
             self._backend.reap(CONDEMNED, entry, math.inf, lambda: None)
         for entry in self._backend.entries(CLAIMS):
-            self._backend.reap(CLAIMS, entry, CLAIM_SECONDS, partial(self._fence, entry.name))
+            patience = -math.inf if self._is_erased(entry.name) else CLAIM_SECONDS
+            self._backend.reap(CLAIMS, entry, patience, partial(self._fence, entry.name))
         for entry in self._backend.entries(OWNERS):
             self._backend.reap(OWNERS, entry, OWNER_SECONDS, lambda: None)
+
+    def _is_erased(self, name: str) -> bool:
+        if not any(key.startswith(name[:WRITER_DIGITS]) for key in self._erased):
+            return False
+        claim = Claim.read(self._backend, name)
+        return claim is not None and claim.key in self._erased
 
     def _fence(self, name: str) -> None:
         if claim := Claim.read(self._backend, name):

@@ -35,7 +35,7 @@ def remove_tenants_prefixes(store: Store, tenant: str) -> None:
 
 def erase_remains(store: Store, tenant: str, deleted: Mapping[str, Head | None]) -> None:
     """`deleted` has the id of each session, with its last head if that is known."""
-    store.gc()
+    store.gc(erased={head_key(tenant, id) for id in deleted})
     for id, head in deleted.items():
         key = head_key(tenant, id)
         refs = (*head.file.log, *new_refs(head.manifest.checkpoints)) if head else ()

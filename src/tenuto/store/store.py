@@ -3,7 +3,7 @@
 import os
 import secrets
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -166,13 +166,13 @@ class Store:
             self._garbage_limit = max(self._garbage_limit, weight // 2)
         return self.gc() if self.gc_due() else None
 
-    def gc(self, *, expire_after: float | None = None) -> Collected:
+    def gc(self, *, expire_after: float | None = None, erased: Collection[str] = ()) -> Collected:
         """Remove chunks that no session needs, and sessions unwritten for that many seconds."""
         if expire_after is not None and not expire_after >= 0:
             raise InvalidInput(f"expire_after is a number of seconds from 0 up, not {expire_after}")
         with self._lock:
             self._garbage = self._inherited_garbage = 0
-        report = Collector(self.backend, expire_after).run()
+        report = Collector(self.backend, expire_after, erased).run()
         kept = report.bytes_kept + report.sessions_kept * SESSION_BYTES
         self._garbage_limit = max(GC_BYTES, kept // 2)
         # Only a process that uses the tier knows the bound that it should have.
