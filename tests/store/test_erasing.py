@@ -257,6 +257,24 @@ def test_a_plain_delete_leaves_no_page_among_the_prefixes(tiny_model, folder, du
     assert not any((folder / "prefixes").iterdir())
 
 
+@pytest.mark.parametrize("how", ["reset", "rewind", "adopt"])
+def test_undone_text_leaves_the_head_though_the_session_has_gone_on(folder, how):
+    with tenuto.Engine(Remembering(), store=folder, durability="suspend") as engine:
+        session = engine.session("ada")
+        other = session.fork() if how == "adopt" else session
+        session.send(SECRET)
+        session.suspend()
+        assert files_mentioning(WORD.upper(), folder)
+        if how != "adopt":
+            getattr(session, how)()
+        other.send("One.")
+        other.send("Two.")
+        if how == "adopt":
+            session.adopt(other)
+    Store(folder).gc()
+    assert files_mentioning(WORD.upper(), folder) == []
+
+
 def test_pages_that_someone_sends_again_are_stored_for_a_month(tiny_model, folder):
     with tenuto.Engine(tiny_model, store=folder) as engine:
         say(engine.session("ada"), OTHER)

@@ -188,7 +188,7 @@ class SessionWriter:
         # Starting afresh leaves nothing of the turns that a rewind or a reset undid. A fork
         # does too, unless its parent's manifest is too large to write again.
         continues = self._replaces is not None or room > DELTA_BYTES
-        if old and continues and manifest.checkpoints[-1].turn >= old.listing.turns:
+        if old and continues and not self._undoes_turns(manifest):
             lines = old.deltas + deltas.to_json(deltas.diff(self._old, manifest)) + b"\n"
             if len(lines) <= DELTA_BYTES:
                 return old.log, lines
@@ -198,6 +198,13 @@ class SessionWriter:
         if len(whole) <= DELTA_BYTES // 2:
             return (), whole
         return (self._write(ChunkRef.of(whole), whole),), b""
+
+    def _undoes_turns(self, manifest: Manifest) -> bool:
+        """Whether it goes back before the old present, even if it has gone on since."""
+        kept = len(deltas.kept_range(self._old, manifest))
+        turns = deltas.last(self._old.checkpoints).turn
+        replaces_one = any(each.turn <= turns for each in manifest.checkpoints[kept : kept + 1])
+        return replaces_one or manifest.checkpoints[-1].turn < turns
 
     def _head_file(self, manifest: Manifest) -> HeadFile:
         old = self._replaces and self._replaces.file
