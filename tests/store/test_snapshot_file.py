@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
@@ -94,7 +96,25 @@ def test_absurd_sizes_are_refused_before_anything_is_allocated(tmp_path, claim):
         tracemalloc.stop()
 
 
-def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
+@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="only Linux has files with no name")
+def test_a_killed_save_leaves_the_old_file_and_nothing_else(tmp_path):
+    save(tmp_path / "s", b"old")
+    killed = f"""
+import os
+from tenuto.store import writing_snapshot
+with writing_snapshot({str(tmp_path / "s")!r}) as writer:
+    writer.add(lambda: bytes(2**20))
+    os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", killed], check=True)
+    assert load(tmp_path / "s") == [b"old"]
+    assert [path.name for path in tmp_path.iterdir()] == ["s"]
+
+
+@pytest.mark.parametrize("system", ["this", "with no unnamed files"])
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch, system):
+    if system != "this":
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     save(tmp_path / "s", b"old")
     assert (tmp_path / "s").stat().st_size > HEADER_BYTES
 

@@ -2,17 +2,17 @@
 
 import json
 import os
-import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from tenuto.errors import CorruptSnapshot, InvalidInput, NotFound
 from tenuto.store import deltas
 from tenuto.store.deltas import count, parsing
-from tenuto.store.disk import disk_errors, sync, sync_folder
+from tenuto.store.disk import disk_errors
 from tenuto.store.records import ChunkRef, Encode, Manifest, NewerFormat, new_refs, verified
+from tenuto.store.staged_file import StagedFile
 
 SNAPSHOT_FORMAT = 1
 # Of fixed size, so that chunks can be streamed out before it is known.
@@ -42,10 +42,10 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
 class SnapshotWriter:
     """The `Writer` of a snapshot. Every chunk of the manifest must have been added."""
 
-    def __init__(self, file: BinaryIO, staged: Path, path: Path) -> None:
-        self._file, self._staged, self._path = file, staged, path
+    def __init__(self, staged: StagedFile, path: Path) -> None:
+        self._file, self._staged, self._path = staged.file, staged, path
         self._refs: dict[bytes, ChunkRef] = {}
-        file.seek(HEADER_BYTES)
+        self._file.seek(HEADER_BYTES)
 
     def add(self, encode: Encode, known: ChunkRef | None = None) -> ChunkRef:
         if known is not None and known.digest in self._refs:
@@ -73,10 +73,7 @@ class SnapshotWriter:
             self._file.write(text)
             self._file.seek(0)
             self._file.write(header)
-            self._file.flush()
-            sync(self._file.fileno())
-            self._staged.replace(self._path)
-            sync_folder(self._path.parent)
+            self._staged.commit()
 
 
 @contextmanager
@@ -87,15 +84,9 @@ def writing_snapshot(path: str | os.PathLike[str]) -> Iterator[SnapshotWriter]:
         target = target.resolve()
         if target.exists() and not target.is_file():
             raise InvalidInput(f"{target} is not a file; give the snapshot a file name")
-        staged = target.with_name(f".tenuto-{secrets.token_hex(8)}.partial")
-        file = staged.open("xb")
-    try:
-        yield SnapshotWriter(file, staged, target)
-    finally:
-        with suppress(OSError):
-            file.close()
-        with suppress(OSError):
-            staged.unlink()
+        staged = StagedFile(target)
+    with closing(staged):
+        yield SnapshotWriter(staged, target)
 
 
 class Snapshot:
