@@ -11,11 +11,12 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from fastapi.testclient import TestClient
 
 import tenuto
 from tenuto.engine.persistence import spill_folder
 from tenuto.errors import StoreError
-from tenuto.serve import process
+from tenuto.serve import create_app, process
 from tenuto.store import Store, Unsettled
 from tenuto.store import folder as folder_module
 from tests.store import elsewhere
@@ -43,6 +44,16 @@ def test_spills_pass_over_a_temporary_folder_in_memory(tmpdir_in_memory, tmp_pat
         session.suspend()
         assert any(disk.iterdir())
         assert not any(tmpdir_in_memory.iterdir())
+
+
+def test_snapshots_in_transit_pass_over_it_too(tmpdir_in_memory, tmp_path, folder):
+    (disk := tmp_path / "disk").mkdir()
+    with tenuto.Engine(Hybrid(), store=folder) as engine, TestClient(create_app(engine)) as client:
+        engine.session("a").send(1)
+        tmpdir_in_memory.rmdir()  # So that any use of it fails.
+        snapshot = client.get("/v1/sessions/a/snapshot").raise_for_status().content
+        assert client.put("/v1/sessions/b/snapshot", content=snapshot).json()["turns"] == 1
+    assert not any(disk.iterdir())
 
 
 def test_a_forked_child_that_exits_leaves_its_parents_spills():

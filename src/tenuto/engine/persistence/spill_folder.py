@@ -1,4 +1,4 @@
-"""Where an engine with no store spills: a private folder on a disk, which goes with it."""
+"""A private folder on a disk, for spills and snapshots in transit. It goes with its process."""
 
 import fcntl
 import os
@@ -42,8 +42,9 @@ def temporary_disk() -> Path:
         if kind not in IN_MEMORY and os.access(folder, os.W_OK | os.X_OK):
             return folder
     raise StoreError(
-        f"there is no disk to spill sessions to: {usual} and {' and '.join(OTHER_PLACES)} are in "
-        "memory or cannot be written; point TMPDIR at a disk, give a store, or raise `memory`"
+        f"there is no disk for temporary files: {usual} and {' and '.join(OTHER_PLACES)} are in "
+        "memory or cannot be written; point TMPDIR at a disk. For spills, a store or more "
+        "`memory` will also do"
     )
 
 

@@ -6,8 +6,12 @@ Ray's proxy reads a body as fast as it comes, and queues in memory all that a fr
 import asyncio
 import io
 import tempfile
+from contextlib import suppress
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tenuto.engine.persistence.spill_folder import temporary_disk
+from tenuto.errors import StoreError
 
 CHUNK_BYTES = 2**20
 
@@ -15,12 +19,15 @@ CHUNK_BYTES = 2**20
 class SpoolMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._folder = None
+        with suppress(StoreError):  # A front with no disk at all still has to serve.
+            self._folder = temporary_disk()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        with tempfile.SpooledTemporaryFile(CHUNK_BYTES, prefix="tenuto-") as file:
+        with tempfile.SpooledTemporaryFile(CHUNK_BYTES, prefix="tenuto-", dir=self._folder) as file:
             spool = _Spool(file, receive)
             try:
                 await self._app(scope, spool.receive, send)

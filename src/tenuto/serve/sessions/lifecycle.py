@@ -1,7 +1,8 @@
 """The routes that make, read, fork, rewind, move and delete sessions."""
 
 import asyncio
-import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tenuto.engine.aio import AsyncSession
+from tenuto.engine.persistence.spill_folder import SpillFolder
 from tenuto.engine.stats import SessionInfo
 from tenuto.errors import CorruptSnapshot, NotFound, TenutoError
 from tenuto.serve.http.bodies import FILE, Adapted, Body, ListOf, Message, Tool, example
@@ -20,6 +22,7 @@ from tenuto.serve.http.errors import Json, invalid
 from tenuto.serve.http.json_body import JsonRoute, read_body
 from tenuto.serve.monitoring.status import Status
 from tenuto.serve.service import Service
+from tenuto.store.disk import disk_errors
 
 SNAPSHOT_BUDGETS = 4
 """An upload may be this many times the memory budget, since it holds history as well."""
@@ -138,14 +141,14 @@ def routes(service: Service, status: Status) -> APIRouter:
         """Create a session from a snapshot. The id must be free."""
         id = _new_id(request, unquote(id))
         limit = SNAPSHOT_BUDGETS * (await engine.stats()).budget_bytes
-        with tempfile.NamedTemporaryFile(prefix="tenuto-") as file:
-            async for chunk in read_body(request, limit):
-                await asyncio.to_thread(file.write, chunk)
-            file.flush()
+        async with _snapshot_path() as path:
+            with disk_errors("the temporary folder (TMPDIR)"), path.open("wb") as file:
+                async for chunk in read_body(request, limit):
+                    await asyncio.to_thread(file.write, chunk)
             try:
-                session = await engine.load(file.name, id, tenant=context_of(request).tenant)
+                session = await engine.load(path, id, tenant=context_of(request).tenant)
             except TenutoError as error:
-                error.args = (str(error).replace(file.name, "upload"),)
+                error.args = (str(error).replace(str(path), "upload"),)
                 raise
         return Json(describe(session.info))
 
@@ -162,6 +165,16 @@ def _new_id(request: Request, given: str | None) -> str:
     return context_of(request).new_id("sess", 8) if given is None else given
 
 
+@asynccontextmanager
+async def _snapshot_path() -> AsyncIterator[Path]:
+    """On a disk, since a snapshot can be several times the memory budget."""
+    folder = await asyncio.to_thread(SpillFolder)
+    try:
+        yield folder.path / "session.tenuto"
+    finally:
+        folder.remove()
+
+
 class _Download(Response):
     """The file lasts exactly as long as the answer, however that ends."""
 
@@ -170,6 +183,6 @@ class _Download(Response):
         self._session = session
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with tempfile.TemporaryDirectory(prefix="tenuto-") as folder:
-            await self._session.save(path := Path(folder) / "session.tenuto")
+        async with _snapshot_path() as path:
+            await self._session.save(path)
             await FileResponse(path, filename=path.name)(scope, receive, send)
