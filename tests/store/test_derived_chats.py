@@ -184,6 +184,14 @@ def test_what_is_no_chat_or_lacks_its_adapter_is_refused(tiny_model, tmp_path):
         assert engine.session("ada").messages == expected["messages"]
 
 
+def test_an_engine_that_migrates_does_not_expire_another_models_session(tiny_model, folder):
+    with tenuto.Engine(Hybrid(), store=folder) as engine:
+        engine.session("robot").send(1)
+    with tenuto.Engine(tiny_model, store=folder, migrate=True, expire_after=1e-6) as engine:
+        assert engine.session("robot", create=False).turns == 1
+    assert [each.id for each in Store(folder).sessions()] == ["robot"]
+
+
 def saved_again(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.backend_tokenizer.enable_truncation(8)

@@ -65,6 +65,12 @@ class Migration:
             return False
         return self._standing(made_by(record)) is _Standing.REFUSED
 
+    def is_own(self, record: SavepointRecord | None) -> bool:
+        """Whether this model stored it, now or with an earlier kind of cache."""
+        return (
+            record is None or not is_foreign(record) or self._model.migrates_from(made_by(record))
+        )
+
     def check(self, record: SavepointRecord, what: str) -> None:
         if self.refuses(record):
             raise CorruptSnapshot(

@@ -44,8 +44,8 @@ class Registry:
                 self._residency.follow_store(history)
             has_ended = self._has_expired(history.updated) and not history.busy
             for present in history.savepoints[-1:] if has_ended else ():
-                # Another model's session is not ours to expire.
-                if not self._residency.migration.refuses(present.record):
+                # Another model's session is not ours to expire, even if it might migrate.
+                if self._residency.migration.is_own(present.record):
                     self._residency.delete(history)
         return history if history.savepoints else None
 
