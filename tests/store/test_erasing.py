@@ -245,7 +245,10 @@ def test_the_command_erases_from_a_released_store(tmp_path):
 
 @pytest.mark.parametrize("durability", ["turn", "suspend"])
 @pytest.mark.parametrize("where", ["resident", "suspended", "evicted"])
-def test_a_plain_delete_leaves_no_page_among_the_prefixes(tiny_model, folder, durability, where):
+@pytest.mark.parametrize("verb", ["delete", "reset"])
+def test_a_plain_delete_leaves_no_page_among_the_prefixes(
+    tiny_model, folder, durability, where, verb
+):
     with tenuto.Engine(tiny_model, store=folder, durability=durability) as engine:
         say(chat := engine.session("ada"), SECRET)
         if where != "resident":
@@ -253,7 +256,7 @@ def test_a_plain_delete_leaves_no_page_among_the_prefixes(tiny_model, folder, du
         if where == "evicted":
             to_disk(engine)
             assert any((folder / "prefixes").iterdir())
-        chat.delete()
+        getattr(chat, verb)()
     assert not any((folder / "prefixes").iterdir())
 
 

@@ -30,7 +30,7 @@ class Erasure:
         self._prefixes, self._stored_prefixes, self._pinned = prefixes, stored_prefixes, pinned
 
     def disown(self, history: History) -> None:
-        """Keep the pages of a session that is being deleted out of the store's prefixes.
+        """Keep the pages of a session that is being deleted or reset out of the store's prefixes.
 
         A temporary session's are left: they are the cache of a client that resends its history.
         """

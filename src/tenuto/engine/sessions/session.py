@@ -126,7 +126,11 @@ class Session:
         runtime, history = self._runtime, self._history
         runtime.require_open()
         settings = restored(history.info["settings"], runtime.residency.load_object(history, LARGE))
-        self._replace((runtime.first_savepoint(settings),), 0)
+        first = runtime.first_savepoint(settings)
+        with history.lock:
+            history.require_idle()
+            runtime.erasure.disown(history)  # A later delete would not know these pages.
+            self._replace((first,), 0)
 
     def suspend(self) -> None:
         """Move to the store and free the memory. The next turn wakes the session."""
