@@ -71,7 +71,9 @@ def test_the_program_may_name_an_adapters_path_and_its_clients_may_not(tiny_mode
 
 def test_a_session_that_no_turn_could_fit_is_refused(serving):
     with serving() as client:
-        for body in ({"system": "word " * 10**5}, {"messages": user("word " * 10**5)}):
+        text = "word " * 10**5
+        tool = {"type": "function", "function": {"name": "f", "description": text}}
+        for body in ({"system": text}, {"messages": user(text)}, {"tools": [tool]}):
             error = client.post("/v1/sessions", json=body).json()["error"]
             assert error["code"] == "context_length_exceeded"
 

@@ -138,6 +138,9 @@ class ChatModel(Model):
             state.adapter.commit(chosen)
         grammars = self.grammars_for(adapter)
         if tools := parse_tools(settings.get("tools", [])):
+            self.refuse_if_hopeless(
+                [str(each["function"].get("description", "")) for each in tools]
+            )
             grammars.constraint(Options(), tools)
             state.tools.commit(tools)
         if grammars.template.shows_date:
