@@ -127,4 +127,4 @@ def test_a_silent_stream_sends_comments(serving, tiny_model, monkeypatch):
         text = client.post("/v1/chat/completions", json=body).text
         assert text.startswith(events.KEEP_ALIVE) and events.DONE in text
         text = client.post("/v1/chat/completions", json=body | {"top_k": -5}).text
-        assert text.startswith(events.KEEP_ALIVE) and 'data: {"error"' in text
+        assert text.startswith(events.KEEP_ALIVE) and 'data: {"type":"error"' in text
