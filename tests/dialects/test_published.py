@@ -188,6 +188,31 @@ def test_an_empty_reply_and_calls_with_no_arguments_can_be_sent_back(case):
     assert "not json" in prompt and "Done." in prompt and ": }" not in prompt
 
 
+def test_every_parameter_of_a_tool_is_shown(case):
+    properties = {
+        "description": {"type": "string", "description": "What went wrong"},
+        "type": {"anyOf": [{"type": "string", "enum": ["crash"]}, {"type": "null"}]},
+        "part": {"$ref": "#/$defs/Part"},
+    }
+    part = {"serial": {"type": "integer"}, "left": {"$ref": "#/$defs/Part"}}
+    schema = {"type": "object", "properties": properties}
+    schema["$defs"] = {"Part": {"type": "object", "properties": part}}
+    tool = {"type": "function", "function": {"name": "report", "parameters": schema}}
+    prompt = case.render([said("user", "Hi")], [tool])
+    assert all(word in prompt for word in ("What went wrong", "crash", "serial"))
+    prompt.encode()
+
+
+def test_references_that_multiply_do_not_swell_the_prompt(case):
+    def level(number):
+        below = {"$ref": f"#/$defs/{number + 1}"}
+        return {"type": "object", "properties": dict.fromkeys("abcdefghij", below)}
+
+    schema = level(0) | {"$defs": {str(number): level(number) for number in range(1, 12)}}
+    tool = {"type": "function", "function": {"name": "grow", "parameters": schema}}
+    assert len(case.render([said("user", "Hi")], [tool])) < 500_000
+
+
 def test_a_marker_typed_by_anyone_stays_text(case):
     tokenizer = case.engine.model.tokenizer
 

@@ -62,7 +62,7 @@ def variants(schema: Schema) -> list[Json]:
         if isinstance(every := part.get("allOf"), list) and len(every) == 1:
             choices = every  # As pydantic 1 writes a reference that has a description.
         if "$ref" in part:
-            waiting.append(_target(schema.at(None).whole, part["$ref"]))
+            waiting.append(target(schema.at(None).whole, part["$ref"]))
         elif isinstance(choices, list) and not part.keys() & {"type", "properties"}:
             waiting += reversed(choices)
         else:
@@ -163,10 +163,10 @@ class _Rewriter:
 
     def _reference(self, reference: object) -> str:
         if (name := str(reference)) not in self._numbers:
-            target = _target(self._whole, reference)
-            _require(target is not None, f"has no part for the $ref {name!r:.100}")
+            found = target(self._whole, reference)
+            _require(found is not None, f"has no part for the $ref {name!r:.100}")
             self._numbers[name] = len(self._sources)
-            self._sources.append(target)
+            self._sources.append(found)
         self._references[-1].add(self._numbers[name])
         return f"#/$defs/{self._numbers[name]}"
 
@@ -212,7 +212,7 @@ def _name_pattern(kind: Json) -> str | None:
     return None
 
 
-def _target(whole: Any, reference: object) -> Any:
+def target(whole: Any, reference: object) -> Any:
     """None if the schema has no such part. Nothing is ever fetched."""
     base, _, pointer = unquote(str(reference)).partition("#")
     if base or pointer[:1] not in ("", "/"):

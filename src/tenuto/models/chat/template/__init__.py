@@ -15,6 +15,7 @@ from tenuto.models.chat.template.calls import Replies, simplified, spelt_out
 from tenuto.models.chat.template.ending import find_ending
 from tenuto.models.chat.template.escaping import Escaper
 from tenuto.models.chat.template.locality import ignores_middle
+from tenuto.models.chat.template.parameters import DISGUISE, with_plain_parameters
 from tenuto.models.chat.template.quirks import Probe
 from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.chat.tools import Tool
@@ -70,6 +71,7 @@ class ChatTemplate:
         try:
             messages = list(map(self._escaper.message, messages))
             tools, given = self._escaper.data((tools, dict(variables)))
+            tools = with_plain_parameters(tools, self._quirks[True])
         except RecursionError:
             raise InvalidInput("the tools or a call's arguments nest too deeply") from None
         if today:
@@ -89,7 +91,7 @@ class ChatTemplate:
             if not tools:
                 raise
             text = self._raw(messages, simplified(tools), given)
-        text = replies.mended(text)
+        text = replies.mended(text).replace(DISGUISE, "")
         return self._unthinking(text) if given.get("enable_thinking") is False else text
 
     def render_unfinished(self, messages: list[Message], *arguments: Any) -> str:

@@ -30,6 +30,10 @@ class Quirks(NamedTuple):
     no_text_before_calls: bool
     repeats_tools: bool
     """Before each message that equals the last question."""
+    no_references: bool
+    """It does not show what a tool's parameter refers to."""
+    no_keyword_names: bool
+    """It does not show a parameter that has a name such as `description`."""
 
 
 class Probe:
@@ -59,6 +63,7 @@ class Probe:
         calls = self.call_syntax is not None
         asks, result = _calling(1), _result(1)
         remark = text(user, asks | {"content": "ProbeRemark"}, result, reply, later)
+        declared = self._text([user], [_SCHEMA_TOOL]) if with_tools and calls else ""
         return Quirks(
             no_system=no_system,
             system_needs_user_last=not no_system and loses(system, user, reply),
@@ -75,6 +80,8 @@ class Probe:
             short_ids=calls and loses(user, _calling(100), _result(100)),
             no_text_before_calls=calls and not re.search("(?s)ProbeRemark.*probe_1", remark),
             repeats_tools=text(user, reply, user).count("ProbeTool") > 1,
+            no_references=bool(declared) and "ProbeTarget" not in declared,
+            no_keyword_names=bool(declared) and "ProbeNamed" not in declared,
         )
 
     def question(self) -> str:
@@ -112,6 +119,18 @@ _PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer"}}}
 PROBE_TOOL = {
     "type": "function",
     "function": {"name": "probe", "description": "ProbeTool", "parameters": _PARAMETERS},
+}
+_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "description": {"type": "string", "description": "ProbeNamed"},
+        "x": {"$ref": "#/$defs/X"},
+    },
+    "$defs": {"X": {"type": "string", "enum": ["ProbeTarget"]}},
+}
+_SCHEMA_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": "ProbeTool", "parameters": _SCHEMA},
 }
 
 
