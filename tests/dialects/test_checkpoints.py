@@ -8,10 +8,11 @@ import pytest
 
 import tenuto
 from tenuto.models.chat import state
+from tenuto.models.chat.tokenizer import ChatTokenizer
 from tests.dialects.published import say, scripted_engine
 from tests.serve.puppet import Puppet
 from tests.store.test_released_sessions import FILES
-from tests.tiny_models import CHATML, tiny_llama
+from tests.tiny_models import CHATML, tiny_llama, write_byte_tokenizer
 
 
 def test_the_checkpoints_sampling_defaults_apply_to_options_that_are_not_given(
@@ -78,3 +79,10 @@ def test_an_adapter_is_prompted_with_the_template_that_was_saved_with_it(file, t
         assert decode(chat.token_ids).startswith("Q: Hi\nA: Yes.")
         say(engine, "No.", chat, adapter="same weights")
         assert decode(chat.token_ids).startswith("user\nHi")
+
+
+def test_a_multimodal_config_gives_its_end_token_if_there_is_no_generation_config(tmp_path):
+    write_byte_tokenizer(tmp_path)
+    config = {"model_type": "qwen3_5", "text_config": {"eos_token_id": 77}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert 77 in ChatTokenizer(tmp_path).end_tokens

@@ -171,5 +171,5 @@ def _load(folder: Path) -> Any:
 def _end_tokens(folder: Path) -> set[int]:
     files = [folder / "generation_config.json", folder / "config.json"]
     config = read_json(next(file for file in files if file.exists()))
-    tokens = config.get("eos_token_id")
+    tokens = config.get("eos_token_id", (config.get("text_config") or {}).get("eos_token_id"))
     return set(tokens) if isinstance(tokens, list) else set() if tokens is None else {tokens}
