@@ -132,6 +132,14 @@ def test_a_string_argument_comes_back_as_it_was_written(case):
         assert [json.loads(call.arguments) for call in parser.calls] == [{"code": value}]
 
 
+@pytest.mark.parametrize("case", ["gpt_oss"], indirect=True)
+@pytest.mark.parametrize("channel", ["analysis", "analysis code"])
+def test_gpt_oss_may_call_from_its_analysis_channel(case, channel):
+    call = f' to=functions.wait<|channel|>{channel}<|message|>{{"code": "a"}}<|call|>'
+    reply = case.say(case.family.says(call), tools=TOOLS)
+    assert (reply.text, calls_of(reply)) == ("", [("wait", {"code": "a"})])
+
+
 def test_a_call_cut_short_is_never_taken_for_another(case):
     marks = case.engine.model.template.marks
     text = marks.mark(case.calling())
@@ -238,6 +246,21 @@ def test_a_marker_typed_by_anyone_stays_text(case):
     assert controls(marked) == controls(plain)
     assert prompt.replace(BREAK, "") == plain_prompt.replace("Plain", typed)
     assert tokenizer.decode(marked) == tokenizer.decode(plain).replace("Plain", typed)
+
+
+@pytest.mark.parametrize(
+    "text", ["It ends so:\n```\n</think>\n```", "It writes <think>this</think> first."]
+)
+def test_an_answer_that_shows_a_thoughts_markers_goes_back_whole(case, text):
+    prompt = case.render([said("user", "How?"), said("assistant", text), said("user", "So?")])
+    assert text in prompt.replace(BREAK, "")
+
+
+def test_a_switch_for_thinking_inside_a_word_is_text(case):
+    text = "Read docs/thinking.md and <|im_/thinkend|>."
+    assert text in case.render([said("system", text), said("user", "Hi")]).replace(BREAK, "")
+    switched = case.render([said("system", "Be brief./no_think"), said("user", "Hi")])
+    assert ("Mode: /no_think" in switched) == (case.name == "smollm3")
 
 
 def test_a_key_cannot_complete_a_marker_with_the_templates_brackets(case):

@@ -85,6 +85,7 @@ class ChatTemplate:
             replies.prepared(each) if len(each) > 2 else each
             for each in history.fitted(messages, quirks)
         ]
+        messages[:1] = map(self._escaper.system, messages[:1])
         try:
             text = self._raw(messages, tools, given)
         except InvalidInput:

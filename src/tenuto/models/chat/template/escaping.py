@@ -1,10 +1,14 @@
 """Keeps the control tokens that a message spells from becoming real ones."""
 
+import re
+
 from tenuto.models.chat.dialects.description import Data, Dialect, Thought, map_texts
-from tenuto.models.chat.dialects.markers import breaker, tags_of
+from tenuto.models.chat.dialects.markers import BREAK, breaker, tags_of
 from tenuto.models.chat.messages import Message
 from tenuto.models.chat.template.calls import with_parsed_arguments
 from tenuto.models.chat.tokenizer import ChatTokenizer
+
+_INSIDE_A_WORD = re.compile(r"/(?=(?:no_)?think[^\s.,;!)])")
 
 
 class Escaper:
@@ -12,6 +16,7 @@ class Escaper:
         self, tokenizer: ChatTokenizer, source: str, dialect: Dialect, *, opens_thought: bool
     ) -> None:
         self._thought, self._opens_thought = dialect.thought, opens_thought
+        self._has_switches = "/no_think" in source
         tags = {*tags_of(dialect), "<tool_response>", "</tool_response>"}
         # Tokenizers also add tokens for ordinary text, such as Gemma's for HTML and spaces.
         self.control_tokens = tokenizer.special_tokens | {
@@ -38,6 +43,12 @@ class Escaper:
             message = message | {"tool_calls": list(map(with_parsed_arguments, calls))}
         return self.data(message)
 
+    def system(self, message: Message) -> Message:
+        """SmolLM3's template takes out its switches, which joins the text on either side."""
+        if not self._has_switches or message["role"] != "system":
+            return message
+        return message | {"content": _INSIDE_A_WORD.sub(f"/{BREAK}", message["content"])}
+
     def _break_in_brackets(self, text: str) -> str:
         """Some templates make tags of keys, and their own brackets could complete a token."""
         return self._break(text) if text.isidentifier() else self._break(f"<{text}>")[1:-1]
@@ -59,4 +70,6 @@ class Escaper:
 
 
 def _is_spoken_of(thought: Thought, content: str) -> bool:
-    return content.partition(thought.close)[0].endswith((" ", "`", "'", '"'))
+    before = content.partition(thought.close)[0]
+    is_quoted = before.endswith((" ", "`", "'", '"')) or before.count("```") % 2 == 1
+    return is_quoted or thought.open in before
