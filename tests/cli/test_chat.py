@@ -192,5 +192,6 @@ def test_ctrl_c_undoes_the_turn_and_the_chat_goes_on():
 def test_a_thought_is_shown_apart_from_the_reply(tmp_path, capsys):
     with scripted_engine(tmp_path, THINKING) as engine:
         engine.model.decoder.direct(say=REPLY)
+        capsys.readouterr()  # An earlier command may have left the loader's log on.
         Conversation(engine, engine.session(), {}).handle("Hi")
     assert capsys.readouterr() == ("Yes.\n", "Hm, é.\n\n")

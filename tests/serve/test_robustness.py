@@ -94,9 +94,9 @@ def test_a_crowd_that_hangs_up_at_random_meets_no_5xx_and_leaks_no_page(tiny_fol
         assert stats["turns"] and stats["rollbacks"] and stats["spills"]
 
         # Clients that hung up never learnt their responses' ids, so newer ones push those out.
-        for id in [
-            server.post("/v1/responses", input="", max_output_tokens=1)["id"] for _ in range(20)
-        ]:
+        # Some are still being named after their turns have ended, hence twice the limit.
+        ids = [server.post("/v1/responses", input="", max_output_tokens=1)["id"] for _ in range(40)]
+        for id in ids[20:]:
             server.http.delete(f"/v1/responses/{id}").raise_for_status()
         while sessions := server.get("/v1/sessions?limit=1000")["data"]:
             for session in sessions:

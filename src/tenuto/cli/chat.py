@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
-import webencodings
 
 from tenuto.cli.conversation import Conversation
 from tenuto.cli.loading import open_chat_engine
@@ -116,6 +115,8 @@ def _read_piped(conversation: Conversation) -> None:
 
 
 def _piped_lines() -> Iterator[str]:
+    import webencodings  # Here, so that --help does not wait for it.
+
     rest = ""
     try:
         pieces, _ = webencodings.iter_decode(sys.stdin.buffer, "utf-8", errors="strict")

@@ -62,7 +62,7 @@ def _copy(source: Floats, target: Floats, count: int) -> None:
 
 @inlined
 def _state(delta: Delta, slot: int, plane: int) -> Floats:
-    return floats_at(slot + 4 * plane * delta.state_size, delta.state_size)
+    return floats_at(slot + 4 * plane * delta.state_size, delta.state_size)  # type: ignore[no-any-return]
 
 
 @inlined
