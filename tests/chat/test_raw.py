@@ -121,6 +121,22 @@ def test_a_final_message_is_continued_in_place(engine):
     assert chat.messages == [begun[0], {"role": "assistant", "content": whole.text}]
 
 
+def test_a_format_holds_for_the_whole_of_a_continued_message(engine):
+    schema = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 3, "maxItems": 3}
+    options = {
+        "seed": 1,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+    }
+    whole, chat = engine.session().send("Hi", **options), engine.session()
+    assert chat.send("Hi", max_tokens=12, **options).finish_reason == "length"
+    for _ in range(2):  # The second has nothing left to add.
+        assert chat.send(continue_final_message=True, **options).finish_reason == "stop"
+        assert chat.messages[-1]["content"] == whole.text
+    begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": '["east'}]
+    with pytest.raises(InvalidInput, match="cannot begin"):
+        chat.send(messages=begun, continue_final_message=True, **options)
+
+
 def test_stop_tokens_end_a_reply_but_not_before_min_tokens(engine):
     a, b = engine.model.tokenizer.encode("ab")
     options = {"logit_bias": {a: 100, b: 50}, "temperature": 0, "max_tokens": 9}

@@ -46,9 +46,9 @@ class Grammars:
         self._compiled = lru_cache(maxsize=32)(self._compile)
 
     def constraint(
-        self, options: Options, tools: list[Tool], stage: Stage = Stage.OPENING
+        self, options: Options, tools: list[Tool], stage: Stage = Stage.OPENING, begun: str = ""
     ) -> Constraint | None:
-        """Slow for a grammar that is new, and quick from then on."""
+        """For a reply that goes on from `begun`. Slow only for a grammar that is new."""
         strict = any(tool["function"].get("strict") for tool in tools)
         if not (strict or options.forces_call or options.response_format is not None):
             return None
@@ -57,8 +57,15 @@ class Grammars:
                 "ignore_eos cannot go with response_format, strict tools or a forced call, "
                 "which decide where the reply ends; leave it out"
             )
-        matcher = self._compiled(self._lark(options, tools, stage))
-        return Constraint(matcher.deep_copy(), self._vocab_size)
+        matcher = self._compiled(self._lark(options, tools, stage)).deep_copy()
+        if begun and options.response_format is not None and not options.forces_call:
+            tokens = self.vocabulary.tokenize_str(begun)
+            if matcher.try_consume_tokens(tokens) < len(tokens):
+                raise InvalidInput(
+                    f"the message to continue, {begun!r:.80}, cannot begin a reply in "
+                    "response_format; correct it, or leave one of them out"
+                )
+        return Constraint(matcher, self._vocab_size)
 
     def clear(self) -> None:
         self._compiled.cache_clear()

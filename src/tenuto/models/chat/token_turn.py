@@ -91,7 +91,12 @@ class TokenTurn(ABC):
         )
 
     def _generate(
-        self, sequence: TokenSequence, audience: Audience, parser: ReplyParser, ends: Set[int]
+        self,
+        sequence: TokenSequence,
+        audience: Audience,
+        parser: ReplyParser,
+        ends: Set[int],
+        begun: str = "",
     ) -> Turn[tuple[Generate, Reply]]:
         model, options, prompt = self.model, self.options, sequence.tokens
         limit = model.max_context if options.max_tokens is None else options.max_tokens
@@ -101,7 +106,7 @@ class TokenTurn(ABC):
         constraint = None
         if self.tools or options.response_format is not None:
             constraint = yield BackgroundJob(
-                partial(self._grammars.constraint, options, self.tools, parser.stage)
+                partial(self._grammars.constraint, options, self.tools, parser.stage, begun)
             )
         params = options.over(model.tokenizer.sampling_defaults).sampling(limit, ends)
         drafter = (yield from self._drafter(prompt)) if model.speculates else None

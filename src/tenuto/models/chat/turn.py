@@ -64,8 +64,11 @@ class ChatTurn(TokenTurn):
         sequence = self._sequence((yield from self.prompt()))
         begun = self.transcript.last if options.continue_final_message else None
         parser, ends = self._parser(sequence.tokens, begun), self._template.ending.tokens
-        work, reply = yield from self._generate(sequence, audience, parser, ends)
-        message = _with_reply(begun or {"role": "assistant", "content": ""}, reply)
+        message = begun or {"role": "assistant", "content": ""}
+        work, reply = yield from self._generate(
+            sequence, audience, parser, ends, message["content"]
+        )
+        message = _with_reply(message, reply)
         if begun:
             self.transcript = self.transcript.with_last(message)
         else:
