@@ -28,11 +28,7 @@ class Transaction:
         self._runtime, self._history = runtime, history
         self.commits = Commits(runtime, history)
         self._turn = partial(_run, runtime, history, body)
-        self.task = Task(
-            self._turn,
-            runtime.scope(history.tenant, outbox is not None),
-            outbox,
-        )
+        self.task = Task(self._turn, runtime.scope(history.tenant, outbox is not None), outbox)
         self.task.on_commit = self.commits.add
         self._begun = False
 

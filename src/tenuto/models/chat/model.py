@@ -70,12 +70,8 @@ class ChatModel(Model):
         speculates: bool = False,
     ) -> None:
         """`former_identities` gives what `identity` was, for the same files, on another path."""
-        self.decoder, self.cache, self.tokenizer, self.adapters = (
-            decoder,
-            cache,
-            tokenizer,
-            adapters,
-        )
+        self.decoder, self.cache = decoder, cache
+        self.tokenizer, self.adapters = tokenizer, adapters
         self.media, self.context_policy = media or Media(), context_policy or FixedContext()
         self.max_context, self.vocab_size = decoder.max_context, decoder.vocab_size
         self.cache_groups, self.cache_device = decoder.cache_groups, decoder.device
@@ -146,11 +142,8 @@ class ChatModel(Model):
         if grammars.template.shows_date:
             session_date(state)
         if "window" in settings:
-            encode = (
-                self.prompter(grammars.template, state, Options(), tools)
-                ._replace(check=None)
-                .encode
-            )
+            prompter = self.prompter(grammars.template, state, Options(), tools)
+            encode = prompter._replace(check=None).encode
             self.context_policy.open(state, settings["window"], lambda each: encode(each).tokens)
         self.media.start(state, settings, self.context_policy.window(state))
 
@@ -211,9 +204,8 @@ class ChatModel(Model):
         receipt = Receipt.of(raw.tobytes() if isinstance(raw, array) else messages, parsed)
         adapter = self.find_adapter(parsed) if parsed.adapter else None
         request = Request(messages, parsed, receipt, adapter, read, raw, caller=copy_context())
-        if (
-            least := sum(map(len, request.texts)) // self.tokenizer.longest_token
-        ) > self.max_context:
+        least = sum(map(len, request.texts)) // self.tokenizer.longest_token
+        if least > self.max_context:
             raise overflow(f"over {least} tokens", self.max_context)
         # A bad schema is refused before the turn waits for anything.
         tools = [] if parsed.tools is None else parsed.offered_tools([])
@@ -251,8 +243,8 @@ class ChatModel(Model):
                 yield from audience.tell(SideEvent(Reasoning(reply.reasoning)))
             yield from audience.tell(reply.text or None)
             return reply
-        request = yield from self._with_adapter(state, request)
-        reply = yield from self._begin(state, request).reply(audience)
+        turn = yield from self._begin(state, request)
+        reply = yield from turn.reply(audience)
         if receipt:
             receipt.keep(state, reply)
         return reply
@@ -277,8 +269,8 @@ class ChatModel(Model):
     @prepared_by(_prepare_candidates)
     def score(self, state: ChatState, request: Request, /, **_: Any) -> Turn[list[Scores]]:
         """The logprobs of each candidate as what comes next. The session stays as it is."""
-        before, request = freeze(state), (yield from self._with_adapter(state, request))
-        found = yield from self._begin(state, request).score()
+        before, turn = freeze(state), (yield from self._begin(state, request))
+        found = yield from turn.score()
         thaw(state, before)
         return found
 
@@ -289,8 +281,8 @@ class ChatModel(Model):
     @prepared_by(_prepare_prompt)
     def tokenize(self, state: ChatState, request: Request, /, **_: Any) -> Turn[list[int]]:
         """The prompt that `send` would make of the same arguments. The session stays as it is."""
-        before, request = freeze(state), (yield from self._with_adapter(state, request))
-        tokens = yield from self._begin(state, request).prompt()
+        before, turn = freeze(state), (yield from self._begin(state, request))
+        tokens = yield from turn.prompt()
         thaw(state, before)
         return tokens.tolist()
 
@@ -304,12 +296,12 @@ class ChatModel(Model):
     @prepared_by(_prepare_messages)
     def append(self, state: ChatState, request: Request, /, **_: Any) -> Turn[Usage]:
         """Add messages, with no reply."""
-        if state.raw.view():
-            raise InvalidInput("a raw session has no messages; send to it with max_tokens=0")
         if request.receipt and (reply := request.receipt.find(state)):
             return reply.usage
-        request = yield from self._with_adapter(state, request)
-        usage = yield from ChatTurn(self, state, request).append()
+        turn = yield from self._begin(state, request)
+        if not isinstance(turn, ChatTurn):
+            raise InvalidInput("a raw session has no messages; send to it with max_tokens=0")
+        usage = yield from turn.append()
         if request.receipt:
             request.receipt.keep(state, Reply("", [], [], "stop", usage))
         return usage
@@ -405,13 +397,11 @@ class ChatModel(Model):
             return False
         return any(identity == {**each, "tokenizer": tokenizer} for each in among())
 
-    def _with_adapter(self, state: ChatState, request: Request) -> Turn[Request]:
-        """With the session's, if it names none."""
-        if request.adapter or not (len(state.adapter) or request.options.adapter_scale is not None):
-            return request
-        assert request.caller is not None
-        find = partial(request.caller.run, self.find_adapter, request.options, state)
-        return request._replace(adapter=(yield BackgroundJob(find)))
-
-    def _begin(self, state: ChatState, request: Request) -> TokenTurn:
+    def _begin(self, state: ChatState, request: Request) -> Turn[TokenTurn]:
+        """With the session's adapter, if the request names none."""
+        options = request.options
+        if not request.adapter and (len(state.adapter) or options.adapter_scale is not None):
+            assert request.caller is not None
+            find = partial(request.caller.run, self.find_adapter, options, state)
+            request = request._replace(adapter=(yield BackgroundJob(find)))
         return (RawTurn if state.raw.view() else ChatTurn)(self, state, request)

@@ -67,11 +67,11 @@ class TokenTurn(ABC):
         longest = max(map(len, self.request.candidates), default=0)
         self._require_room(len(sequence.tokens) + longest)
         for candidate in self.request.candidates:
-            ranks = self.options.top_logprobs or 0
-            scores = (yield Score(sequence, candidate, ranks)) if candidate else Scores([], [])
-            found.append(scores)
             if candidate:
+                found.append((yield Score(sequence, candidate, self.options.top_logprobs or 0)))
                 sequence = sequence._replace(reusable=len(sequence.tokens))
+            else:
+                found.append(Scores([], []))
         return found
 
     def _sequence(self, tokens: array[int]) -> TokenSequence:
