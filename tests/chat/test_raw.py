@@ -58,6 +58,7 @@ def test_a_raw_session_takes_text_and_outlives_its_engine(tiny_model, tmp_path):
         (False, lambda s: s.send("a", min_tokens=3, max_tokens=2), "min_tokens"),
         (False, lambda s: s.send("a", stop_token_ids=[259]), "stop_token_ids"),
         (False, lambda s: s.score("Paris"), "list"),
+        (False, lambda s: s.append(np.arange(2)), "list"),
         (False, lambda s: s.append([{"role": "user", "content": "a" * 5000}]), "context"),
     ],
 )
@@ -135,6 +136,14 @@ def test_a_format_holds_for_the_whole_of_a_continued_message(engine):
     begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": '["east'}]
     with pytest.raises(InvalidInput, match="cannot begin"):
         chat.send(messages=begun, continue_final_message=True, **options)
+
+
+def test_arguments_come_by_name_and_in_any_plain_collection(engine):
+    chat, raw = engine.session(), engine.session(raw=True)
+    chat.append(messages=[{"role": "user", "content": "Hi"}])
+    assert chat.score(candidates=[range(5, 8)]) == chat.score([[5, 6, 7]])
+    raw.send(range(5, 8), stop_token_ids={9, 10}, logit_bias={9: 100})
+    assert raw.token_ids == [5, 6, 7, 9]
 
 
 def test_stop_tokens_end_a_reply_but_not_before_min_tokens(engine):

@@ -249,7 +249,7 @@ class ChatModel(Model):
             receipt.keep(state, reply)
         return reply
 
-    def _prepare_candidates(self, candidates: Any, /, **options: Any) -> Request:
+    def _prepare_candidates(self, candidates: Any, **options: Any) -> Request:
         own = ("messages", "continue_final_message", "top_logprobs")
         refuse_unknown("option", options, (*_READING_OPTIONS, *own))
         if not isinstance(candidates, list | tuple) or len(candidates) > MAX_CANDIDATES:
@@ -286,9 +286,9 @@ class ChatModel(Model):
         thaw(state, before)
         return tokens.tolist()
 
-    def _prepare_messages(self, messages: Any, /, **options: Any) -> Request:
+    def _prepare_messages(self, messages: Any, **options: Any) -> Request:
         refuse_unknown("option", options, (*_READING_OPTIONS, "idempotency_key"))
-        if not messages:
+        if not (isinstance(messages, list | tuple) and messages):
             raise InvalidInput("append takes a list of one or more messages")
         return self.prepare(None, messages=messages, max_tokens=0, **options)
 

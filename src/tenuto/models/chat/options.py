@@ -33,6 +33,8 @@ def _from_numpy(value: object) -> object:
 
 
 def _as_tuple(value: object) -> object:
+    if isinstance(value, Set):
+        return tuple(sorted(value, key=repr))  # A receipt hashes them in order.
     return (value,) if isinstance(value, str) else tuple(value) if type(value) is list else value
 
 

@@ -35,7 +35,7 @@ class Request(NamedTuple):
 
 
 def is_token_ids(content: object) -> bool:
-    if isinstance(content, list | tuple):
+    if isinstance(content, list | tuple | range):
         return bool(content) and isinstance(content[0], Integral)
     return getattr(content, "ndim", None) == 1
 
