@@ -6,7 +6,7 @@ import torch
 
 from tenuto import Conflict, ContextOverflow, Engine, InvalidInput
 from tenuto.api import load_model
-from tests.engine.support import GREEDY, SAMPLED, assert_empty, bits
+from tests.engine.support import GREEDY, PAGE, SAMPLED, assert_empty, bits
 from tests.families.checkpoints import tiny_general, transformers_model
 from tests.tiny_models import tiny_checkpoint
 
@@ -85,6 +85,17 @@ def test_scores_have_the_bits_of_the_same_tokens_when_sampled(engine, settings):
     assert (session.turns, session.token_ids) == (turns, before)
     session.delete()
     assert_empty(engine)
+
+
+def test_a_score_fits_wherever_sampling_its_tokens_does(tiny_model):
+    """Neither has room to copy the session's last page, so both must let the session go."""
+    with Engine(tiny_model, memory=7 * PAGE // 2, prefix_cache=False) as engine:
+        raw = engine.session(raw=True)
+        raw.send(PROMPT, max_tokens=0)
+        reply = raw.send([], **SAMPLED | {"max_tokens": 5})
+        raw.rewind()
+        assert raw.score([reply.token_ids]) == [(reply.token_ids, reply.logprobs, ())]
+        assert (raw.turns, raw.token_ids) == (1, PROMPT)
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "lfm2", "openai-gpt"])

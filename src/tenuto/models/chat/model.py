@@ -38,7 +38,7 @@ from tenuto.ops.model import Model, SideEvent, Turn, prepared_by, refuse_unknown
 from tenuto.ops.reply import Reasoning, Reply, Scores, Usage
 from tenuto.ops.work import BackgroundJob
 from tenuto.state import PagePool
-from tenuto.state.state import freeze, thaw
+from tenuto.state.state import thaw
 
 # Only for estimating a turn's memory before it is tokenised and its reply is known.
 CHARACTERS_PER_TOKEN = 3
@@ -269,9 +269,9 @@ class ChatModel(Model):
     @prepared_by(_prepare_candidates)
     def score(self, state: ChatState, request: Request, /, **_: Any) -> Turn[list[Scores]]:
         """The logprobs of each candidate as what comes next. The session stays as it is."""
-        before, turn = freeze(state), (yield from self._begin(state, request))
+        turn = yield from self._begin(state, request)
         found = yield from turn.score()
-        thaw(state, before)
+        _leave_unchanged(state)
         return found
 
     def _prepare_prompt(self, content: Any = None, **options: Any) -> Request:
@@ -281,9 +281,9 @@ class ChatModel(Model):
     @prepared_by(_prepare_prompt)
     def tokenize(self, state: ChatState, request: Request, /, **_: Any) -> Turn[list[int]]:
         """The prompt that `send` would make of the same arguments. The session stays as it is."""
-        before, turn = freeze(state), (yield from self._begin(state, request))
+        turn = yield from self._begin(state, request)
         tokens = yield from turn.prompt()
-        thaw(state, before)
+        _leave_unchanged(state)
         return tokens.tolist()
 
     def _prepare_messages(self, messages: Any, **options: Any) -> Request:
@@ -405,3 +405,8 @@ class ChatModel(Model):
             find = partial(request.caller.run, self.find_adapter, options, state)
             request = request._replace(adapter=(yield BackgroundJob(find)))
         return (RawTurn if state.raw.view() else ChatTurn)(self, state, request)
+
+
+def _leave_unchanged(state: ChatState) -> None:
+    """Drop the working copy. Values kept to restore it would be pages that no spill can free."""
+    thaw(state, {})
