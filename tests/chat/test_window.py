@@ -1,5 +1,5 @@
 import random
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -288,3 +288,20 @@ def test_a_snapshot_cannot_claim_a_window_or_a_gap_that_its_pages_lack(short):
         for window in ([32, 256], [33, 128], [128, 128], None):
             assert not kv.is_valid(value._replace(meta=meta | {"window": window}))
         assert not kv.is_valid(type(value)(meta | {"pages": [3]}, spans[-3:]))
+
+
+def test_a_turn_waits_for_a_stream_whose_last_pieces_are_being_read(tiny_model, monkeypatch):
+    """A window's rows cannot be preempted, and the budget has no room for two."""
+    monkeypatch.setattr("tenuto.engine.scheduling.admission.READER_SECONDS", 60)
+    options = {"max_tokens": 4, "logit_bias": {70: 100}}
+    with tenuto.Engine(tiny_model, memory=21 * PAGE // 2) as engine, ThreadPoolExecutor() as pool:
+        first, second = (engine.session(window=128) for _ in range(2))
+        for chat, letter in ((first, "a"), (second, "b")):
+            for _ in range(4):
+                chat.send(letter * 40, **options)
+        with first.stream("More.", **options) as stream:
+            next(stream)
+            waiting = pool.submit(second.send, "c" * 40, **options)
+            assert not wait([waiting], timeout=0.3).done
+            assert list(stream) == ["d"] * 3
+        assert waiting.result().text == "dddd"

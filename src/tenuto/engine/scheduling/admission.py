@@ -7,8 +7,9 @@ from itertools import count
 from math import inf
 
 from tenuto.engine.scheduling.lanes import Lanes
-from tenuto.engine.scheduling.task import Task
+from tenuto.engine.scheduling.task import Task, WaitForRoom
 from tenuto.memory.budget import Budget
+from tenuto.ops.model import Receive
 
 READER_SECONDS = 0.5
 """How long others wait for the memory of a turn that moves in step with its reader."""
@@ -83,11 +84,11 @@ class Admission:
             self._paused_at.pop(task, None)
 
     def pause(self, task: Task) -> None:
-        """A turn that never runs ahead pauses at every output, however quick its reader."""
-        if task.outbox and not task.outbox.ahead:
-            self._paused_at[task] = time.monotonic()
-        else:
+        """Even a quick reader pauses a turn at its end, and at each output with no `ahead`."""
+        if task.outbox and task.outbox.ahead and isinstance(task.awaiting, WaitForRoom | Receive):
             self.discard(task)
+        else:
+            self._paused_at[task] = time.monotonic()
 
     def give_up_on_readers(self) -> bool:
         """Stop waiting for turns that have been paused too long, and say if there were any."""
