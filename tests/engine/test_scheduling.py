@@ -1,3 +1,4 @@
+import copy
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +27,23 @@ def test_eight_long_replies_finish_in_a_pool_that_holds_two(tiny_model, prefix_c
         engine.model.decoder.before_step = lambda segments: engine._runtime.pool.audit()
         replies = engine.send_all([(engine.session(), text) for text in texts], **LONG)
         assert [bits(r) for r in replies] == [cold(tiny_model, [t], LONG)[0] for t in texts]
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("step_tokens", [7, 256])
+def test_a_preempted_turn_does_not_take_its_pages_back_from_the_cache(tiny_model, step_tokens):
+    """With estimates that are too low, all are admitted at once."""
+    model = copy.copy(tiny_model)
+    model.step_tokens, model.turn_bytes = step_tokens, lambda request: 1
+    prompts = [[token] * length for token, length in enumerate((130, 50, 100, 130, 50), 10)]
+
+    def replies(memory):
+        with Engine(model, memory=memory) as engine:
+            turns = [(engine.session(raw=True), prompt) for prompt in prompts]
+            found = engine.send_all(turns, **GREEDY | {"max_tokens": 50})
+            return list(map(bits, found)), engine.stats().preemptions > 0
+
+    assert replies(15 * PAGE // 2) == (replies(100 * PAGE)[0], True)
 
 
 def test_a_preempted_stream_says_nothing_twice(tiny_model):

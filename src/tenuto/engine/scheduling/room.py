@@ -42,7 +42,7 @@ class Room:
         """How often a turn has let go of its session, which a spill may then take."""
         self._exhausted_at: int | None = None
         """What was resident when a spill found nothing more, if no session was let go since."""
-        self._just_exhausted = self._may_preempt = False
+        self._just_exhausted = self._may_preempt = self._has_preempted = False
 
     def free(self, tokens: int) -> Free[Task]:
         if not self.blocked:
@@ -72,6 +72,11 @@ class Room:
             count += 1
         tasks, self.blocked[: max(count, 1)] = self.blocked[: max(count, 1)], []
         return tasks
+
+    def was_cleared_for(self, task: Task) -> bool:
+        """Whether a preemption has just made the room that this turn needs."""
+        has_preempted, self._has_preempted = self._has_preempted, False
+        return has_preempted and task.bytes_needed <= self._budget.available - self._promised
 
     def forget(self, task: Task) -> None:
         self.holders.discard(task)
@@ -126,7 +131,7 @@ class Room:
         for victim in victims:
             # A session that its turn has let go of is spilled before more work is lost.
             while releases == self._releases and self._lack() and self._take_from(victim):
-                preempted = True
+                preempted = self._has_preempted = True
         return preempted
 
     def _take_from(self, task: Task, own: bool = False) -> bool:

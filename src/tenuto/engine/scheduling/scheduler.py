@@ -120,6 +120,8 @@ class Scheduler:
                 self._place(task)
             if self._look_up(first):
                 yield first
+                if self.room.was_cleared_for(first):
+                    return  # Its victims would find their pages in the cache, and take them back.
         for task in self._ready:
             if self._look_up(task):
                 yield task
