@@ -290,16 +290,17 @@ def test_a_snapshot_cannot_claim_a_window_or_a_gap_that_its_pages_lack(short):
         assert not kv.is_valid(type(value)(meta | {"pages": [3]}, spans[-3:]))
 
 
-def test_a_turn_waits_for_a_stream_whose_last_pieces_are_being_read(tiny_model, monkeypatch):
+@pytest.mark.parametrize("ahead", [1, 64])
+def test_a_turn_waits_for_a_stream_that_is_being_read(tiny_model, monkeypatch, ahead):
     """A window's rows cannot be preempted, and the budget has no room for two."""
     monkeypatch.setattr("tenuto.engine.scheduling.admission.READER_SECONDS", 60)
     options = {"max_tokens": 4, "logit_bias": {70: 100}}
-    with tenuto.Engine(tiny_model, memory=21 * PAGE // 2) as engine, ThreadPoolExecutor() as pool:
+    with tenuto.Engine(tiny_model, memory=23 * PAGE // 2) as engine, ThreadPoolExecutor() as pool:
         first, second = (engine.session(window=128) for _ in range(2))
         for chat, letter in ((first, "a"), (second, "b")):
             for _ in range(4):
                 chat.send(letter * 40, **options)
-        with first.stream("More.", **options) as stream:
+        with first.stream("More.", ahead=ahead, **options) as stream:
             next(stream)
             waiting = pool.submit(second.send, "c" * 40, **options)
             assert not wait([waiting], timeout=0.3).done

@@ -84,8 +84,9 @@ class Admission:
             self._paused_at.pop(task, None)
 
     def pause(self, task: Task) -> None:
-        """Even a quick reader pauses a turn at its end, and at each output with no `ahead`."""
-        if task.outbox and task.outbox.ahead and isinstance(task.awaiting, WaitForRoom | Receive):
+        """Others wait a moment for a turn, unless it is far ahead and can give its rows up."""
+        is_midway = isinstance(task.awaiting, WaitForRoom | Receive)
+        if is_midway and task.outbox and task.outbox.ahead and not task.headroom:
             self.discard(task)
         else:
             self._paused_at[task] = time.monotonic()
