@@ -21,7 +21,7 @@ class SpoolMiddleware:
         self._app = app
         self._folder = None
         with suppress(StoreError):  # A front with no disk at all still has to serve.
-            self._folder = temporary_disk()
+            self._folder = str(temporary_disk())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
