@@ -6,6 +6,7 @@ import pytest
 
 from tenuto import Engine, OverBudget
 from tests.engine.support import GREEDY, PAGE, assert_empty, bits, cold, watched
+from tests.families.checkpoints import tiny_general
 
 LONG = GREEDY | {"max_tokens": 400}
 
@@ -44,6 +45,23 @@ def test_a_preempted_turn_does_not_take_its_pages_back_from_the_cache(tiny_model
             return list(map(bits, found)), engine.stats().preemptions > 0
 
     assert replies(15 * PAGE // 2) == (replies(100 * PAGE)[0], True)
+
+
+def test_preempting_a_hybrid_allocates_nothing(tmp_path, monkeypatch):
+    options = GREEDY | {"logit_bias": {70: 100}}
+    with Engine(tiny_general(tmp_path, "lfm2")) as engine:
+        chat, runtime = engine.session(), engine._runtime
+        chat.send("Hi", **options)
+        expected = chat.fork().send("More", **options)
+        with chat.stream("More", ahead=1, **options) as stream:
+            next(stream)
+            with monkeypatch.context() as full:
+                full.setattr(runtime.pool.budget, "charge", lambda *_: pytest.fail("it allocated"))
+                assert [chat._entry.task.preempt() for _ in range(3)] == [True, True, False]
+            list(stream)
+        assert stream.reply.logprobs == pytest.approx(expected.logprobs, abs=2e-4)
+        chat.suspend()
+        assert chat.send("Again", **options).usage.cached_tokens > 50
 
 
 def test_a_preempted_stream_says_nothing_twice(tiny_model):

@@ -48,7 +48,7 @@ def stored_positions(state: State) -> list[int]:
 
 
 class RecurrentSnapshots:
-    """A turn's view of them. Its state has them as of the last `go_back` or `write`."""
+    """A turn's view of them. Its state has none from a `go_back` until the next `write`."""
 
     def __init__(self, state: State, layout: str) -> None:
         self._state, self._layout = state, layout
@@ -81,7 +81,10 @@ class RecurrentSnapshots:
         """Drop what has seen more than `limit` tokens, and give the position that is left."""
         self._blobs = {at: blob for at, blob in self._blobs.items() if at <= limit}
         self._start = self.position
-        self.write()
+        self._thin()
+        # A preemption comes here when memory has run out, so nothing may be allocated.
+        for holder in (self._state.recurrent, self._state.checkpoints, self._state.positions):
+            holder.allocate()
         return self._start
 
     def keep_anchor(self, position: int) -> None:
@@ -95,12 +98,15 @@ class RecurrentSnapshots:
 
     def write(self) -> None:
         self._thin()
-        state, blobs = self._state, list(self._blobs.values())
+        state = self._state
+        positions: list[int] | None = None
+        record = {"layout": self._layout, "origin": self.origin, "anchors": self._anchors}
+        while positions != list(self._blobs):  # Making room for the record may preempt this turn.
+            positions = list(self._blobs)
+            state.positions.commit(record | {"all": positions})
         state.recurrent.allocate(self.latest)
         state.checkpoints.allocate()
-        state.checkpoints.extend(blobs[:-1])
-        record = {"layout": self._layout, "origin": self.origin}
-        state.positions.commit(record | {"all": list(self._blobs), "anchors": self._anchors})
+        state.checkpoints.extend(list(self._blobs.values())[:-1])
 
     def _thin(self, *also: int) -> None:
         position, after = self.position, max(self._anchors, default=0)
