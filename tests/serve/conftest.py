@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from tenuto.api import load_model
 from tests.example_files import write_lora
 from tests.serve.support import CONTEXT, PuppetServer
 from tests.speech.support import VOICE, WHISPER
@@ -12,6 +13,12 @@ from tests.video.tiny import tiny_smolvlm
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     return tiny_llama(tmp_path_factory.mktemp("served") / "tiny", max_position_embeddings=CONTEXT)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    """The shared fixture would keep this folder's longer context for the tests that follow."""
+    return load_model(tiny_folder)
 
 
 @pytest.fixture(scope="session")
