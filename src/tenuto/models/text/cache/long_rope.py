@@ -1,12 +1,11 @@
 """The pages of a model with LongRoPE, which rotates every key otherwise in a long sequence."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tenuto.kernels.batch import Carry
 from tenuto.memory.prefix import Lineage, PrefixIndex
 from tenuto.models.text.cache.paged import PagedCache
-from tenuto.ops.work import Scope
+from tenuto.ops.work import BackgroundJob, Scope
 from tenuto.state import State
 from tenuto.store.keys import key_under
 
@@ -30,7 +29,7 @@ class LongRopeCache(PagedCache):
             self._start_over(LONG if end > self._short_context else None)
         return super().span(end)
 
-    def match(self, scope: Scope, lineage: Lineage, limit: int) -> Callable[[], Any] | None:
+    def match(self, scope: Scope, lineage: Lineage, limit: int) -> BackgroundJob | None:
         return super().match(scope, self._own(lineage), limit)
 
     def publish(self, prefixes: PrefixIndex, lineage: Lineage, *, closing: bool) -> None:
