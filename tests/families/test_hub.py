@@ -127,11 +127,12 @@ def test_a_partial_cache_is_completed_and_a_model_may_have_no_template(hub):
 def test_voices_and_adapters_come_the_same_way(hub):
     onnx = "en/en_US/ada/low/en_US-ada-low.onnx"
     adapter = {"adapter_config.json", "adapter_model.safetensors"}
+    template = {"chat_template.jinja", "tokenizer_config.json"}
     hub.commits[OLD] |= dict.fromkeys([onnx, f"{onnx}.json", *adapter], b"{}")
     for _ in range(2):
         hub.asked.clear()
         assert len(files_in(voice._find("en_US-ada-low").parent)) == 2
-        assert files_in(find_folder(NAME, "adapter")) == adapter
+        assert files_in(find_folder(NAME, "adapter")) == adapter | template
     assert not hub.asked
 
 

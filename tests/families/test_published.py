@@ -21,7 +21,9 @@ def test_a_tokenizer_may_have_a_token_that_the_model_lacks(tmp_path):
     with Engine(tmp_path) as engine:
         chat = engine.session()
         with pytest.raises(InvalidInput, match="<image_soft_token>"):
-            chat.send("What is <image_soft_token>?", **GREEDY)
+            engine.session(raw=True).send("What is <image_soft_token>?", **GREEDY)
+        spelt = engine.model.tokenizer.decode(chat.tokenize("What is <image_soft_token>?"))
+        assert "What is <image_soft_token>?" in spelt
         schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
         assert chat.send("Hi", response_format=schema, **GREEDY).text == "7"
 
@@ -36,8 +38,8 @@ def test_system_messages_are_joined_for_a_template_that_takes_one(tmp_path):
         chat = engine.session(system="Be brief.")
         reply = chat.send("Hi", instructions="Be kind.", **GREEDY)
         assert reply == engine.session(system="Be kind.\n\nBe brief.").send("Hi", **GREEDY)
-        with pytest.raises(InvalidInput, match="must alternate"):
-            chat.send("Why?", messages=[{"role": "system", "content": "Be late."}])
+        late = chat.tokenize("Why?", messages=[{"role": "system", "content": "Be late."}])
+        assert "Be late." in engine.model.tokenizer.decode(late)
 
 
 def test_an_adapter_fits_a_gemma_whose_files_nest_it_otherwise(tmp_path):
