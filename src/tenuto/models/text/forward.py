@@ -64,10 +64,16 @@ class Forward(Work):
     The scheduler sees none of that: this just stays pending for one step more.
     """
 
+    # Python reads the attributes of an object that has over 30 slowly, unless they are slots.
+    __slots__ = (
+        "_batch_size", "_cache", "_end", "_error", "_first_wanted", "_holds_committed",
+        "_inherited", "_lineage", "_mask", "_pinned", "_prompt_end", "_runner", "_scope",
+        "_segment", "_sequence", "_started_over", "_uncollected", "batch", "computed", "pending",
+        "tokens",
+    )  # fmt: skip
+
     divisible = True
-    pending = 0
-    _batch_size = 1
-    """How many sequences its last step had."""
+    pending: int
 
     def __init__(self, sequence: TokenSequence, wanted: int = 0) -> None:
         self.batch = id(sequence.decoder)
@@ -84,6 +90,8 @@ class Forward(Work):
         self._uncollected: _Uncollected | None = None
         self._mask: Mask | None = None
         self._error: Exception | None = None
+        self._batch_size = 1
+        """How many sequences its last step had."""
 
         self._scope: Scope | None = None
         self._lineage: Lineage | None = None
@@ -156,7 +164,9 @@ class Forward(Work):
             return self
         cache.reserve(cost)
         first = start if cache.remembers else 0
-        tokens = self.tokens[first - sequence.skipped : start + cost - sequence.skipped].tolist()
+        at, stop = first - sequence.skipped, start + cost - sequence.skipped
+        is_one = at + 1 == stop == len(self.tokens)  # A slice would be a tenth of a decode's cost.
+        tokens = [self.tokens[at]] if is_one else self.tokens[at:stop].tolist()
         embeddings = sequence.embed(tokens) if sequence.embed and tokens else None
         self._segment = self._ask(tokens, first, embeddings)
         return self
@@ -186,14 +196,15 @@ class Forward(Work):
         cache, segment = self._cache, self._segment
         # What was collected meanwhile may have ended the sequence before this step's token.
         if segment and cache.sequence.seen < self._end:
-            end = segment.start + len(segment.tokens)
-            self.computed += len(segment.tokens)
+            count, wanted = len(segment.tokens), segment.wanted
+            end = segment.start + count
+            self.computed += count
             cache.advance(end - cache.sequence.seen)
-            is_decode = end > self._prompt_end and len(segment.tokens) <= segment.wanted
+            is_decode = end > self._prompt_end and count <= wanted
             if not is_decode or end % PAGE_TOKENS == 0:
                 self._publish(closing=False)
                 cache.settle()
-            if segment.wanted:
+            if wanted:
                 self._launched(end)
                 if self._runner.overlaps:
                     self._uncollected = result

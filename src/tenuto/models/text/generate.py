@@ -38,6 +38,11 @@ class Generate(Forward):
     have each token's logits and hidden state. Otherwise a step may check a `drafter`'s guesses.
     """
 
+    __slots__ = (
+        "_constraint", "_drafter", "_keeps_rows", "_last_end", "_prompt_computed", "_sampler",
+        "_taken", "eager", "finished", "outputs", "params", "stopped",
+    )  # fmt: skip
+
     def __init__(
         self,
         sequence: TokenSequence,
@@ -129,7 +134,7 @@ class Generate(Forward):
             if wrong := len(segment.drafts) - len(right):
                 self._cache.reject_drafts()
                 self._segment = segment._replace(tokens=segment.tokens[:-wrong])
-        super().finish(result)
+        Forward.finish(self, result)
 
     def _launched(self, end: int) -> None:
         self._first_wanted = end
