@@ -60,8 +60,10 @@ def cold(model, texts, options=GREEDY, **settings):
 
 def assert_empty(engine):
     runtime = getattr(engine, "_engine", engine)._runtime
+    with runtime._one_spiller:  # A spill in the background holds what it writes until it ends.
+        pass
     stats = runtime.stats()
-    assert (stats.resident_bytes, stats.running, stats.queued) == (0, 0, 0)
+    assert (stats.resident_bytes, stats.running, stats.queued) == (0, 0, 0), stats
     assert runtime.pool.held_pages == 0
     runtime.pool.audit()
 

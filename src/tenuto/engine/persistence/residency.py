@@ -154,6 +154,7 @@ class Residency:
                     self.publish(history)
                     *earlier, present = history.savepoints
                     history.savepoints = (*(each.spilled() for each in earlier), present)
+                    del earlier, present  # A delete that gets the lock next must free everything.
                     if not history.resident:
                         self.touch(history)
                     return True
