@@ -20,6 +20,12 @@ def noise(seed, level=0.1, seconds=1):
     return Audio(samples.astype(np.float32), 16_000)
 
 
+def saying(text):
+    """Options that make any chat model answer with this text, in quotes."""
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": text}}}
+    return {"response_format": schema, "temperature": 0}
+
+
 def as_part(data):
     encoded = base64.b64encode(data).decode()
     return {"type": "input_audio", "input_audio": {"data": encoded, "format": "wav"}}

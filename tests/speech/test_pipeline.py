@@ -16,7 +16,7 @@ from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.stages import Stage
 from tenuto.state import Payload
 from tests.engine.support import assert_empty, bits, cold
-from tests.speech.support import VOICE, as_part, noise
+from tests.speech.support import VOICE, as_part, noise, saying
 from tests.tiny_models import CHATML, tiny_checkpoint
 from tests.video.tiny import tiny_smolvlm
 
@@ -32,12 +32,6 @@ def engine(model):
         yield engine
     assert_empty(engine)
     assert len(model.buffer) == 0
-
-
-def saying(text):
-    """Options that make any chat model answer with this text, in quotes."""
-    schema = {"type": "json_schema", "json_schema": {"schema": {"const": text}}}
-    return {"response_format": schema, "temperature": 0}
 
 
 SHORT = saying("Hi. Go.")

@@ -8,11 +8,14 @@ import pytest
 
 import tenuto
 from tenuto import Audio, Transcript, cli
+from tenuto.api import load_model
+from tenuto.cli.talk import _answer
 from tenuto.media.audio import RATE, read_audio
 from tenuto.models.speech.model import SpeechModel
 from tenuto.models.speech.question import WINDOW, _is_silent, windows
 from tests.cli.command import SMOLLM
-from tests.speech.support import VOICE, WHISPER, noise, recorded, words
+from tests.speech.support import VOICE, WHISPER, noise, recorded, saying, words
+from tests.tiny_models import CHATML, tiny_checkpoint
 
 UNSPOKEN = {"max_tokens": 1, "speak": False}
 
@@ -44,8 +47,8 @@ def test_questions_in_one_batch_are_transcribed_as_whisper_alone_does(engine):
 
 
 def test_speech_starts_with_the_first_sentence_and_reads_back_as_the_text(engine):
-    chat = engine.session()
-    with chat.stream(recorded("Tell me about dogs."), temperature=0, max_tokens=36) as stream:
+    chat, answer = engine.session(), "Dogs are good friends. They like to run and play outside."
+    with chat.stream(recorded("Tell me about dogs."), **saying(answer)) as stream:
         events = list(stream.events())
     reply, kinds = stream.reply, [type(event) for event in events]
     first = kinds.index(Audio)
@@ -111,7 +114,7 @@ def test_talk_answers_aloud_and_goes_on_from_a_stored_chat(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "q.wav").write_bytes(recorded("What is my name?"))
     with tenuto.Engine(smollm, store="store") as engine:
-        engine.session("ada", system="Be brief.").send("I am Ada.", max_tokens=2)
+        engine.session("ada", system="Be brief.").send("I am Ada.", max_tokens=2, temperature=0)
     status, out, err = talk(
         monkeypatch,
         capsys,
@@ -119,11 +122,26 @@ def test_talk_answers_aloud_and_goes_on_from_a_stored_chat(
         *("--store", "store", "--session", "ada", "--max-tokens", "6", "--temperature", "0"),
     )
     assert not status and "my name" in err
-    assert read_audio(tmp_path / "a.ogg").seconds > 0.5
-    with tenuto.Engine(smollm, store="store") as engine:
-        said = [message["content"] for message in engine.session("ada").messages]
+    with tenuto.Engine(SpeechModel(smollm, None, voice), store="store") as engine:
+        chat = engine.session("ada")
+        said = [message["content"] for message in chat.messages]
+        again = chat.fork(at=1).send(said[3], max_tokens=6, temperature=0, repetition_penalty=1.1)
+    # However the model words its answer, the file holds all of it.
+    assert again.text == said[4] and again.audio.seconds > 0
+    assert read_audio(tmp_path / "a.ogg").seconds == pytest.approx(again.audio.seconds, abs=0.02)
     assert said[:2] == ["Be brief.", "I am Ada."] and said[4:] == [out[:-1]]
     assert f"Heard: {said[3]}" in err
+
+
+def test_talk_shows_a_thought_and_does_not_speak_it(voice, toy_whisper, tmp_path, capsys):
+    template = CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}"
+    (tiny_checkpoint(tmp_path, "llama") / "chat_template.jinja").write_text(template)
+    model = SpeechModel(load_model(tmp_path), toy_whisper, voice)
+    with tenuto.Engine(model) as engine:
+        letter = dict.fromkeys(model.tokenizer.encode("a"), 100)
+        audio = _answer(engine.session(), noise(0), {"logit_bias": letter, "max_tokens": 5})
+    out, err = capsys.readouterr()
+    assert (audio.seconds, out) == (0, "\n") and "\naaaaa\n" in err
 
 
 @pytest.mark.parametrize(
