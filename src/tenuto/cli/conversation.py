@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tenuto.cli.terminal import content_text, count, err, note, out, printable, wrapped
+from tenuto.cli.terminal import content_text, count, note, show_reply
 from tenuto.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
-    from tenuto import Engine, Reasoning, Reply, Session
+    from tenuto import Engine, Reply, Session
 
 HELP = """\
 /fork [ID]    copy this session and go on in the copy
@@ -70,7 +69,7 @@ class Conversation:
                 events = stream.events()
                 first_event = next(events, "")
                 first = time.perf_counter()
-                _show(itertools.chain([first_event], events))
+                show_reply(itertools.chain([first_event], events))
         except KeyboardInterrupt:
             if self.session.turns > turns:  # It arrived just as the turn was committing.
                 self.session.rewind(to=turns)
@@ -133,19 +132,6 @@ class Conversation:
 
     def _quit(self, _: str) -> None:
         self.finished = True
-
-
-def _show(events: Iterable[str | Reasoning]) -> None:
-    """A thought is dim, and goes to standard error."""
-    for is_text, run in itertools.groupby(events, lambda event: isinstance(event, str)):
-        pieces = (printable(each if isinstance(each, str) else each.text) for each in run)
-        if is_text:
-            for piece in wrapped(pieces, out.width) if sys.stdout.isatty() else pieces:
-                print(piece, end="", flush=True)
-        else:
-            for piece in wrapped(pieces, err.width) if err.is_terminal else pieces:
-                err.print(piece, end="", style="dim italic")
-            err.print("\n")
 
 
 def _describe_speed(reply: Reply, began: float, first: float) -> str:

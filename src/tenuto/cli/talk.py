@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -21,7 +20,7 @@ from tenuto.cli.options import (
     Threads,
     Weights,
 )
-from tenuto.cli.terminal import count, note, printable
+from tenuto.cli.terminal import count, note, show_reply
 from tenuto.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
@@ -102,18 +101,15 @@ def _open(engine: Engine, id: str, system: str | None) -> Session:
 
 
 def _answer(chat: Session, recording: Audio, options: dict[str, Any]) -> Audio:
-    from tenuto import Transcript
+    from tenuto import Reasoning
 
     note(f"Listening to {recording.seconds:.1f} s of audio")
     if recording.lost_seconds:
         note(f"Skipped {recording.lost_seconds:.2f} s that could not be decoded")
     with chat.stream(recording, **options) as stream:
-        for event in stream.events():
-            if isinstance(event, Transcript):
-                note(f"Heard: {event.text}")
-            elif isinstance(event, str):
-                sys.stdout.write(printable(event))
-                sys.stdout.flush()
+        events = stream.events()
+        note(f"Heard: {next(events).text}")
+        show_reply(each for each in events if isinstance(each, str | Reasoning))
     print(flush=True)
     if stream.reply.finish_reason == "length":
         tokens = count(stream.reply.usage.completion_tokens, "token")

@@ -2,11 +2,16 @@
 
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from tenuto import Reasoning
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SPACED_WORD = re.compile(r"\n|[^\S\n]*\S*")
@@ -45,6 +50,19 @@ def _words(pieces: Iterable[str]) -> Iterator[str]:
         yield from words
     if held:
         yield held
+
+
+def show_reply(events: Iterable["str | Reasoning"]) -> None:
+    """A thought is dim, and goes to standard error."""
+    for is_text, run in itertools.groupby(events, lambda event: isinstance(event, str)):
+        pieces = (printable(each if isinstance(each, str) else each.text) for each in run)
+        if is_text:
+            for piece in wrapped(pieces, out.width) if sys.stdout.isatty() else pieces:
+                print(piece, end="", flush=True)
+        else:
+            for piece in wrapped(pieces, err.width) if err.is_terminal else pieces:
+                err.print(piece, end="", style="dim italic")
+            err.print("\n")
 
 
 def content_text(content: object) -> str:
