@@ -11,7 +11,7 @@ import pytest
 
 from tenuto import AsyncEngine, Conflict, Engine, InvalidInput, OverBudget, StoreError
 from tenuto.engine.sessions import commits
-from tenuto.ops import Call, Commit, Receive
+from tenuto.ops import Call, Commit, HasReader, Receive, verb
 from tenuto.store import Store
 from tests.engine.support import GREEDY, Scripted, assert_empty
 from tests.engine.test_background import stalled_store
@@ -306,3 +306,48 @@ def test_a_model_that_runs_ahead_and_cannot_take_back_keeps_nothing_unread():
         with pytest.raises(Conflict, match="WaitForReader"):
             stream.stop()
         assert session.turns == 0
+
+
+def test_a_turn_can_look_for_input_without_waiting(engine):
+    def polling(state):
+        while (yield HasReader()):
+            yield [(yield Receive(wait=False))]
+        return "no reader"
+
+    with engine.session().stream(polling) as stream:
+        assert next(stream) == [None]
+        stream.send(1)
+        stream.send(2)
+        assert [next(stream) for _ in range(3)] == [[1], [2], [None]]
+    assert engine.session().send(polling) == "no reader"
+
+
+class Summing(Scripted):
+    run_ahead = 64  # That is its turn's way, and not its verbs'.
+
+    @verb
+    def total(self, state, start):
+        state.carry.commit(start)
+        return (yield from summing(state))
+
+
+def test_a_verb_streams():
+    with Engine(Summing()) as engine:
+        session = engine.session()
+        with session.total.stream(10, ahead=2) as stream:
+            for number in (1, 2, 3):
+                stream.send(number)
+            assert [next(stream), next(stream)] == [11, 13]
+            stream.stop(at=1)
+        assert place(session) == (1, 11)
+        assert session.total(start=5) == "ended"
+
+    async def awaited():
+        async with AsyncEngine(Summing()) as engine:
+            session = await engine.session()
+            async with session.total.stream(start=10) as stream:
+                await stream.send(1)
+                await stream.send(None)
+                return [total async for total in stream], stream.reply, await session.total(0)
+
+    assert asyncio.run(awaited()) == ([11], "ended", "ended")

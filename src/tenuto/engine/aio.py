@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from tenuto.engine.engine import BaseEngine, raise_first, unpack_turns
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.sessions.async_stream import AsyncStream, in_thread, run_turn
-from tenuto.engine.sessions.session import Session
+from tenuto.engine.sessions.session import Session, VerbTurn
 from tenuto.engine.stats import SessionInfo, Stats
 from tenuto.store import Store
 
@@ -163,13 +163,10 @@ class AsyncSession:
     async def __aexit__(self, *exception: object) -> None:
         await _to_the_end(self._start(self._session.__exit__))
 
-    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]]:
+    def __getattr__(self, name: str) -> AsyncVerb:
         if name.startswith("_"):  # `copy` asks before there is a `_session`.
             raise AttributeError(f"a session has no {name!r}")
-        make_turn = self._session._verb(name)
-        return lambda *arguments, **options: run_turn(
-            self._session, partial(make_turn, *arguments, **options)
-        )
+        return AsyncVerb(self._session, self._session._verb(name))
 
     def __repr__(self) -> str:
         return f"<AsyncSession {self.id!r}>"
@@ -180,6 +177,18 @@ class AsyncSession:
         history = self._session._entry
         is_stored = not history.temporary or history.head is not None
         return _start(self._session._runtime, call, uses_store or is_stored)
+
+
+class AsyncVerb:
+    def __init__(self, session: Session, make_turn: VerbTurn) -> None:
+        self._session, self._make_turn = session, make_turn
+
+    async def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        make_turn = partial(self._make_turn, arguments, options, False, None)
+        return await run_turn(self._session, make_turn)
+
+    def stream(self, /, *arguments: Any, ahead: int | None = None, **options: Any) -> AsyncStream:
+        return AsyncStream(self._session, partial(self._make_turn, arguments, options, True, ahead))
 
 
 def _start(

@@ -37,6 +37,9 @@ class SideEvent:
 class Receive:
     """Yielded to wait for `stream.send`. Gives what was sent, or None once no more will come."""
 
+    wait: bool = True
+    """If False, it also gives None, at once, while nothing has been sent."""
+
 
 @dataclass(frozen=True)
 class Commit:
@@ -125,7 +128,8 @@ class Model(ABC):
 def verb(method: Method) -> Method:
     """Make `method(self, state, ...)` a method of every session, run as a turn.
 
-    It may be a generator like `turn`. If it changes nothing, it is not counted as a turn.
+    It may be a generator like `turn`, and `session.method.stream(...)` reads its outputs. If it
+    changes nothing, it is not counted as a turn.
     """
     method.is_verb = True  # type: ignore[attr-defined]
     return method
@@ -142,6 +146,7 @@ def prepared_by(prepare: Callable[..., Any]) -> Callable[[Method], Method]:
 
 
 def refuse_unknown(what: str, given: Iterable[str], known: Iterable[str]) -> None:
+    """Raise InvalidInput for a name that is not known. `what` is "option", for example."""
     known = sorted(known)
     if unknown := sorted(set(given).difference(known)):
         takes = ", ".join(known) or "none"

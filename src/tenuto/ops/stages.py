@@ -1,10 +1,11 @@
 """The stages of a pipeline: batch functions that hand a turn's data on through a buffer."""
 
-from collections.abc import Callable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from tenuto.ops.model import Turn
-from tenuto.ops.work import Call, Scope, Work
+from tenuto.ops.work import Call, GetScope, Work
 from tenuto.state.intermediate import Entries, IntermediateBuffer, Slot
 
 Changes = Mapping[str, Any]
@@ -13,16 +14,26 @@ Changes = Mapping[str, Any]
 class Stage(NamedTuple):
     function: Callable[[list[Entries]], Sequence[Changes]]
     """From the entries of every turn that is at this stage, to what each hands on."""
-    cost: int
+    cost: int = 1
+    batch_key: Hashable = None
 
 
 class Relay:
     """One turn's slot in the buffer. However the `with` block ends, the slot is given up."""
 
-    def __init__(self, buffer: IntermediateBuffer, slot: Slot) -> None:
+    def __init__(self, buffer: IntermediateBuffer, slot: Slot, namespace: bytes) -> None:
         self._buffer, self._slot = buffer, slot
+        self.namespace = namespace
+        """Of the model and the tenant, for the keys of whatever a stage caches."""
         self.interrupted: Work | None = None
         """Work of the same turn that waits for the stages, and may be preempted meanwhile."""
+
+    @classmethod
+    def open(cls, buffer: IntermediateBuffer, **entries: Any) -> Turn[Self]:
+        """Take a slot that counts against the budget, with the keywords of `buffer.add`."""
+        scope = yield GetScope()
+        slot = buffer.add(uuid.uuid4().hex, budget=scope.pool.budget, **entries)
+        return cls(buffer, slot, scope.namespace)
 
     @property
     def entries(self) -> Entries:
@@ -43,22 +54,12 @@ class Relay:
         self._buffer.remove(self._slot)
 
 
-class GetScope(Call):
-    """Yield this to get the turn's `Scope`. It takes no step."""
-
-    def __init__(self) -> None:
-        super().__init__(list, None)
-
-    def look_up(self, scope: Scope) -> None:
-        self.result, self._pending = scope, 0
-
-
 class _StageCall(Call):
     def __init__(
         self, stage: Stage, buffer: IntermediateBuffer, slot: Slot, interrupted: Work | None
     ) -> None:
-        super().__init__(stage.function, slot, cost=stage.cost)
-        self.batch = stage.function, id(buffer)
+        super().__init__(stage.function, slot, cost=stage.cost, batch_key=stage.batch_key)
+        self.batch = self.batch, id(buffer)
         self._buffer, self._interrupted = buffer, interrupted
 
     def run(self, items: list[Slot]) -> Sequence[Changes]:

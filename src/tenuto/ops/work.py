@@ -195,6 +195,23 @@ class Call(Work):
             sequence.truncate(sequence.seen)
 
 
+class GetScope(Call):
+    """Yield this to get the turn's `Scope`. It takes no step."""
+
+    def __init__(self) -> None:
+        super().__init__(list, None)
+
+    def look_up(self, scope: Scope) -> None:
+        self.result, self._pending = scope, 0
+
+
+class HasReader(GetScope):
+    """Yield this to get True in a stream, and False under `send`, where outputs are dropped."""
+
+    def take_result(self) -> bool:
+        return bool(self.result.streaming)
+
+
 class _Group(tuple[Any, ...]):
     """The items that one turn has in a batch."""
 

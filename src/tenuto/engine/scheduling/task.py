@@ -93,7 +93,7 @@ class Task(Demand):
         if isinstance(self.awaiting, WaitForRoom):
             return not self.outbox.has_room
         if isinstance(self.awaiting, Receive):
-            return not self.inbox.is_ready
+            return self.awaiting.wait and not self.inbox.is_ready
         at_end = self.done or isinstance(self.awaiting, WaitForReader)
         return at_end and not self.outbox.is_drained
 

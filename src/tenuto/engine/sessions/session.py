@@ -19,6 +19,9 @@ from tenuto.engine.stats import SessionInfo
 from tenuto.errors import Conflict, InvalidInput, NotFound
 from tenuto.store import Head
 
+VerbTurn = Callable[[tuple[Any, ...], dict[str, Any], bool, int | None], Transaction]
+"""From a verb's arguments and options, whether it streams, and how far ahead."""
+
 
 class Session:
     """Get one from `Engine.session`. Every call happens whole or leaves the session as it was."""
@@ -164,9 +167,8 @@ class Session:
                 self._runtime.cancel(task)
             self.delete()
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        make_turn = self._verb(name)
-        return lambda *arguments, **options: _run(make_turn(*arguments, **options))
+    def __getattr__(self, name: str) -> Verb:
+        return Verb(self, self._verb(name))
 
     def __repr__(self) -> str:
         return f"<Session {self.id!r}>"
@@ -180,18 +182,21 @@ class Session:
             self._runtime.residency.absorb(self._entry)
         return self._entry
 
-    def _verb(self, name: str) -> Callable[..., Transaction]:
+    def _verb(self, name: str) -> VerbTurn:
         method = None if name.startswith("_") else getattr(self._runtime.model, name, None)
         if method is None or not getattr(method, "is_verb", False):
             raise AttributeError(f"a session of this model has no {name!r}")
         prepare = getattr(method, "prepare", None)
 
-        def make_turn(*arguments: Any, **options: Any) -> Transaction:
+        def make_turn(
+            arguments: tuple[Any, ...], options: dict[str, Any], streaming: bool, ahead: int | None
+        ) -> Transaction:
+            outbox = self._outbox(ahead, run_ahead=0) if streaming else None
             if not prepare:
-                return self._transaction(lambda s: method(s, *arguments, **options))
+                return self._transaction(lambda s: method(s, *arguments, **options), outbox)
             owner = method.__self__  # A model may lend the verbs of one that it wraps.
             request = prepare(owner, *arguments, **options)
-            transaction = self._transaction(lambda state: method(state, request))
+            transaction = self._transaction(lambda state: method(state, request), outbox)
             transaction.expect(owner, request)
             return transaction
 
@@ -200,16 +205,18 @@ class Session:
     def _turn(
         self, content: Any, options: dict[str, Any], *, streaming: bool, ahead: int | None = None
     ) -> Transaction:
-        model, outbox = self._runtime.model, None
-        if streaming:
-            ahead = model.run_ahead if ahead is None else ahead
-            if type(ahead) is not int or ahead < 0:
-                raise InvalidInput(f"ahead must be a count of outputs from 0 up, not {ahead!r:.80}")
-            outbox = Outbox(self._runtime.pool.budget, ahead, cuts_back=not model.run_ahead)
+        model = self._runtime.model
+        outbox = self._outbox(ahead, model.run_ahead) if streaming else None
         request = model.prepare(content, **options)
         transaction = self._transaction(lambda state: model.turn(state, request), outbox)
         transaction.expect(model, request)
         return transaction
+
+    def _outbox(self, ahead: int | None, run_ahead: int) -> Outbox:
+        ahead = run_ahead if ahead is None else ahead
+        if type(ahead) is not int or ahead < 0:
+            raise InvalidInput(f"ahead must be a count of outputs from 0 up, not {ahead!r:.80}")
+        return Outbox(self._runtime.pool.budget, ahead, cuts_back=not run_ahead)
 
     def _transaction(self, body: Body, outbox: Outbox | None = None) -> Transaction:
         self._runtime.require_open()
@@ -229,6 +236,19 @@ class Session:
             except BaseException:
                 history.info = info
                 raise
+
+
+class Verb:
+    """One of the model's verbs. Calling it is like `send`, and its `stream` like the session's."""
+
+    def __init__(self, session: Session, make_turn: VerbTurn) -> None:
+        self._session, self._make_turn = session, make_turn
+
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return _run(self._make_turn(arguments, options, False, None))
+
+    def stream(self, /, *arguments: Any, ahead: int | None = None, **options: Any) -> Stream:
+        return Stream(self._make_turn(arguments, options, True, ahead), self._session)
 
 
 def _run(transaction: Transaction) -> Any:

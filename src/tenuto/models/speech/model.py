@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-import uuid
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +20,7 @@ from tenuto.models.speech.speaker import Speaker
 from tenuto.models.speech.voice import Voice
 from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Model, SideEvent, Turn
-from tenuto.ops.stages import GetScope, Relay
+from tenuto.ops.stages import Relay
 from tenuto.state import IntermediateBuffer, PagePool
 from tenuto.store.keys import key_under
 
@@ -117,14 +116,13 @@ class SpeechModel(Model):
         return self.chat.headroom_bytes(request.chat, settings)
 
     def turn(self, state: ChatState, request: SpokenRequest, /) -> Turn[SpokenReply]:
-        scope, options = (yield GetScope()), request.chat.options
+        options = request.chat.options
         extra = {"voice.repeatable": options.temperature == 0 or options.seed is not None}
-        slot = self.buffer.add(uuid.uuid4().hex, extra=extra, budget=scope.pool.budget)
-        with Relay(self.buffer, slot) as relay:
+        with (yield from Relay.open(self.buffer, extra=extra)) as relay:
             speaker = Speaker(self.voice if request.speak else None, relay)
             transcript, asked = None, request.chat
             if request.spoken:
-                transcript, asked = yield from self._listen(relay, request, scope.namespace)
+                transcript, asked = yield from self._listen(relay, request, relay.namespace)
                 yield from speaker.show(SideEvent(Transcript(transcript)))
             reply = yield from self.chat.turn(state, asked, speaker)
             audio = yield from speaker.audio()
