@@ -10,14 +10,14 @@ from tenuto.engine.engine import BaseEngine
 from tenuto.engine.limits import require_room
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.memory.devices import choose_device, load_on
-from tenuto.models.hub import find_folder, read_json
+from tenuto.models.hub import find_model, read_json
 from tenuto.ops.model import Model, refuse_unknown
 
 ModelSource = str | os.PathLike[str] | Model
 
 
 def load_model(name: str | os.PathLike[str], *, device: str = "auto", **options: Any) -> Model:
-    """The model in a folder, or with this name on the Hugging Face hub."""
+    """The model in a folder or a GGUF file, or with this name on the Hugging Face hub."""
     return _load(name, None, device=device, **options)
 
 
@@ -27,9 +27,9 @@ def _load(
     """Under "auto", a GPU that cannot hold the budget too is no use."""
     if device != "auto":
         choose_device(device)  # Before a download that could take minutes.
-    folder = find_folder(name, revision=options.pop("revision", None))
+    path = find_model(name, revision=options.pop("revision", None))
     load: Callable[..., Model]
-    config = read_json(folder / "config.json")
+    config = read_json(path / "config.json") if path.is_dir() else {}
     if "action_head_cfg" in config:
         load = import_extra("tenuto.models.dreamzero", "robot").load
     else:
@@ -39,11 +39,11 @@ def _load(
     refuse_unknown("engine option", options, known)
 
     def load_whole(device: str) -> Model:
-        model = load(folder, device=device, **options)
+        model = load(path, device=device, **options)
         if config.get("model_type") == "smolvlm":
             from tenuto.models.video.loading import with_vision
 
-            model = with_vision(folder, model)
+            model = with_vision(path, model)
         if budget:
             require_room(budget, model)
         return model
@@ -52,7 +52,7 @@ def _load(
 
 
 class Engine(BaseEngine):
-    """Holds the sessions of one model: a hub name, a folder or a `tenuto.ops.Model`.
+    """Holds the sessions of one model: a hub name, a folder, a GGUF file or a `tenuto.ops.Model`.
 
     A chat model hears through `listen`, a Whisper model, and speaks through `voice`, a Piper one.
     Keywords that the engine does not know, such as `kv_dtype` and `device`, go to the model.

@@ -56,12 +56,6 @@ def test_a_chat_that_was_stored_with_saturated_keys_is_computed_again(tmp_path):
         assert (chat.send("More", **GREEDY).usage.cached_tokens, chat.turns) == (0, 2)
 
 
-def test_a_gguf_file_is_refused_as_one(tmp_path):
-    (file := tmp_path / "model.gguf").write_bytes(b"GGUF")
-    with pytest.raises(InvalidInput, match="GGUF file"):
-        Engine(file)
-
-
 def test_an_adapter_that_could_overflow_float16_is_refused(tiny_folder, tiny_model, tmp_path):
     save_adapter(tiny_folder, tmp_path, target_modules=["v_proj"])
     with Engine(tiny_model) as engine, pytest.raises(InvalidInput, match='kv_dtype="float32"'):

@@ -50,6 +50,8 @@ class Rope:
     """How many of a head's first numbers make up the pairs, if not all. The rest pass as is."""
     moving: int | None = None
     """How many of the first pairs turn, if not all. The others have a frequency of 0."""
+    divisors: tuple[float, ...] | None = None
+    """How much each pair is slowed, besides the above."""
 
     def frequencies(self, head_dim: int) -> torch.Tensor:
         """Radians a position for each pair, in float32 as in training: the rounding adds up.
@@ -60,6 +62,8 @@ class Rope:
         plain: torch.Tensor = 1 / self.theta ** (torch.arange(0, width, 2).float() / width)
         if self.moving is not None:
             plain[self.moving :] = 0
+        if self.divisors:
+            plain /= torch.tensor(self.divisors)
         if self.ramp:
             context, low, high = self.ramp
             kept = ((context / (2 * math.pi / plain) - low) / (high - low)).clamp(0, 1)
@@ -105,6 +109,8 @@ class DeltaNet:
     key_dim: int
     value_dim: int
     taps: int
+    tiled: bool = False
+    """Whether value head i reads key head i % `key_heads`. If not, neighbours share a key head."""
 
     @property
     def channels(self) -> int:

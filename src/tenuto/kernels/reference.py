@@ -132,6 +132,8 @@ class ReferenceDecoder(HostDecoder):
         def unit_heads(part: Tensor) -> Tensor:
             heads: Tensor = part.unflatten(1, (net.key_heads, net.key_dim))
             heads = heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+            if net.tiled:
+                return heads.repeat(1, net.value_heads // net.key_heads, 1)
             return heads.repeat_interleave(net.value_heads // net.key_heads, dim=1)
 
         width, heads = net.key_heads * net.key_dim, (net.value_heads, net.value_dim)

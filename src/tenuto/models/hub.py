@@ -4,10 +4,13 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from tenuto.errors import InvalidInput, NotFound
+from tenuto.models.gguf import finding
+from tenuto.models.gguf.names import is_gguf, models_among
 
 Kind = Literal["model", "adapter"]
 
@@ -25,26 +28,57 @@ _EXTRAS = (
 )
 
 
+def find_model(name: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """As `find_folder`, or a GGUF file. A folder or a hub name may end in a tag, as `:Q4_K_M`."""
+    _check_revision(revision)
+    place, colon, tag = os.fspath(name).rpartition(":")
+    with _looking_for(name, "model"):
+        path, file = Path(name).expanduser(), None
+        if is_gguf(path) and path.exists():
+            file = path
+        elif path.is_dir():
+            file = None if _has_safetensors(path) else finding.in_folder(path, None)
+        elif place and Path(place).expanduser().is_dir():
+            file = finding.in_folder(Path(place).expanduser(), tag)
+        elif is_gguf(path) and not colon:
+            raise NotFound(
+                f"there is no file {os.fspath(name)!r}; one on the hub is named as REPOSITORY:FILE"
+            )
+    if file and revision is not None:
+        raise InvalidInput(f"{os.fspath(name)!r} is on disk, and has no revisions; leave it out")
+    if file:
+        return file
+    if not _is_hub_name(name) or path.exists():
+        return find_folder(name, revision=revision)
+    if colon:
+        return finding.on_hub(place, tag, revision)
+    try:
+        folder = find_folder(name, revision=revision)
+    except NotFound:
+        _refuse_untagged(os.fspath(name), revision)
+        raise
+    if not _has_safetensors(folder):
+        _refuse_untagged(os.fspath(name), revision)
+    return folder
+
+
 def find_folder(
     name: str | os.PathLike[str], kind: Kind = "model", revision: str | None = None
 ) -> Path:
     """A folder as it is; for a hub name, the cached copy, downloaded if there is none."""
-    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
-        raise InvalidInput(f"revision is a branch, a tag or a commit, not {revision!r:.80}")
-    try:
+    _check_revision(revision)
+    with _looking_for(name, kind):
         folder = Path(name).expanduser()
         is_folder = folder.is_dir()
-    except (OSError, RuntimeError) as error:  # No such home, no permission, or too long a name.
-        raise NotFound(f"cannot look for the {kind} {os.fspath(name)!r:.200}: {error}") from error
     if not is_folder:
         if folder.suffix.lower() == ".gguf":
             raise InvalidInput(
-                f"{os.fspath(name)!r} is a GGUF file, which tenuto cannot read; name the folder or "
-                f"the hub name of the same {kind} in safetensors"
+                f"{os.fspath(name)!r} is a GGUF file, and tenuto reads only language models from "
+                f"those; name the folder or the hub name of the same {kind} in safetensors"
             )
-        if not isinstance(name, str) or name.startswith((".", "/", "~")) or folder.exists():
+        if not _is_hub_name(name) or folder.exists():
             raise NotFound(f"there is no {kind} folder {os.fspath(name)!r}")
-        folder = _from_hub(name, kind, revision)
+        folder = _from_hub(os.fspath(name), kind, revision)
     elif revision is not None:
         raise InvalidInput(f"{os.fspath(name)!r} is a folder, and has no revisions; leave it out")
     if not (folder / _CONFIGS[kind]).is_file():
@@ -73,6 +107,39 @@ def weight_files(folder: Path) -> list[Path]:
     if not isinstance(shards, dict):
         raise InvalidInput(f"{index} has no weight_map; download the model again")
     return [folder / name for name in sorted(set(map(str, shards.values())))]
+
+
+def _check_revision(revision: str | None) -> None:
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise InvalidInput(f"revision is a branch, a tag or a commit, not {revision!r:.80}")
+
+
+@contextmanager
+def _looking_for(name: str | os.PathLike[str], kind: Kind) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # No such home, no permission, or too long a name.
+        raise NotFound(f"cannot look for the {kind} {os.fspath(name)!r:.200}: {error}") from error
+
+
+def _is_hub_name(name: str | os.PathLike[str]) -> bool:
+    return isinstance(name, str) and not name.startswith((".", "/", "~"))
+
+
+def _has_safetensors(folder: Path) -> bool:
+    return (folder / "model.safetensors").exists() or (folder / _INDEX).exists()
+
+
+def _refuse_untagged(repository: str, revision: str | None) -> None:
+    """A repository of GGUF files may have a config.json, or not."""
+    from tenuto.models import hub_cache  # The hub's client is slow to import.
+
+    files: list[str] = []
+    with suppress(NotFound):
+        files = hub_cache.cached_files(repository, revision)
+        files = hub_cache.list_files(repository, revision)
+    if (models := models_among(files)) and not {"model.safetensors", _INDEX} & set(files):
+        raise finding.tag_needed(repository, models) from None
 
 
 def _from_hub(name: str, kind: Kind, revision: str | None) -> Path:

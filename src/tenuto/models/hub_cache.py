@@ -1,15 +1,16 @@
 """Files from the Hugging Face hub, through its client and in its cache.
 
 Each file is asked for by name, as transformers asks, and never through the hub's listing: a mirror
-that lags lists a newer commit than the one whose files it serves.
+that lags lists a newer commit than the one whose files it serves. A listing only gives the names of
+GGUF files, which follow no rule.
 """
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download
+from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, list_repo_files
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, GatedRepoError, HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -35,15 +36,37 @@ def find_snapshot(
     `extras` come with a download, but a cached copy may lack them. With no `revision`, the commit
     is the one first used, since new weights would lock users out of their stored sessions.
     """
-    try:
-        cache = _Cache(repository, required, needs)
-    except HFValidationError as error:
-        raise NotFound(f"{repository!r:.200} is neither a folder nor a hub name") from error
+    cache = _Cache(repository, required, needs)
     wanted = revision or cache.pinned()
     copies = cache.snapshots(wanted)
     folder = next((each for each in copies if not cache.lack_in(each)), None)
+    if folder is None:
+        advice = ""
+        if copies and (lack := cache.lack_in(copies[0])):
+            advice = f". The cache lacks {lack}"
+            advice += "" if lack in required else f"; if it needs none, name {copies[0]} instead"
+        with _asking(repository, wanted, advice):
+            folder = cache.download(wanted, extras)
+    if wanted is None and not cache.lack_in(folder):
+        cache.pin(folder)
+    return folder
+
+
+def list_files(repository: str, revision: str | None) -> list[str]:
+    with _asking(repository, revision):
+        return list_repo_files(repository, revision=revision)
+
+
+def cached_files(repository: str, revision: str | None) -> list[str]:
+    """With no revision, those of every commit."""
+    folders = _Cache(repository).snapshots(revision)
+    return [path.relative_to(each).as_posix() for each in folders for path in each.rglob("*")]
+
+
+@contextmanager
+def _asking(repository: str, revision: str | None, advice: str = "") -> Iterator[None]:
     try:
-        folder = folder or cache.download(wanted, extras)
+        yield
     except GatedRepoError as error:
         raise NotFound(
             f"{repository} is gated: ask for access at {constants.ENDPOINT}/{repository}, and then "
@@ -51,28 +74,31 @@ def find_snapshot(
         ) from error
     except Exception as error:  # The hub's errors depend on its HTTP client.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        message = (
+        raise NotFound(
             f"{repository!r} is not a folder, and the Hugging Face hub would not give it at "
-            f"{wanted or 'main'} ({cause}); check the name, your connection and `hf auth login`"
-        )
-        if copies and (lack := cache.lack_in(copies[0])):
-            message += f". The cache lacks {lack}; if it needs none, name {copies[0]} instead"
-        raise NotFound(message) from error
-    if wanted is None and not cache.lack_in(folder):
-        cache.pin(folder)
-    return folder
+            f"{revision or 'main'} ({cause}); check the name, your connection and `hf auth login`"
+            + advice
+        ) from error
 
 
 class _Cache:
     """One repository's part of the hub's cache, with two kinds of note of our own in it."""
 
-    def __init__(self, repository: str, required: Sequence[str], needs: Needs) -> None:
-        validate_repo_id(repository)
+    def __init__(
+        self, repository: str, required: Sequence[str] = (), needs: Needs = lambda _: ()
+    ) -> None:
+        try:
+            validate_repo_id(repository)
+        except HFValidationError as error:
+            raise NotFound(f"{repository!r:.200} is neither a folder nor a hub name") from error
         self._repository, self._required, self._needs = repository, required, needs
         name = repo_folder_name(repo_id=repository, repo_type="model")
         self._root = Path(constants.HF_HUB_CACHE) / name
-        # As a ref, it also keeps `hf cache prune` from deleting the commit.
-        self._pin = f"tenuto/{Path(required[0]).name}"
+
+    @property
+    def _pin(self) -> str:
+        """As a ref, it also keeps `hf cache prune` from deleting the commit."""
+        return f"tenuto/{Path(self._required[0]).name}"
 
     def pinned(self) -> str | None:
         return self._commit_of(self._pin)

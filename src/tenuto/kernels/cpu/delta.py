@@ -33,6 +33,7 @@ class Delta(NamedTuple):
     key_dim: int
     value_dim: int
     state_size: int
+    tiled: bool
     taps: Floats
     """[layer of these, tap, channel]"""
     convolved: Floats
@@ -120,7 +121,8 @@ def _scan(delta: Delta, matrix: Floats, head: int, left: int, first: int, end: i
     One pass over the rows also finds the next token's key @ matrix.
     """
     x, rows, right, width = delta.convolved, delta.key_dim, left + LANES, delta.value_dim - left
-    query = head * delta.key_heads // delta.value_heads * rows
+    shared = head % delta.key_heads if delta.tiled else head * delta.key_heads // delta.value_heads
+    query = shared * rows
     key, value = query + delta.key_heads * rows, 2 * delta.key_heads * rows + head * delta.value_dim
     low = high = spread(0)
     for i in range(rows):

@@ -64,7 +64,9 @@ def new_extended(shape: Architecture, room: Room, taps: Floats) -> Extended:
     net, experts = shape.delta_net or _NO_DELTA_NET, shape.experts or _NO_EXPERTS
     rows, pairs = room.rows, max(room.rows * experts.chosen, 1)
     delta = Delta(
-        *(net.key_heads, net.value_heads, net.key_dim, net.value_dim, net.state_size, taps),
+        *(net.key_heads, net.value_heads, net.key_dim, net.value_dim, net.state_size),
+        tiled=net.tiled,
+        taps=taps,
         convolved=_zeros(rows, net.channels + LANES),
         rates=_zeros(rows, 2, net.value_heads),
         matrices=_zeros(room.threads, net.key_dim + 1, net.value_dim),

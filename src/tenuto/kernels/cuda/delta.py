@@ -65,6 +65,7 @@ class Recurrence:
             mixed, convolved, rates, step.carries, step.carry_count,
             self._offset + (net.taps - 1) * net.channels,
             ROWS=padded(net.key_dim), STRIP=STRIP, STAGES=STAGES, num_warps=WARPS, **sizes,
+            SHARERS=1 if net.tiled else net.value_heads // net.key_heads,
         )  # fmt: skip
 
         out = torch.empty_like(mixed, dtype=inputs.dtype)
@@ -134,7 +135,8 @@ def _softplus(x):
 def _recur(
     out, convolved, rates, carries, count, offset,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, DIM: tl.constexpr,
-    ROWS: tl.constexpr, STRIP: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    SHARERS: tl.constexpr, ROWS: tl.constexpr, STRIP: tl.constexpr, STAGES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A state's columns do not mix, so a strip of them stays in registers for a whole segment."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
@@ -147,7 +149,7 @@ def _recur(
         at, inside = (head * KEY_DIM + index) * DIM + column, (index < KEY_DIM) & (column < DIM)
         before = _slot(carry + _BEFORE)
         state = tl.load(before + offset + at, inside & (before.to(tl.int64) != 0), 0.0)
-        query_at = head // (HEADS // KEY_HEADS) * KEY_DIM + index
+        query_at = head // SHARERS % KEY_HEADS * KEY_DIM + index
         first, end = tl.load(carry + _FIRST_ROW), tl.load(carry + _END_ROW)
         for row in tl.range(first, end, num_stages=STAGES):
             token = convolved + row * (2 * KEYS + HEADS * DIM)

@@ -14,7 +14,7 @@ from tenuto.models.adapters import Adapters, Source
 from tenuto.models.chat.model import ChatModel
 from tenuto.models.chat.tokenizer import ChatTokenizer
 from tenuto.models.chat.window import Windows
-from tenuto.models.fused import NotFusable, Weights, load_decoder
+from tenuto.models.fused import Checkpoint, NotFusable, Weights, load_decoder
 from tenuto.models.fused.kv_range import KVRange
 from tenuto.models.fused.lora import place_updates
 from tenuto.models.peft import Adapter
@@ -30,7 +30,7 @@ _log = logging.getLogger("tenuto.models")
 
 
 def load(
-    folder: Path,
+    path: Path,
     *,
     device: str = "cpu",
     kv_dtype: str | torch.dtype = "auto",
@@ -39,13 +39,14 @@ def load(
     cuda_graphs: bool = True,
     speculate: bool = True,
 ) -> ChatModel:
+    """`path` is a folder in Hugging Face's layout, or a GGUF file."""
     if not isinstance(speculate, bool):
         raise InvalidInput(f"speculate must be True or False, not {speculate!r}")
     if (name := str(kv_dtype).removeprefix("torch.")) not in _KV_DTYPES:
         raise InvalidInput(f"kv_dtype must be one of {', '.join(_KV_DTYPES)}, not {kv_dtype!r}")
-    dtype = _KV_DTYPES[name]
+    dtype, is_gguf = _KV_DTYPES[name], path.is_file()
     try:
-        checkpoint = Weights(folder)
+        checkpoint, tokenizer = _open_gguf(path) if is_gguf else (Weights(path), None)
         kv_range = None if dtype else checkpoint.kv_range()
         is_narrow = kv_range is not None and kv_range.fits_float16
         decoder, identity = load_decoder(
@@ -60,14 +61,15 @@ def load(
     else:
         bind = partial(_bind, decoder, checkpoint, kv_range if is_narrow else None)
         recurs = checkpoint.architecture.delta_net is not None
+        former = partial(_former_identities, path, identity, dtype)
         fused = ChatModel(
             decoder,
             RecurrentCache if recurs else PagedCache,
-            ChatTokenizer(folder),
+            tokenizer or ChatTokenizer(path),
             identity,
             Adapters(adapters, bind),
             context_policy=None if recurs else Windows(decoder.max_context),
-            former_identities=partial(_former_identities, folder, identity, dtype),
+            former_identities=tuple if is_gguf else former,
             speculates=speculate and decoder.device == "cpu",
         )
         _log.info("Fused path on %s, because its kernels have this whole configuration.", device)
@@ -77,11 +79,24 @@ def load(
         raise InvalidInput(f"weights={weights!r} needs the fused path, but {reason}; leave it out")
     from tenuto.models import general  # Slow to import.
 
-    model = general.load(folder, device=device, kv_dtype=dtype, adapters=adapters)
+    model = general.load(path, device=device, kv_dtype=dtype, adapters=adapters)
     level = logging.INFO if model.cache.remembers else logging.WARNING
     summary = cast("GeneralDecoder", model.decoder).summary
     _log.log(level, "General path on %s, because %s. %s", device, reason, summary)
     return model
+
+
+def _open_gguf(path: Path) -> tuple[Checkpoint, ChatTokenizer]:
+    """Both are checked before any weight is read."""
+    # These import this package's tokenizer.
+    from tenuto.models.gguf.file import GGUFFile
+    from tenuto.models.gguf.tokenizer import read_tokenizer
+    from tenuto.models.gguf.weights import GGUFWeights
+
+    file = GGUFFile(path)
+    checkpoint, tokenizer = GGUFWeights(file), ChatTokenizer(read_tokenizer(file))
+    file.metadata.clear()  # The vocabulary takes tens of megabytes as Python's strings.
+    return checkpoint, tokenizer
 
 
 def _former_identities(
@@ -98,7 +113,11 @@ def _former_identities(
 
 
 def _bind(
-    decoder: Decoder, checkpoint: Weights, kv_range: KVRange | None, adapter: Adapter, scale: float
+    decoder: Decoder,
+    checkpoint: Checkpoint,
+    kv_range: KVRange | None,
+    adapter: Adapter,
+    scale: float,
 ) -> Any:
     lora = place_updates(checkpoint, adapter)
     if kv_range:

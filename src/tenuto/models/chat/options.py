@@ -15,7 +15,6 @@ from tenuto.identity import digest
 from tenuto.kernels.sampling import SamplingParams
 from tenuto.models.chat.messages import parse_text
 from tenuto.models.chat.tools import Tool, as_json, parse_tools
-from tenuto.models.hub import read_json
 from tenuto.ops.model import refuse_unknown
 
 MAX_STOPS = 64
@@ -198,10 +197,9 @@ class Options(BaseModel):
         )
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, Any]:
-    """The options that a checkpoint's makers recommend."""
-    file, defaults = folder / "generation_config.json", {}
-    config = read_json(file) if file.exists() else {}
+def sampling_defaults(config: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    """The options that a checkpoint's makers recommend in that file."""
+    defaults = {}
     for name in _FROM_CHECKPOINT:
         if (value := config.get(name)) is not None:
             try:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.dialects.markers import BREAK
 from tenuto.models.chat.messages import Message
-from tenuto.models.chat.options import read_sampling_defaults
+from tenuto.models.chat.options import sampling_defaults
 from tenuto.models.chat.tokenizer_identity import identify, identify_by_file
 from tenuto.models.hub import read_json
 
@@ -35,34 +35,42 @@ class Boundaries(NamedTuple):
     tokens: NDArray[np.int64]
 
 
+class Parts(NamedTuple):
+    """What a checkpoint says about its text."""
+
+    backend: Any
+    """A `tokenizers.Tokenizer`."""
+    templates: str | Mapping[str, str] | None
+    named_tokens: Mapping[str, Any]
+    """Such as `eos_token`, for templates."""
+    end_tokens: set[int]
+    sampling_defaults: dict[str, Any]
+
+
 class ChatTokenizer:
-    def __init__(self, folder: Path) -> None:
-        try:
-            self._tokenizer = _load(folder)
-            self._backend = self._tokenizer.backend_tokenizer
-        except Exception as error:
-            raise InvalidInput(f"cannot load the tokenizer in {folder}: {error}") from error
-        self.is_plain = not self._tokenizer.chat_template
+    def __init__(self, source: Path | Parts) -> None:
+        parts = _read_folder(source) if isinstance(source, Path) else source
+        self._backend, self._folder = parts.backend, source if isinstance(source, Path) else None
+        self.is_plain = not parts.templates
         """Whether the model has no chat template, and so continues a plain transcript."""
-        self._templates = _by_name(self._tokenizer.chat_template or _PLAIN_TEMPLATE)
+        self._templates = _by_name(parts.templates or _PLAIN_TEMPLATE)
         self.template = self._templates["default"]
         self._added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {token.content: id for id, token in self._added.items()}
         self.special_tokens = {token.content for token in self._added.values() if token.special}
-        self._named_tokens = self._tokenizer.special_tokens_map
+        self._named_tokens = parts.named_tokens
         self._backend.no_truncation()
         self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
         self.longest_token = max(map(len, vocabulary))
         self.vocab_size = max(vocabulary.values()) + 1
         """A model may score more tokens, as padding, or fewer, as Gemma 3 1B does."""
-        self.end_tokens = _end_tokens(folder) | {self._tokenizer.eos_token_id} - {None}
-        self.sampling_defaults = read_sampling_defaults(folder)
-        self.identity, self._folder = identify(self._backend), folder
+        self.end_tokens, self.sampling_defaults = parts.end_tokens, parts.sampling_defaults
+        self.identity = identify(self._backend)
 
     @cached_property
     def former_identity(self) -> str:
-        return identify_by_file(self._folder, self._backend)
+        return identify_by_file(self._folder, self._backend) if self._folder else self.identity
 
     def render(
         self,
@@ -119,7 +127,7 @@ class ChatTokenizer:
         return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
 
     def boundaries(self, template: str) -> Boundaries:
-        added, written = self._added.values(), f"{template} {self._tokenizer.eos_token}"
+        added, written = self._added.values(), f"{template} {self._named_tokens.get('eos_token')}"
         found = [
             token.content
             for token in added
@@ -150,6 +158,22 @@ def _by_name(given: str | Mapping[str, str]) -> dict[str, str]:
     if "default" not in named:
         raise InvalidInput(f"the chat templates are {sorted(named)}; name one of them default")
     return {name: text.removeprefix("\ufeff") for name, text in named.items()}  # Editors add it.
+
+
+def _read_folder(folder: Path) -> Parts:
+    try:
+        tokenizer = _load(folder)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:
+        raise InvalidInput(f"cannot load the tokenizer in {folder}: {error}") from error
+    file = folder / "generation_config.json"
+    return Parts(
+        backend,
+        tokenizer.chat_template,
+        tokenizer.special_tokens_map,
+        _end_tokens(folder) | {tokenizer.eos_token_id} - {None},
+        sampling_defaults(read_json(file) if file.exists() else {}, file),
+    )
 
 
 def _load(folder: Path) -> Any:

@@ -7,14 +7,14 @@ import torch
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.kernels.runner import Decoder
 from tenuto.memory.devices import CPU, choose_device
-from tenuto.models.fused.checkpoint import Weights
+from tenuto.models.fused.checkpoint import Checkpoint, Weights
 from tenuto.models.fused.settings import NotFusable
 
-__all__ = ["NotFusable", "Weights", "load_decoder"]
+__all__ = ["Checkpoint", "NotFusable", "Weights", "load_decoder"]
 
 
 def load_decoder(
-    source: Path | Weights,
+    source: Path | Checkpoint,
     *,
     kv_dtype: torch.dtype,
     weights: str = "auto",
@@ -26,7 +26,7 @@ def load_decoder(
         raise InvalidInput(f'weights must be "auto" or "int8", not {weights!r}')
     if not isinstance(cuda_graphs, bool):
         raise InvalidInput(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
-    checkpoint = source if isinstance(source, Weights) else Weights(source)
+    checkpoint = source if isinstance(source, Checkpoint) else Weights(source)
     chosen = choose_device(device)
     shape, read = checkpoint.architecture, checkpoint.read
     decoder: Decoder
@@ -39,7 +39,7 @@ def load_decoder(
         raise InvalidInput('weights="int8" is for the CPU; leave it out, or use device="cpu"')
     else:
         cuda = import_extra("tenuto.kernels.cuda.decoder", "cuda")
-        stored = checkpoint.read_stored
+        read, stored = checkpoint.gpu_readers()
         decoder = cuda.CudaDecoder(shape, read, kv_dtype, chosen, stored=stored, graphs=cuda_graphs)
     dtypes = f"kv={str(kv_dtype).removeprefix('torch.')} weights={weights}"
     return decoder, checkpoint.identity() | {"dtype": dtypes}

@@ -2,6 +2,8 @@
 
 import json
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -13,46 +15,46 @@ from safetensors import SafetensorError, safe_open
 
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.identity import tensor_bytes
-from tenuto.kernels.roles import EXPERTS, Role, Scaled
+from tenuto.kernels.architecture import Architecture
+from tenuto.kernels.batch import Lora
+from tenuto.kernels.quantised import Quantised
+from tenuto.kernels.roles import EXPERTS, ReadWeight, Role, Scaled
 from tenuto.models.fused import fp8
 from tenuto.models.fused.config import architecture, language_model
-from tenuto.models.fused.families import BARE
+from tenuto.models.fused.families import BARE, Family
 from tenuto.models.fused.kv_range import KVRange
 from tenuto.models.fused.settings import NotFusable
+from tenuto.models.fused.wrappers import Nesting
 from tenuto.models.hub import read_json, weight_files
+
+ReadStored = Callable[[Role, int], torch.Tensor | Scaled]
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-class Weights:
-    """A folder's config.json and safetensors files, checked against each other."""
+class Checkpoint(ABC):
+    """A model's weights, in whatever files."""
 
-    def __init__(self, folder: Path) -> None:
-        settings = read_json(folder / "config.json")
-        self._family, config, nestings = language_model(settings)
-        self._block = fp8.block_size(settings)
-        files = locate_tensors(folder)
-        self._nestings = nestings
-        found = (each for each in nestings if any(name.startswith(each.decoder) for name in files))
-        self._nesting = next(found, nestings[0])
-        self._files = {
-            name: path
-            for name, path in files.items()
-            # Old checkpoints store the rotary frequencies, which follow from the config.
-            if not name.startswith(self._nesting.others)
-            and not name.endswith(("rotary_emb.inv_freq", *fp8.ROUNDING_SCALES))
-        }
-        self._digests: dict[str, bytes] = {}
-        self.architecture = architecture(self._family, config, len(files))
-        (head,) = self._names("head", 0)
-        stored_twice = self.architecture.tied and head in self._files
-        self._check_names(folder, has_head=stored_twice or not self.architecture.tied)
-        if stored_twice:
-            # As in transformers, a stored head that differs from the embedding is used.
-            tied = torch.equal(self.read("head", 0), self.read("embedding", 0))
-            self.architecture = replace(self.architecture, tied=tied)
-            if tied:
-                del self._files[head], self._digests[head]
+    architecture: Architecture
+    _family: Family
+    _nestings: tuple[Nesting, ...]
+    _digests: dict[str, bytes]
+    """Of each tensor that has been read, by its name."""
+
+    @abstractmethod
+    def read(self, role: Role, layer: int, *, bias: bool = False) -> torch.Tensor: ...
+
+    @abstractmethod
+    def read_stored(
+        self, role: Role, layer: int, *, bias: bool = False
+    ) -> torch.Tensor | Scaled | Quantised: ...
+
+    @abstractmethod
+    def gpu_readers(self) -> tuple[ReadWeight, ReadStored]:
+        """`read` and `read_stored`, in the formats that a GPU's kernels have."""
+
+    @abstractmethod
+    def kv_range(self) -> KVRange: ...
 
     def projections(self) -> dict[str, tuple[Role, int, int]]:
         """The role, layer and expert of each module that an adapter may change, by its name.
@@ -72,6 +74,51 @@ class Weights:
     def never_runs(self, module: str) -> bool:
         """Whether it is in a part that is left out, such as Gemma 3's vision tower."""
         return any(module.startswith(n.others) and not n.runs_others for n in self._nestings)
+
+    def fit(self, lora: Lora) -> Lora:
+        """From Hugging Face's order of inputs and outputs to that of these weights."""
+        return lora
+
+    def identity(self) -> dict[str, str]:
+        """Digests of the settings and of every tensor that has been read, wherever it lies."""
+        weights = b"".join(self._digests[name] for name in sorted(self._digests))
+        settings = _settings(self.architecture)
+        del settings["max_context"]
+        return {
+            "weights": blake3(weights).hexdigest(),
+            "config": blake3(json.dumps(settings, sort_keys=True).encode()).hexdigest(),
+        }
+
+
+class Weights(Checkpoint):
+    """A folder's config.json and safetensors files, checked against each other."""
+
+    def __init__(self, folder: Path) -> None:
+        settings = read_json(folder / "config.json")
+        self._family, config, nestings = language_model(settings)
+        self._block = fp8.block_size(settings)
+        files = locate_tensors(folder)
+        self._nestings = nestings
+        found = (each for each in nestings if any(name.startswith(each.decoder) for name in files))
+        self._nesting = next(found, nestings[0])
+        self._files = {
+            name: path
+            for name, path in files.items()
+            # Old checkpoints store the rotary frequencies, which follow from the config.
+            if not name.startswith(self._nesting.others)
+            and not name.endswith(("rotary_emb.inv_freq", *fp8.ROUNDING_SCALES))
+        }
+        self._digests = {}
+        self.architecture = architecture(self._family, config, len(files))
+        (head,) = self._names("head", 0)
+        stored_twice = self.architecture.tied and head in self._files
+        self._check_names(folder, has_head=stored_twice or not self.architecture.tied)
+        if stored_twice:
+            # As in transformers, a stored head that differs from the embedding is used.
+            tied = torch.equal(self.read("head", 0), self.read("embedding", 0))
+            self.architecture = replace(self.architecture, tied=tied)
+            if tied:
+                del self._files[head], self._digests[head]
 
     def read(self, role: Role, layer: int, *, bias: bool = False) -> torch.Tensor:
         """A matrix is a view of the file, which leaves memory when the tensor is dropped.
@@ -102,21 +149,14 @@ class Weights:
             return fp8.outputs(both, start, start + ffn)
         return both[:, start : start + ffn]
 
+    def gpu_readers(self) -> tuple[ReadWeight, ReadStored]:
+        return self.read, self.read_stored
+
     def kv_range(self) -> KVRange:
         """What this reads does not count for `identity`, which covers what a decoder was given."""
         counted = self._digests.copy()
-        found, self._digests = KVRange(self.architecture, self.read), counted
+        found, self._digests = KVRange(self.architecture, self.read, self.read), counted
         return found
-
-    def identity(self) -> dict[str, str]:
-        """Digests of the settings and of every tensor that has been read, wherever it lies."""
-        weights = b"".join(self._digests[name] for name in sorted(self._digests))
-        settings = _settings(self.architecture)
-        del settings["max_context"]
-        return {
-            "weights": blake3(weights).hexdigest(),
-            "config": blake3(json.dumps(settings, sort_keys=True).encode()).hexdigest(),
-        }
 
     def _load(self, names: list[str], shape: tuple[int, ...]) -> list[torch.Tensor | Scaled]:
         scales = {name: scale for name in names if (scale := self._scale_of(name))}

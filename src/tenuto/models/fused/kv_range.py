@@ -5,6 +5,7 @@ output is at most that times the length of a row. This holds for any tokens.
 """
 
 import math
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,18 +13,27 @@ from torch import Tensor
 from tenuto.errors import InvalidInput
 from tenuto.kernels.architecture import Architecture
 from tenuto.kernels.batch import Lora
+from tenuto.kernels.quantised import Quantised
 from tenuto.kernels.roles import ReadWeight, Role
 
 LARGEST = torch.finfo(torch.float16).max
 SMALLEST = 2**-8
 """Typical numbers are far below their bound, and under this one they would be subnormal."""
 
+ReadMatrix = Callable[[Role, int], Tensor | Quantised]
+
 
 class KVRange:
-    def __init__(self, shape: Architecture, read: ReadWeight) -> None:
+    def __init__(self, shape: Architecture, read: ReadWeight, matrix: ReadMatrix) -> None:
         self._bounds: dict[tuple[Role, int], float] = {}
         self._inputs: dict[tuple[Role, int], Tensor] = {}
         """For each projection whose output is kept without a norm, the scale of its inputs."""
+
+        def project(role: Role, layer: int, x: Tensor, gain: float) -> None:
+            bias = float(read(role, layer, bias=True).abs().max()) if role in shape.biased else 0
+            self._inputs[role, layer] = x * gain
+            self._bounds[role, layer] = _longest_row(matrix(role, layer), x * gain) + bias * gain
+
         for layer in range(shape.kv_layers):
             if shape.recurs(layer):
                 continue
@@ -35,9 +45,9 @@ class KVRange:
                 gain = float(read("key_norm", layer).abs().max())
                 self._bounds["key", layer] = turned * normed * gain
             else:
-                self._project(shape, read, "key", layer, inputs, turned)
+                project("key", layer, inputs, turned)
             if not shape.value_norm:
-                self._project(shape, read, "value", layer, inputs, 1)
+                project("value", layer, inputs, 1)
 
     @property
     def fits_float16(self) -> bool:
@@ -53,13 +63,16 @@ class KVRange:
                     'large for float16; lower adapter_scale, or load with kv_dtype="float32"'
                 )
 
-    def _project(
-        self, shape: Architecture, read: ReadWeight, role: Role, layer: int, x: Tensor, gain: float
-    ) -> None:
-        bias = float(read(role, layer, bias=True).abs().max()) if role in shape.biased else 0
-        self._inputs[role, layer] = x * gain
-        self._bounds[role, layer] = _longest_row(read(role, layer), x * gain) + bias * gain
+
+def in_rows(matrix: Tensor | Quantised) -> Iterator[Tensor]:
+    """A quantised matrix comes a few rows at a time, since it is many times larger as floats."""
+    if isinstance(matrix, Quantised):
+        for rows in matrix.data.flatten(0, -2).split(256):
+            yield Quantised(rows, matrix.type).dequantised()
+    else:
+        yield matrix
 
 
-def _longest_row(matrix: Tensor, scales: Tensor) -> float:
-    return float(torch.linalg.vector_norm(matrix * scales, dim=1).max())
+def _longest_row(matrix: Tensor | Quantised, scales: Tensor) -> float:
+    lengths = (torch.linalg.vector_norm(rows * scales, dim=1).max() for rows in in_rows(matrix))
+    return float(max(lengths))

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from tenuto.kernels.batch import Lora
 from tenuto.kernels.roles import EXPERTS, Role
-from tenuto.models.fused.checkpoint import Weights
+from tenuto.models.fused.checkpoint import Checkpoint
 from tenuto.models.peft import Adapter
 
 Pair = tuple[Tensor, Tensor]
 
 
-def place_updates(checkpoint: Weights, adapter: Adapter) -> Lora:
+def place_updates(checkpoint: Checkpoint, adapter: Adapter) -> Lora:
     places, shape = checkpoint.projections(), checkpoint.architecture.shape
     lora: dict[tuple[Role, int], Pair] = {}
     experts: dict[tuple[Role, int], dict[int, Pair]] = defaultdict(dict)
@@ -27,7 +27,8 @@ def place_updates(checkpoint: Weights, adapter: Adapter) -> Lora:
             experts[role, layer][expert] = adapter.updates[module]
         else:
             lora[role, layer] = adapter.updates[module]
-    return lora | {place: _stack(pairs, *shape(*place)) for place, pairs in experts.items()}
+    lora |= {place: _stack(pairs, *shape(*place)) for place, pairs in experts.items()}
+    return checkpoint.fit(lora)
 
 
 def _stack(pairs: dict[int, Pair], count: int, outputs: int, inputs: int) -> Pair:

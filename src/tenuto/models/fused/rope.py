@@ -125,17 +125,28 @@ def _yarn(rope: Settings, config: Settings, theta: float, head_dim: int) -> Rope
         raise malformed("rope_theta", theta, "more than 1")
     context = _trained_on(rope, config)
     factor = positive(rope, "factor", _declared_context(config) / context)
+    fast, slow = positive(rope, "beta_fast", 32), positive(rope, "beta_slow", 1)
+    amplitude = yarn_growth(factor, 1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = yarn_growth(factor, positive(rope, "mscale"))
+        amplitude /= yarn_growth(factor, positive(rope, "mscale_all_dim"))
+    amplitude = positive(rope, "attention_factor", amplitude)
+    ramp = yarn_ramp(theta, head_dim, context, fast, slow)
+    return Rope(theta, factor, yarn=ramp, amplitude=amplitude)
+
+
+def yarn_ramp(
+    theta: float, width: int, context: int, fast: float, slow: float
+) -> tuple[float, float]:
+    """The pairs that make `fast` and `slow` turns in the context before it was stretched."""
 
     def pair_that_turns(times: float) -> float:
-        return head_dim / 2 * math.log(context / (times * math.tau), theta)
+        return width / 2 * math.log(context / (times * math.tau), theta)
 
-    def growth(rate: float) -> float:
-        return 1 + 0.1 * rate * math.log(max(factor, 1))
+    low = max(math.floor(pair_that_turns(fast)), 0)
+    high = min(math.ceil(pair_that_turns(slow)), width - 1)
+    return low, high + 0.001 * (low == high)
 
-    low = max(math.floor(pair_that_turns(positive(rope, "beta_fast", 32))), 0)
-    high = min(math.ceil(pair_that_turns(positive(rope, "beta_slow", 1))), head_dim - 1)
-    amplitude = growth(1)
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        amplitude = growth(positive(rope, "mscale")) / growth(positive(rope, "mscale_all_dim"))
-    amplitude = positive(rope, "attention_factor", amplitude)
-    return Rope(theta, factor, yarn=(low, high + 0.001 * (low == high)), amplitude=amplitude)
+
+def yarn_growth(factor: float, rate: float) -> float:
+    return 1 + 0.1 * rate * math.log(max(factor, 1))
