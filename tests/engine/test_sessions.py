@@ -44,6 +44,47 @@ def test_sessions_are_listed_with_their_parents_but_temporary_ones_are_not(engin
         ada.fork("bob")
 
 
+def test_a_guarded_creation_or_rewind_does_not_apply_twice(engine):
+    ada = engine.session("ada", exist_ok=False)
+    for _ in range(2):
+        ada.send("Hi", **GREEDY)
+    with pytest.raises(Conflict, match="already exists"):
+        engine.session("ada", exist_ok=False)
+    ada.rewind(if_turns=2)
+    with pytest.raises(Conflict, match="at turn 1, not 2"):
+        ada.rewind(if_turns=2)
+    assert ada.turns == 1
+
+
+def test_ancestors_are_the_nearest_with_ids_and_outlast_a_restart(tiny_model, tmp_path):
+    with Engine(tiny_model, store=tmp_path) as engine:
+        chain = [engine.session("0")]
+        for number in range(1, 10):
+            chain.append(chain[-1].fork().fork(str(number)))
+        expected = tuple((each.id, each.info.created) for each in chain[8:0:-1])
+    with Engine(tiny_model, store=tmp_path) as engine:
+        assert engine.sessions()[-1].ancestors == expected
+
+
+@pytest.mark.parametrize("settings", [{}, {"window": 128}])
+def test_a_timeline_says_which_turn_wrote_each_message(tiny_model, settings):
+    with Engine(tiny_model, keep_turns=4) as engine:
+        chat = engine.session("ada", system="Hi", **settings)
+        for turn in range(1, 9):
+            chat.append(
+                [{"role": "user", "content": str(turn)}, {"role": "assistant", "content": "Yes."}]
+            )
+            if turn == 6:
+                chat.suspend()
+        timeline = chat.timeline("messages")
+        asked = [int(each["content"]) for each in timeline.items[1::2]]
+        assert (asked[0] > 1) == bool(settings)
+        assert timeline.item_turns == [4, *(max(turn, 4) for turn in asked for _ in range(2))]
+        assert (timeline.oldest_turn, timeline.busy) == (4, False)
+        with chat.stream("More", **GREEDY):
+            assert chat.timeline().busy
+
+
 def test_temporary_sessions_go_on_exit_or_garbage_collection(engine):
     with engine.session() as chat:
         chat.send("Hi", **GREEDY)

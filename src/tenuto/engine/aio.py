@@ -12,7 +12,7 @@ from tenuto.engine.engine import BaseEngine, raise_first, unpack_turns
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.sessions.async_stream import AsyncStream, in_thread, run_turn
 from tenuto.engine.sessions.session import Session, VerbTurn
-from tenuto.engine.stats import SessionInfo, Stats
+from tenuto.engine.stats import SessionInfo, Stats, Timeline
 from tenuto.store import Store
 
 Result = TypeVar("Result")
@@ -123,6 +123,9 @@ class AsyncSession:
     async def view(self, name: str) -> Any:
         return await self._start(partial(self._session.view, name))
 
+    async def timeline(self, name: str | None = None) -> Timeline:
+        return await self._start(partial(self._session.timeline, name))
+
     async def send(self, content: Any = None, **options: Any) -> Any:
         make_turn = partial(self._session._turn, content, options, streaming=False)
         return await run_turn(self._session, make_turn)
@@ -141,8 +144,11 @@ class AsyncSession:
         source = fork._session if isinstance(fork, AsyncSession) else fork
         await _to_the_end(self._start(partial(self._session.adopt, source), uses_store=True))
 
-    async def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
-        await _to_the_end(self._start(partial(self._session.rewind, turns, to=to)))
+    async def rewind(
+        self, turns: int | None = None, *, to: int | None = None, if_turns: int | None = None
+    ) -> None:
+        rewinding = partial(self._session.rewind, turns, to=to, if_turns=if_turns)
+        await _to_the_end(self._start(rewinding))
 
     async def reset(self) -> None:
         await _to_the_end(self._start(self._session.reset))

@@ -87,12 +87,19 @@ class BaseEngine:
         raise NotImplementedError
 
     def session(
-        self, id: str | None = None, *, create: bool = True, tenant: str = "", **settings: Any
+        self,
+        id: str | None = None,
+        *,
+        create: bool = True,
+        exist_ok: bool = True,
+        tenant: str = "",
+        **settings: Any,
     ) -> Session:
         """The session with this id, new or resumed; with no id, a temporary one.
 
         Each `tenant` has its own ids and shares no cached prefix with another. Without `create`,
-        another model's session opens too, to be read, saved or deleted.
+        another model's session opens too, to be read, saved or deleted. Without `exist_ok`, an id
+        that is taken is a `Conflict`.
         """
         runtime, settings = self._runtime, as_json(settings)
         runtime.require_open()
@@ -109,7 +116,9 @@ class BaseEngine:
             ):
                 runtime.residency.replace(history, (first,))
                 return Session(runtime, history)
-            return self.session(id, create=False, tenant=tenant, **settings)
+            return self.session(id, create=False, exist_ok=exist_ok, tenant=tenant, **settings)
+        if not exist_ok:
+            raise Conflict(f"session {id!r} already exists; delete it or choose another id")
         for present in history.savepoints[-1:] if create else ():
             runtime.residency.require_usable(present.record, f"session {id!r}")
         for name, value in settings.items():

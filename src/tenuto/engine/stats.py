@@ -1,6 +1,7 @@
 """What an engine reports about itself."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass
@@ -42,3 +43,20 @@ class SessionInfo:
     forked_at: int | None
     updated: float
     """Unix time of its last change."""
+    created: float
+    ancestors: tuple[tuple[str, float], ...]
+    """The nearest sessions that it descends from, its parent first, each with a time by which it
+    existed. A session of that id that was created later is another one."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A session at one moment, with the turns that it can go back to."""
+
+    info: SessionInfo
+    busy: bool
+    """Whether a turn may yet commit."""
+    oldest_turn: int
+    items: list[Any]
+    item_turns: list[int]
+    """The turn that wrote each item, or `oldest_turn` for those that are older."""

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from tenuto.engine.scheduling.task import Task
@@ -15,6 +16,9 @@ from tenuto.errors import Conflict, NotFound
 from tenuto.state.base import Values, total_bytes
 from tenuto.state.state import rewind_target
 from tenuto.store import Head, SavepointRecord
+from tenuto.store.runs import runs
+
+KEPT_ANCESTORS = 8
 
 
 class Savepoint(NamedTuple):
@@ -30,6 +34,11 @@ class Savepoint(NamedTuple):
 
     def spilled(self) -> Savepoint:
         return self._replace(values=None)
+
+    def chunks_of(self, name: str, *, stored: bool) -> tuple[Any, ...]:
+        if self.record and (stored or self.values is None):
+            return tuple(ref.digest for ref in self.record.chunks_of(name))
+        return self.values[name].chunks if self.values and name in self.values else ()
 
 
 Savepoints = tuple[Savepoint, ...]
@@ -119,6 +128,27 @@ class History:
         if head:
             self.info, self.updated = head.manifest.info, head.updated
 
+    def item_turns(self, name: str) -> list[int]:
+        """The turn that wrote each item of a buffer, which may also have lost some."""
+        live = self.live
+        turns = [live[0].turn] * len(live[0].chunks_of(name, stored=False))
+        for before, after in pairwise(live):
+            stored = bool(before.record and after.record)
+            old, new = (each.chunks_of(name, stored=stored) for each in (before, after))
+            parts = (
+                turns[run] if isinstance(run, slice) else [after.turn] for run in runs(old, new)
+            )
+            turns = [turn for part in parts for turn in part]
+        # An old item that a window has trimmed is no newer than those after it.
+        return list(accumulate(reversed(turns), min))[::-1]
+
+    def info_for_fork(self, turn: int) -> dict[str, Any]:
+        own = [] if self.temporary else [(self.id, self.info.get("created", 0.0))]
+        ancestors = [*own, *_ancestors(self.info)][:KEPT_ANCESTORS]
+        parent = None if self.temporary else self.id
+        lineage = {"parent": parent, "forked_at": turn, "ancestors": list(map(list, ancestors))}
+        return {**self.info, **lineage}
+
     def describe(self) -> SessionInfo:
         return describe(self.id, self.live[-1].turn, self.resident, self.info, self.updated)
 
@@ -126,4 +156,11 @@ class History:
 def describe(
     id: str, turns: int, resident: bool, info: Mapping[str, Any], updated: float
 ) -> SessionInfo:
-    return SessionInfo(id, turns, resident, info.get("parent"), info.get("forked_at"), updated)
+    parent, forked_at, created = info.get("parent"), info.get("forked_at"), info.get("created", 0.0)
+    return SessionInfo(id, turns, resident, parent, forked_at, updated, created, _ancestors(info))
+
+
+def _ancestors(info: Mapping[str, Any]) -> tuple[tuple[str, float], ...]:
+    if "ancestors" not in info and info.get("parent") is not None:  # Format 1 names only that.
+        return ((info["parent"], info.get("created", 0.0)),)
+    return tuple((id, time) for id, time in info.get("ancestors", ()))

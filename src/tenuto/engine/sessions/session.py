@@ -15,7 +15,7 @@ from tenuto.engine.sessions.history import History, Savepoints
 from tenuto.engine.sessions.settings import LARGE, restored
 from tenuto.engine.sessions.stream import Stream
 from tenuto.engine.sessions.transaction import Body, Transaction
-from tenuto.engine.stats import SessionInfo
+from tenuto.engine.stats import SessionInfo, Timeline
 from tenuto.errors import Conflict, InvalidInput, NotFound
 from tenuto.store import Head
 
@@ -71,6 +71,14 @@ class Session:
         self._runtime.require_open()
         return self._runtime.residency.view(self._history, name)
 
+    def timeline(self, name: str | None = None) -> Timeline:
+        """The turns that are kept, and which of them wrote each item of the buffer `name`."""
+        self._runtime.require_open()
+        with (history := self._history).lock:
+            items = list(self._runtime.residency.view(history, name)) if name else []
+            turns = history.item_turns(name) if name else []
+            return Timeline(history.describe(), history.busy, history.live[0].turn, items, turns)
+
     def send(self, content: Any = None, **options: Any) -> Any:
         """Take a turn and return its reply."""
         return _run(self._turn(content, options, streaming=False))
@@ -84,8 +92,7 @@ class Session:
         runtime, history = self._runtime, self._history
         runtime.require_open()
         savepoints = history.live if at is None else history.up_to(None, at)
-        parent = None if history.temporary else history.id
-        info = {**history.info, "parent": parent, "forked_at": savepoints[-1].turn}
+        info = history.info_for_fork(savepoints[-1].turn)
         with (
             interrupts_deferred(),
             runtime.residency.reading(history),
@@ -111,11 +118,21 @@ class Session:
                 savepoints, head = source.live, source.head
             self._replace(savepoints, source.info.get("forked_at") or 0, head)
 
-    def rewind(self, turns: int | None = None, *, to: int | None = None) -> None:
-        """Undo the last `turns` turns (one by default), or all after turn `to`."""
+    def rewind(
+        self, turns: int | None = None, *, to: int | None = None, if_turns: int | None = None
+    ) -> None:
+        """Undo the last `turns` turns (one by default), or all after turn `to`.
+
+        With `if_turns`, only if it has that many, so that no turn goes which the caller never saw.
+        """
         self._runtime.require_open()
         self._history.require_idle()
         updated = self._history.updated
+        if if_turns is not None and if_turns != (now := self.turns):
+            raise Conflict(
+                f"session {self.id!r} is at turn {now}, not {if_turns!r:.80}, so nothing was "
+                "undone; look at it again"
+            )
         target = self._history.up_to(turns, to)[-1]
         # Loading first proves that the savepoint is whole before later ones are given up.
         target = target._replace(values=self._runtime.residency.load(self._history, target))

@@ -40,6 +40,7 @@ class NewSession(Settings):
     model_config = example(id="ada", system="Be brief.")
 
     id: str | None = None
+    exist_ok: bool = True
 
 
 class NewFork(Body):
@@ -49,6 +50,7 @@ class NewFork(Body):
 
 class Rewind(Body):
     to: int
+    if_turns: int | None = None
 
 
 def routes(service: Service, status: Status) -> APIRouter:
@@ -62,7 +64,7 @@ def routes(service: Service, status: Status) -> APIRouter:
         contents = (message.get("content") for message in body.messages or ())
         await service.fetch_images(context_of(request), contents)
         session = await engine.session(
-            _new_id(request, body.id), tenant=tenant, **body.given(Settings)
+            _new_id(request, body.id), exist_ok=body.exist_ok, tenant=tenant, **body.given(Settings)
         )
         return Json(describe(session.info))
 
@@ -81,6 +83,17 @@ def routes(service: Service, status: Status) -> APIRouter:
     @router.get("/{id}")
     async def get_session(request: Request, id: str) -> Response:
         return Json(await with_messages(await find(request, id)))
+
+    @router.get("/{id}/timeline")
+    async def get_timeline(request: Request, id: str) -> Response:
+        """The turns that it can go back to, and for a chat the turn that wrote each message."""
+        session = await find(request, id)
+        has_messages = service.is_chat and not await session.view("raw")
+        found = await session.timeline("messages" if has_messages else None)
+        fields = describe(found.info) | {"busy": found.busy, "oldest_turn": found.oldest_turn}
+        if has_messages:
+            fields |= {"messages": found.items, "message_turns": found.item_turns}
+        return Json(fields)
 
     @router.delete("/{id}")
     async def delete_session(request: Request, id: str, erase: bool = False) -> Response:
@@ -120,9 +133,9 @@ def routes(service: Service, status: Status) -> APIRouter:
 
     @router.post("/{id}/rewind")
     async def rewind_session(request: Request, id: str, body: Rewind) -> Response:
-        """Undo every turn after turn `to`."""
+        """Undo every turn after turn `to`. With `if_turns`, only if it has that many."""
         session = await find(request, id)
-        await session.rewind(to=body.to)
+        await session.rewind(to=body.to, if_turns=body.if_turns)
         return Json(describe(session.info))
 
     @router.post("/{id}/suspend")
