@@ -11,6 +11,7 @@ from numba import njit
 from tenuto.kernels.cpu.emit import FLOAT16
 from tenuto.kernels.cpu.vectors import address, read_number, write_number
 from tenuto.models.fused import load_decoder
+from tests.kernels.blocks import check_layouts
 from tests.kernels.harness import Pages, bits, error, prompt, reference
 
 
@@ -34,7 +35,7 @@ def check_float16():
 
 
 def check_decoders(folders):
-    digest, tokens = sha256(), prompt(75)
+    digest, tokens = sha256(check_layouts()), prompt(75)
     for folder in folders:
         expected = Pages(reference(folder)).last(tokens)
         for kv_dtype, weights, tolerance in (

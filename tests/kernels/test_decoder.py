@@ -31,7 +31,7 @@ def folder(tmp_path_factory):
     return tiny_llama(tmp_path_factory.mktemp("odd"), **ODD)
 
 
-@pytest.fixture(scope="module", params=["auto", "int8"])
+@pytest.fixture(scope="module", params=["auto", "int8", "int4"])
 def decoder(request, folder):
     return load_decoder(folder, kv_dtype=torch.float16, weights=request.param)[0]
 

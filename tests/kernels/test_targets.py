@@ -60,11 +60,14 @@ assert ("dotprod" in compiler.FEATURES) == (sys.argv[1] == "dotprod")
 compiler.FEATURES, compiler.REGISTER = {sys.argv[1]}, 4
 compiler.IS_ARM = compiler.HAS_FMA = compiler.HAS_FLOAT16 = True
 compiler.IS_X86 = compiler.HAS_AVX512 = False
+from gguf import GGMLQuantizationType as Type
+from tenuto.kernels.cpu.block_tiles import emit_module
+from tenuto.kernels.cpu.blocks import LAYOUTS
 from tenuto.kernels.cpu.tiles import emit_tiles
 
-module = ir.Module()
+floats = ir.Module()
 signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 11 + [ir.IntType(1)])
-function = ir.Function(module, signature, "tiles")
+function = ir.Function(floats, signature, "tiles")
 builder = ir.IRBuilder(function.append_basic_block())
 emit_tiles(builder, *function.args)
 builder.ret_void()
@@ -72,11 +75,12 @@ binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 target = binding.Target.from_triple("aarch64-unknown-linux-gnu")
 machine = target.create_target_machine(features="+" + sys.argv[1], opt=1)
-print(machine.emit_assembly(binding.parse_assembly(str(module))))
+for module in floats, emit_module(LAYOUTS[Type.Q5_K]), emit_module(LAYOUTS[Type.IQ4_NL]):
+    print(machine.emit_assembly(binding.parse_assembly(str(module))))
 """
 
 
-@pytest.mark.parametrize(("feature", "instruction"), [("neon", "smull"), ("dotprod", "sdot")])
+@pytest.mark.parametrize(("feature", "instruction"), [("neon", "mul"), ("dotprod", "sdot")])
 def test_the_tiles_compile_for_arm(feature, instruction):
     assembly = python("-c", COMPILE_FOR_ARM, feature).stdout
     assert {"fmla", "fcvtl", instruction} <= set(assembly.split())
@@ -87,7 +91,7 @@ import gc; gc.disable()
 import torch
 from tenuto.kernels.cpu.packing import Packer
 
-Packer(int8=False).pack(torch.ones(1, 1))
+Packer().pack(torch.ones(1, 1))
 """
 
 

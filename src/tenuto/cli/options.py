@@ -22,5 +22,5 @@ Threads = Annotated[
     int | None, Option(min=1, help="Compute threads; otherwise the cores that it may use.")
 ]
 Weights = Annotated[
-    str | None, Option(help="int8 to quantise; otherwise the checkpoint's precision.")
+    str | None, Option(help="int8 or int4 to quantise; otherwise the checkpoint's precision.")
 ]

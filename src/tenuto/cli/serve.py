@@ -66,7 +66,7 @@ def serve(
     speculate: Annotated[
         bool | None, Option(help="Check guesses from the context in one step. On by default.")
     ] = None,
-    weights: Annotated[str | None, Option(help="How to hold the weights: auto or int8.")] = None,
+    weights: Annotated[str | None, Option(help="The weights: auto, int8 or int4.")] = None,
     kv_dtype: Annotated[
         str | None, Option(help="auto, float16, float32 or, for DreamZero, bfloat16.")
     ] = None,

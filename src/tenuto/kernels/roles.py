@@ -1,8 +1,11 @@
 """A decoder's weights by what they do, whatever a checkpoint calls them."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
+
+from tenuto.kernels.quantised import Quantised
 
 Role = Literal[
     "embedding",
@@ -83,3 +86,7 @@ class Scaled(NamedTuple):
     """float32 [..., block of outputs, block of inputs]"""
     block: tuple[int, int]
     """A block's outputs and inputs. The last in each direction may be cut short."""
+
+
+ReadStored = Callable[[Role, int], Tensor | Scaled | Quantised]
+"""Fetch a matrix as its checkpoint holds it."""

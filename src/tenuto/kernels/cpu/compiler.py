@@ -7,9 +7,11 @@ from hashlib import sha256
 from importlib.resources import files
 from typing import Any, TypeVar, cast
 
+from llvmlite import binding, ir
 from numba import njit, typeof
 from numba.core import config, event
 from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
@@ -81,6 +83,28 @@ def compile_entry(function: Function, *example: object, name: str | None = None)
     dispatcher._cache = DiskCache(function)
     with event.install_listener("numba:compile", _Progress(name)):
         return cast(Function, dispatcher.compile(tuple(map(typeof, example))))
+
+
+_engines: list[binding.ExecutionEngine] = []
+"""Each owns its machine code."""
+
+
+@global_compiler_lock  # type: ignore[untyped-decorator]
+def compile_module(module: ir.Module) -> tuple[int, ...]:
+    """The addresses of its functions. With only the passes that a tile needs, it takes no cache."""
+    target = binding.Target.from_triple(_TRIPLE)
+    machine = target.create_target_machine(cpu=_CPU, features=_FEATURES, opt=2, jit=True)
+    parsed = binding.parse_assembly(str(module))
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
+    engine = binding.create_mcjit_compiler(parsed, machine)
+    _engines.append(engine)
+    engine.finalize_object()
+    defined = (each.name for each in module.functions if not each.is_declaration)
+    return tuple(map(engine.get_function_address, defined))
 
 
 class _Progress(event.Listener):

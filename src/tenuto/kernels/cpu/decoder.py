@@ -17,7 +17,7 @@ from tenuto.kernels.cpu.packing import Packer
 from tenuto.kernels.cpu.team import TeamFunction
 from tenuto.kernels.cpu.weights import PackedLora, pack_lora, pack_model, pack_taps
 from tenuto.kernels.cpu.workspace import Room, block_tokens, new_extended, new_workspace, row_width
-from tenuto.kernels.roles import ReadWeight
+from tenuto.kernels.roles import ReadStored, ReadWeight
 from tenuto.kernels.runner import HostDecoder
 from tenuto.memory.layout import Arena
 
@@ -30,16 +30,22 @@ class FusedDecoder(HostDecoder):
     device = "cpu"
 
     def __init__(
-        self, shape: Architecture, read: ReadWeight, kv_dtype: torch.dtype, *, int8: bool = False
+        self,
+        shape: Architecture,
+        read: ReadWeight,
+        kv_dtype: torch.dtype,
+        *,
+        stored: ReadStored,
+        weights: str = "auto",
     ) -> None:
         self.cache_groups = shape.cache_groups(kv_dtype)
         self.max_context = shape.max_context
         self.vocab_size = shape.vocab_size
-        self.arithmetic = f"cpu/{BUILD}/{torch.__version__}/{'int8' if int8 else 'float'}"
+        self.arithmetic = f"cpu/{BUILD}/{torch.__version__}/{weights}"
         self.carrying = Carrying.of(shape)
         self._shape = shape
-        self._packers = Packer(int8=int8), Packer(int8=False)
-        self._model = pack_model(shape, read, *self._packers)
+        self._packer = Packer()
+        self._model = pack_model(shape, read, stored, self._packer, weights)
         self._taps = pack_taps(shape, read)
         self._forward = _EXTENDED if shape.extensions else _PLAIN
         self._block_tokens = block_tokens(shape)

@@ -8,9 +8,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tenuto.kernels.cpu.compiler import HAS_FLOAT16, HAS_FMA
+from tenuto.kernels.cpu.compiler import FEATURES, HAS_FLOAT16, HAS_FMA, REGISTER
 
-FORMATS = FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
+FORMATS = FLOAT32, FLOAT16, BFLOAT16 = range(3)
 
 ROUNDER = 1.5 * 2**23
 """Adding this leaves a float32 no bits for a fraction, and its whole part in the lowest bits."""
@@ -95,6 +95,19 @@ def pick(builder: ir.IRBuilder, lanes: Iterable[int], first: Value, second: Valu
     return builder.shuffle_vector(first, first if second is None else second, mask)
 
 
+def repeat(builder: ir.IRBuilder, source: Value, element: ir.Type) -> Value:
+    """A register with the number at `source` in every lane."""
+    return pick(builder, [0] * REGISTER, read(builder, source, element, 1))
+
+
+def pin(builder: ir.IRBuilder, value: Value) -> Value:
+    """Have a value computed here. Left free, LLVM starts every load first and spills."""
+    if "avx2" not in FEATURES:
+        return value
+    signature = ir.FunctionType(value.type, [value.type])
+    return builder.asm(signature, "", "=v,0,~{memory}", [value], side_effect=True)
+
+
 def multiply_add(builder: ir.IRBuilder, left: Value, right: Value, addend: Value) -> Value:
     if HAS_FMA:
         return call(builder, f"llvm.fma.v{left.type.count}f32", left.type, left, right, addend)
@@ -106,8 +119,6 @@ def read_floats(builder: ir.IRBuilder, address: Value, format: int, count: int) 
     floats = ir.VectorType(F32, count)
     if format == FLOAT32:
         return read(builder, address, F32, count)
-    if format == INT8:
-        return builder.sitofp(read(builder, address, I8, count), floats)
     if format == FLOAT16 and HAS_FLOAT16:
         return builder.fpext(read(builder, address, F16, count), floats)
     bits = builder.sext(read(builder, address, I16, count), ir.VectorType(I32, count))
@@ -128,11 +139,6 @@ def write_floats(builder: ir.IRBuilder, address: Value, format: int, floats: Val
             floats = builder.select(beyond, constant(floats, limit), floats)
     if format == FLOAT32:
         write(builder, address, floats)
-    elif format == INT8:
-        whole = builder.bitcast(
-            builder.fadd(floats, constant(floats, ROUNDER)), retype(floats, I32)
-        )
-        write(builder, address, builder.trunc(whole, retype(floats, I8)))
     elif format == BFLOAT16:
         write(
             builder, address, _round_off(builder, builder.bitcast(floats, retype(floats, I32)), 16)

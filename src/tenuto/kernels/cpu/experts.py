@@ -22,14 +22,15 @@ from tenuto.kernels.cpu.layers import (
     Floats,
     Integers,
     gate_panel,
+    inputs_for,
     linear,
-    panel_at,
-    prepare_inputs,
     product,
+    quantise_rows,
     rms_norm,
     rows_at,
 )
 from tenuto.kernels.cpu.model import Model
+from tenuto.kernels.cpu.packing import panel_at
 from tenuto.kernels.cpu.team import Member, deal
 from tenuto.kernels.cpu.vectors import LANES, load, multiply_add, spread, store
 
@@ -125,7 +126,7 @@ def _linear(
 ) -> None:
     """As `linear`, for pairs. A matrix has each expert's panels in turn."""
     weight, reduced, overwrite, add = layer[WEIGHT], rows.reduced, np.bool_(False), np.bool_(True)
-    inputs, stride = prepare_inputs(team, x, rows.total * mixture.chosen, weight, rows.quantised)
+    quantise_rows(team, x, rows.total * mixture.chosen, weight, rows.quantised)
     for task in deal(team, busy * len(loras)):
         index, i = task // len(loras), task % len(loras)
         low, high = _adapted(mixture, index, rows, i)
@@ -140,11 +141,12 @@ def _linear(
     for task in deal(team, busy * columns):
         index, column = task // columns, task % columns
         first, end = mixture.starts[index], mixture.starts[index + 1]
-        following = panel_at(weight, mixture.busy[min(index + 1, busy - 1)] * panels)
+        following = panel_at(weight, mixture.busy[min(index + 1, busy - 1)] * panels).address
         for part in range(parts):
             own, place = column * parts + part, part * columns + column
-            source, target = (inputs + first * stride, stride), rows_at(out, first, place)
             panel, ahead = mixture.busy[index] * panels + own, following if own == panels - 1 else 0
+            source = inputs_for(weight, panel, x, rows.quantised, first)
+            target = rows_at(out, first, place)
             product(target, source, weight, panel, end - first, overwrite, ahead)
             for i in range(len(loras)):
                 low, high = _adapted(mixture, index, rows, i)

@@ -1,4 +1,6 @@
-"""Inputs rounded to int8, and their dot products with int8 weights: exact, so alike on any CPU."""
+"""Inputs rounded to int8, and their dot products with codes: exact, so alike on any CPU."""
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from llvmlite import ir
@@ -7,7 +9,7 @@ from numpy.typing import NDArray
 
 from tenuto.kernels.cpu import emit
 from tenuto.kernels.cpu.compiler import FEATURES, HAS_AVX512, REGISTER, kernel
-from tenuto.kernels.cpu.emit import F32, I8, I16, I32, I64, ROUNDER, Value, constant, pick, retype
+from tenuto.kernels.cpu.emit import I8, I16, I32, I64, ROUNDER, Value, constant, pick, pin, retype
 from tenuto.kernels.cpu.vectors import (
     LANES,
     lane_max,
@@ -19,63 +21,147 @@ from tenuto.kernels.cpu.vectors import (
 )
 
 GROUP = 2 * LANES
-"""How many successive inputs, or weights of one output, share a scale."""
+"""How many successive inputs share a scale."""
 QUAD = 4
-"""How many int8 lie in one 32-bit lane, whose products are added together."""
+"""How many bytes lie in one 32-bit lane, whose products are added together."""
+
+# A group of inputs: its numbers, their float32 scale, their sum times that scale, and as int32
+# the negated sums of all of them and of the first half. The sums account for zeros and minimums.
+SCALE_AT, SCALED_SUM_AT, SUM_AT, HALF_SUM_AT, INPUT_GROUP_BYTES = range(GROUP, GROUP + 20, 4)
 
 _HAS_VNNI = ("avx512vnni" if HAS_AVX512 else "avxvnni") in FEATURES
-_HAS_BYTE_DOT = _HAS_VNNI or "dotprod" in FEATURES
+_BYTES, _SHORTS = ir.VectorType(I8, QUAD * REGISTER), ir.VectorType(I16, 2 * REGISTER)
 
-# A group of inputs: its numbers (as int16 if the CPU has no dot product of bytes), a float32
-# scale, and the int32 that its dot products start from.
-INPUT_SIZE = 1 if _HAS_BYTE_DOT else 2
-SCALE_AT = GROUP * INPUT_SIZE
-START_AT = SCALE_AT + 4
-INPUT_GROUP_BYTES = START_AT + 4
+Grid = list[list[Value]]
+"""A register for each row of inputs and each part of the columns."""
+Operands = Callable[[int], Iterable[Value]]
+"""Emits one quad's registers: each part's codes, or each row's inputs in every lane."""
 
 
-def prepare(builder: ir.IRBuilder, weights: Value) -> list[Value]:
-    """A register of weights, in the form that `dot` takes for each 32 bits of a quad of inputs."""
-    if _HAS_VNNI:
-        # One side must be unsigned, so add 128. The group's start takes that back.
-        return [builder.xor(weights, constant(weights, 0x80808080))]
-    if _HAS_BYTE_DOT:
-        return [weights]
-    # The even and the odd bytes as int16, left 256 times too large. The scale takes that back.
-    shorts = builder.bitcast(weights, ir.VectorType(I16, 2 * REGISTER))
-    return [builder.shl(shorts, constant(shorts, 8)), builder.and_(shorts, constant(shorts, -256))]
+def dots(
+    builder: ir.IRBuilder, totals: Grid, quads: range, codes: Operands, inputs: Operands, bits: int
+) -> Grid:
+    """Add to each int32 lane the products of unsigned codes of `bits` and signed inputs."""
+    if "avx2" in FEATURES and not _HAS_VNNI:
+        if bits < 8:
+            return _dots_in_int16(builder, totals, quads, codes, inputs, bits, 1)
+
+        def nibbles(shift: int) -> Operands:
+            return lambda quad: [field(builder, code, shift, 4) for code in codes(quad)]
+
+        totals = _dots_in_int16(builder, totals, quads, nibbles(0), inputs, 4, 1)
+        return _dots_in_int16(builder, totals, quads, nibbles(4), inputs, 4, 16)
+    totals = [list(row) for row in totals]
+    for quad in quads:
+        parts = list(codes(quad))
+        for row, left in zip(totals, inputs(quad), strict=True):
+            for i, part in enumerate(parts):
+                row[i] = pin(builder, _dot(builder, row[i], left, part, bits))
+    return totals
 
 
-def dot(builder: ir.IRBuilder, total: Value, inputs: Value, weights: Value) -> Value:
-    """Add to each int32 lane the products of the small integers in that lane of both operands."""
+def field(builder: ir.IRBuilder, words: Value, start: int, bits: int, place: int = 0) -> Value:
+    """Some bits of every byte, moved to `place` in it."""
+    shift = builder.lshr if start > place else builder.shl
+    moved = shift(words, constant(words, abs(start - place)))
+    return builder.and_(moved, constant(words, (2**bits - 1 << place) * 0x01010101))
+
+
+def look_up(builder: ir.IRBuilder, levels: tuple[int, ...], indices: Value) -> Value:
+    """Replace each byte by one of 16."""
+    table, chosen = _BYTES(levels * (_BYTES.count // 16)), builder.bitcast(indices, _BYTES)
+    if "avx2" in FEATURES:
+        name = "llvm.x86.avx512.pshuf.b.512" if HAS_AVX512 else "llvm.x86.avx2.pshuf.b"
+        found = emit.call(builder, name, _BYTES, table, chosen)
+    elif "dotprod" in FEATURES:
+        found = emit.call(builder, "llvm.aarch64.neon.tbl1.v16i8", _BYTES, table, chosen)
+    else:
+        found = _BYTES(None)
+        for index, level in enumerate(levels):
+            is_it = builder.icmp_unsigned("==", chosen, constant(chosen, index))
+            found = builder.select(is_it, constant(chosen, level), found)
+    return builder.bitcast(found, indices.type)
+
+
+def surplus(bits: int) -> int:
+    """What `dots` takes off each code: Arm multiplies signed bytes only."""
+    return 128 if "dotprod" in FEATURES and bits == 8 else 0
+
+
+def _dot(builder: ir.IRBuilder, total: Value, inputs: Value, codes: Value, bits: int) -> Value:
+    inputs, codes = builder.bitcast(inputs, _BYTES), builder.bitcast(codes, _BYTES)
     if _HAS_VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER}"
-        return emit.call(builder, name, total.type, total, weights, inputs)
-    if _HAS_BYTE_DOT:
-        pair = (builder.bitcast(v, ir.VectorType(I8, QUAD * REGISTER)) for v in (weights, inputs))
-        return emit.call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *pair)
-    inputs = builder.bitcast(inputs, weights.type)
-    if "avx2" in FEATURES:
-        name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
-        return builder.add(total, emit.call(builder, name, total.type, inputs, weights))
-    products = builder.mul(*(builder.sext(v, retype(v, I32)) for v in (inputs, weights)))
-    even, odd = (pick(builder, range(first, 2 * REGISTER, 2), products) for first in (0, 1))
+        operands = (builder.bitcast(each, total.type) for each in (codes, inputs))
+        return emit.call(builder, name, total.type, total, *operands)
+    if "dotprod" in FEATURES:
+        signed = builder.xor(codes, constant(codes, surplus(bits)))
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return emit.call(builder, name, total.type, total, signed, inputs)
+    wide = retype(codes, I16)
+    products = builder.mul(builder.sext(inputs, wide), builder.zext(codes, wide))
+    # Each int32 holds two products, and two of those belong to a lane.
+    pairs = builder.bitcast(products, ir.VectorType(I32, 2 * REGISTER))
+    by_16 = constant(pairs, 16)
+    pairs = builder.add(builder.ashr(pairs, by_16), builder.ashr(builder.shl(pairs, by_16), by_16))
+    even, odd = (pick(builder, range(first, 2 * REGISTER, 2), pairs) for first in (0, 1))
     return builder.add(total, builder.add(even, odd))
 
 
-@emit.primitive(types.void(types.int64, vector, vector, types.float32, types.int32))
+def _dots_in_int16(
+    builder: ir.IRBuilder,
+    totals: Grid,
+    quads: range,
+    codes: Operands,
+    inputs: Operands,
+    bits: int,
+    factor: int,
+) -> Grid:
+    """Without VNNI, x86 multiplies bytes into int16, which are widened before they can overflow."""
+    multiply, widen = (
+        ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
+        if HAS_AVX512
+        else ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
+    )
+    most, totals = 2**15 // (2 * 127 * (2**bits - 1)), [list(row) for row in totals]
+    for first in range(0, len(quads), most):
+        sums = [[_SHORTS(None) for _ in row] for row in totals]
+        for quad in quads[first : first + most]:
+            parts = [builder.bitcast(part, _BYTES) for part in codes(quad)]
+            for row, left in zip(sums, inputs(quad), strict=True):
+                for i, part in enumerate(parts):
+                    pairs = emit.call(
+                        builder, multiply, _SHORTS, part, builder.bitcast(left, _BYTES)
+                    )
+                    row[i] = pin(builder, builder.add(row[i], pairs))
+        for row, row_sums in zip(totals, sums, strict=True):
+            for i, short in enumerate(row_sums):
+                wide = emit.call(builder, widen, row[i].type, short, constant(short, factor))
+                row[i] = builder.add(row[i], wide)
+    return totals
+
+
+@emit.primitive(types.void(types.int64, vector, vector, *[types.float32] * 3))
 def _write_group(
-    builder: ir.IRBuilder, address: Value, low: Value, high: Value, scale: Value, total: Value
+    builder: ir.IRBuilder,
+    at: Value,
+    low: Value,
+    high: Value,
+    scale: Value,
+    half: Value,
+    total: Value,
 ) -> None:
-    quad = (0, 1, 2, 3) if _HAS_BYTE_DOT else (0, 2, 1, 3)
-    numbers = pick(builder, [i + j for i in range(0, GROUP, QUAD) for j in quad], low, high)
+    numbers = pick(builder, range(GROUP), low, high)
     integers = builder.fptosi(numbers, retype(numbers, I32))
-    narrow = retype(numbers, I8 if _HAS_BYTE_DOT else I16)
-    emit.write(builder, address, builder.trunc(integers, narrow))
-    scale = builder.fmul(scale, F32(1 if _HAS_BYTE_DOT else 1 / 256))
-    emit.write(builder, builder.add(address, I64(SCALE_AT)), scale)
-    start = builder.mul(total, I32(-128 if _HAS_VNNI else 0))
-    emit.write(builder, builder.add(address, I64(START_AT)), start)
+    fields = {
+        0: builder.trunc(integers, retype(numbers, I8)),
+        SCALE_AT: scale,
+        SCALED_SUM_AT: builder.fmul(scale, total),
+        SUM_AT: builder.neg(builder.fptosi(total, I32)),
+        HALF_SUM_AT: builder.neg(builder.fptosi(half, I32)),
+    }
+    for offset, value in fields.items():
+        emit.write(builder, builder.add(at, I64(offset)), value)
 
 
 @kernel
@@ -85,5 +171,6 @@ def quantise(x: NDArray[np.float32], row: int, groups: int, target: int) -> None
         largest = lane_max(maximum(maximum(magnitude(low), magnitude(high)), 1e-30))
         inverse = np.float32(127) / largest
         low, high = low * inverse + ROUNDER - ROUNDER, high * inverse + ROUNDER - ROUNDER
-        _write_group(target, low, high, largest * np.float32(1 / 127), lane_sum(low + high))
+        scale = largest * np.float32(1 / 127)
+        _write_group(target, low, high, scale, lane_sum(low), lane_sum(low + high))
         target += INPUT_GROUP_BYTES

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tenuto.kernels.cpu.compiler import inlined, kernel
-from tenuto.kernels.cpu.emit import INT8
 from tenuto.kernels.cpu.int8 import INPUT_GROUP_BYTES, quantise
-from tenuto.kernels.cpu.packing import Matrix, unpack_row
+from tenuto.kernels.cpu.packing import Matrix, panel_at, unpack_row
 from tenuto.kernels.cpu.team import Member, deal, share_of
 from tenuto.kernels.cpu.tiles import WIDTH, multiply
 from tenuto.kernels.cpu.vectors import (
@@ -95,19 +94,13 @@ def zero_padding(x: Floats, row: int, width: int) -> None:
 
 
 @inlined
-def panel_at(matrix: Matrix, index: int) -> int:
-    start: int = matrix.address + index * matrix.steps * matrix.step_bytes
-    return start
-
-
-@inlined
 def product(
-    out: Any, inputs: Any, matrix: Matrix, panel: int, rows: int, add: Any, ahead: int = 0
+    out: Any, inputs: Any, matrix: Matrix, index: int, rows: int, add: Any, ahead: int = 0
 ) -> None:
-    """Meanwhile it fetches from `ahead`, or else the next panel."""
-    right = panel_at(matrix, panel), matrix.step_bytes
-    ahead = ahead or panel_at(matrix, panel + 1)
-    multiply(out, inputs, right, matrix.format, rows, matrix.steps, add, ahead)
+    """Multiply by one panel, and meanwhile fetch from `ahead`, or else the next panel."""
+    panel, ahead = panel_at(matrix, index), ahead or panel_at(matrix, index + 1).address
+    right = panel.address, panel.step_bytes
+    multiply(out, inputs, right, panel.format, rows, panel.steps, add, ahead)
 
 
 @inlined
@@ -134,16 +127,24 @@ def gate_panel(x: Floats, first: int, end: int, panel: int, panels: int, mode: A
 
 
 @inlined
-def prepare_inputs(
-    team: Member, x: Floats, rows: int, weight: Matrix, quantised: Floats
-) -> tuple[int, int]:
-    """The rows in the form that this weight multiplies."""
-    inputs, stride = rows_at(x, 0, 0)
-    if weight.format == INT8:
-        inputs, stride = address(quantised, 0, 0), weight.steps * INPUT_GROUP_BYTES
+def quantise_rows(team: Member, x: Floats, rows: int, weight: Matrix, out: Floats) -> None:
+    if weight.groups:
         for row in deal(team, rows):
-            quantise(x, row, weight.steps, inputs + row * stride)
-    return inputs, stride
+            quantise(x, row, weight.groups, quantised_at(out, row, weight)[0])
+
+
+@inlined
+def quantised_at(quantised: Floats, row: int, weight: Matrix) -> tuple[int, int]:
+    stride = weight.groups * INPUT_GROUP_BYTES
+    return address(quantised, 0, 0) + row * stride, stride
+
+
+@inlined
+def inputs_for(weight: Matrix, panel: int, x: Floats, quantised: Floats, row: int) -> Any:
+    """The rows from this one on, in the form that a panel multiplies."""
+    if panel_at(weight, panel).unpack:
+        return quantised_at(quantised, row, weight)
+    return rows_at(x, row, 0)
 
 
 @kernel
@@ -159,7 +160,7 @@ def linear(
     # For a plain False and True, Numba would compile more copies of the multiply.
     overwrite, add = np.bool_(False), np.bool_(True)
 
-    inputs, stride = prepare_inputs(team, x, total, weight, quantised)
+    quantise_rows(team, x, total, weight, quantised)
     if len(loras):
         for task in deal(team, blocks * len(loras)):
             block, i = task // len(loras), task % len(loras)
@@ -172,13 +173,16 @@ def linear(
     parts = 2 if mode >= SWIGLU else 1
     columns, ones = weight.panels // parts, (address(_ONE, 0), np.int64(0))
     last_task = min((team.number + 1) * share_of(team, blocks * columns), blocks * columns) - 1
-    next_start = panel_at(then[WEIGHT], team.number * share_of(team, then[WEIGHT].panels))
+    next_start = panel_at(then[WEIGHT], team.number * share_of(team, then[WEIGHT].panels)).address
     for task in deal(team, blocks * columns):
         block, column = task // columns, task % columns
         first, end = block * total // blocks, (block + 1) * total // blocks
         for part in range(parts):
             panel, place = column * parts + part, part * columns + column
-            source, target = (inputs + first * stride, stride), rows_at(out, first, place)
+            source, target = (
+                inputs_for(weight, panel, x, quantised, first),
+                rows_at(out, first, place),
+            )
             ahead = next_start if task == last_task and part == parts - 1 else 0
             product(target, source, weight, panel, end - first, mode == ADD, ahead)
             if bias.panels:

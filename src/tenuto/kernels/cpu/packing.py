@@ -1,33 +1,55 @@
-"""Weights laid out for `multiply`: panels of WIDTH outputs, in the order that a step reads them."""
+"""Weights laid out for `multiply`: panels of WIDTH outputs, each in a format of its own."""
 
+import math
 import mmap
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba import types
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tenuto.kernels.cpu.compiler import kernel
-from tenuto.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32, INT8
-from tenuto.kernels.cpu.int8 import GROUP, QUAD
+from tenuto.kernels.cpu import emit
+from tenuto.kernels.cpu.block_tiles import UNPACK, compile_layout
+from tenuto.kernels.cpu.blocks import LAYOUTS, repack
+from tenuto.kernels.cpu.compiler import inlined, kernel
+from tenuto.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
+from tenuto.kernels.cpu.int8 import GROUP
 from tenuto.kernels.cpu.team import Member, TeamFunction, deal
-from tenuto.kernels.cpu.tiles import WEIGHT_GROUP_BYTES, WIDTH
-from tenuto.kernels.cpu.vectors import read_number, write_number
+from tenuto.kernels.cpu.tiles import WIDTH
+from tenuto.kernels.cpu.vectors import address, integers_at, read_number, write_number
+from tenuto.kernels.quantised import Quantised
 
 FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
-MATRIX = np.dtype(
-    [(name, np.int64) for name in ("address", "format", "panels", "steps", "step_bytes")]
-)
-"""A packed matrix: [panels, steps, step_bytes], where a step is one input or a GROUP of int8."""
+MATRIX = np.dtype([(name, np.int64) for name in ("table", "panels", "groups")])
+"""A packed matrix: a table of its panels, and its groups of inputs if any panel is quantised."""
 Matrix = Any
 """A record of that type."""
-ABSENT = (0, 0, 0, 0, 0)
+ABSENT = (0, 0, 0)
+
+Part = Tensor | Quantised
 
 _BLOCK_BYTES = 1 << 28
+_CACHE_LINE = 64
+
+
+class Panel(NamedTuple):
+    """[steps, step_bytes], where a step is one input, or a quantised block of them."""
+
+    address: int
+    format: int
+    steps: int
+    step_bytes: int
+    unpack: int
+    """The address of its layout's `UNPACK`, or 0 if it holds floats."""
+
+
+_PANEL_FIELDS = len(Panel._fields)
 
 
 def padded(size: int) -> int:
@@ -45,36 +67,68 @@ def reserve(size: int) -> NDArray[np.uint8]:
 class Packer:
     """Packs matrices one after another, and owns their memory."""
 
-    def __init__(self, *, int8: bool) -> None:
-        self._int8 = int8
+    def __init__(self) -> None:
         self._blocks: list[NDArray[np.uint8]] = []
         self._free = np.empty(0, np.uint8)
 
-    def pack(self, *parts: Tensor, alternate: bool = False) -> tuple[int, ...]:
+    def pack(self, *parts: Part, alternate: bool = False) -> tuple[int, int, int]:
         """Make one MATRIX of [outputs, inputs] parts: end to end, or a panel of each in turn.
 
         With a first dimension more, it has such a matrix for each expert, one after another.
         """
-        parts = tuple(part if part.stride(-1) == 1 else part.contiguous() for part in parts)
-        rows = list(map(_locate_rows, parts))
-        panels = np.stack(list(map(_cut, rows)), 2) if alternate else _cut(np.concatenate(rows, 1))
-        panels, inputs = np.ascontiguousarray(panels.reshape(-1, WIDTH, 2)), parts[0].shape[-1]
-        if self._int8:
-            format, steps, step_bytes = INT8, padded(inputs) // GROUP, WEIGHT_GROUP_BYTES
+        stacks = list(map(_as_stack, parts))
+        if alternate:
+            panels = np.stack([self._pack_run([stack]) for stack in stacks], 2)
         else:
-            dtype = reduce(torch.promote_types, map(narrowest, parts))
-            format, steps, step_bytes = FORMATS[dtype], inputs, WIDTH * dtype.itemsize
-        address = self._allocate(len(panels) * steps * step_bytes)
-        matrix = (address, format, len(panels), steps, step_bytes)
-        _packing.run(torch.get_num_threads(), panels, inputs, np.array([matrix], MATRIX))
-        return matrix
+            panels = np.concatenate([self._pack_run(run) for run in _sharing_panels(stacks)], 1)
+        table = self._allocate(panels.nbytes).view(np.int64)
+        table[:] = panels.ravel()
+        is_quantised = any(isinstance(stack, Quantised) for stack in stacks)
+        groups = padded(parts[0].shape[-1]) // GROUP if is_quantised else 0
+        return table.ctypes.data, len(table) // _PANEL_FIELDS, groups
 
-    def _allocate(self, size: int) -> int:
+    def _pack_run(self, run: Sequence[Part]) -> NDArray[np.int64]:
+        """[expert, panel, field of Panel]"""
+        quantised = [part for part in run if isinstance(part, Quantised)]
+        if len(quantised) == len(run) and len({part.type for part in quantised}) == 1:
+            data = torch.cat([part.data for part in quantised], 1) if run[1:] else quantised[0].data
+            return self._pack_blocks(Quantised(data, quantised[0].type))
+        # A panel has one format, and only floats hold every other without loss.
+        floats = [part.dequantised() if isinstance(part, Quantised) else part for part in run]
+        return self._pack_floats(
+            [part if part.stride(-1) == 1 else part.contiguous() for part in floats]
+        )
+
+    def _pack_blocks(self, matrix: Quantised) -> NDArray[np.int64]:
+        layout, (experts, outputs, inputs) = LAYOUTS[matrix.type], matrix.shape
+        sizes = (
+            experts,
+            padded(outputs) // WIDTH,
+            inputs // (layout.groups * GROUP),
+            layout.block_bytes,
+        )
+        memory = self._allocate(math.prod(sizes)).reshape(sizes)
+        repack(matrix, memory)
+        return _describe(memory, *compile_layout(layout))
+
+    def _pack_floats(self, parts: Sequence[Tensor]) -> NDArray[np.int64]:
+        rows = np.concatenate(list(map(_locate_rows, parts)), 1)
+        # An expert's last panel is filled up with rows at address 0, which stay zero.
+        rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % WIDTH), (0, 0)])
+        dtype = reduce(torch.promote_types, map(narrowest, parts))
+        sizes = len(rows), rows.shape[1] // WIDTH, parts[0].shape[-1], WIDTH * dtype.itemsize
+        memory = self._allocate(math.prod(sizes)).reshape(sizes)
+        sources = np.ascontiguousarray(rows.reshape(-1, WIDTH, 2))
+        target = memory.reshape(len(sources), *sizes[2:])
+        _packing.run(torch.get_num_threads(), sources, FORMATS[dtype], target)
+        return _describe(memory, FORMATS[dtype], 0)
+
+    def _allocate(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._free):
             self._free = reserve(max(size, _BLOCK_BYTES))
             self._blocks.append(self._free)
-        address, self._free = self._free.ctypes.data, self._free[size:]
-        return address
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken
 
 
 def narrowest(matrix: Tensor) -> torch.dtype:
@@ -85,64 +139,69 @@ def narrowest(matrix: Tensor) -> torch.dtype:
     return torch.float32 if np.bitwise_or.reduce(bits, axis=None) & 0xFFFF else torch.bfloat16
 
 
-def _locate_rows(matrix: Tensor) -> NDArray[np.int64]:
+def _as_stack(part: Part) -> Part:
+    if len(part.shape) == 3:
+        return part
+    return Quantised(part.data[None], part.type) if isinstance(part, Quantised) else part[None]
+
+
+def _sharing_panels(stacks: Sequence[Part]) -> Iterator[Sequence[Part]]:
+    """Runs of parts, cut wherever one ends with a panel."""
+    first = rows = 0
+    for end, stack in enumerate(stacks, 1):
+        rows += stack.shape[1]
+        if rows % WIDTH == 0 or end == len(stacks):
+            yield stacks[first:end]
+            first = end
+
+
+def _locate_rows(stack: Tensor) -> NDArray[np.int64]:
     """[expert, row]: its address and its format."""
-    stack = matrix if matrix.ndim == 3 else matrix[None]
     experts, rows = (np.arange(stack.shape[axis]) * stack.stride(axis) for axis in (0, 1))
-    starts = matrix.data_ptr() + (experts[:, None] + rows) * matrix.element_size()
-    return np.stack([starts, np.full_like(starts, FORMATS[matrix.dtype])], axis=-1)
+    starts = stack.data_ptr() + (experts[:, None] + rows) * stack.element_size()
+    return np.stack([starts, np.full_like(starts, FORMATS[stack.dtype])], axis=-1)
 
 
-def _cut(rows: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Cut into panels. An expert's last is filled up with rows at address 0, which stay zero."""
-    filled = np.pad(rows, [(0, 0), (0, -rows.shape[1] % WIDTH), (0, 0)])
-    return filled.reshape(len(rows), -1, WIDTH, 2)
-
-
-@kernel
-def _in_group(column: int, i: int) -> int:
-    return (i // QUAD * WIDTH + column) * QUAD + i % QUAD
+def _describe(memory: NDArray[np.uint8], format: int, unpack: int) -> NDArray[np.int64]:
+    experts, panels, steps, step_bytes = memory.shape
+    starts = np.arange(experts * panels).reshape(experts, panels) * steps * step_bytes
+    fields = Panel(memory.ctypes.data + starts, format, steps, step_bytes, unpack)
+    return np.stack(np.broadcast_arrays(*fields), axis=-1)
 
 
 @TeamFunction
-def _packing(team: Member, panels: NDArray[np.int64], inputs: int, matrices: NDArray[Any]) -> None:
+def _packing(team: Member, rows: NDArray[np.int64], format: int, out: NDArray[np.uint8]) -> None:
     """Compiled, because thousands of small PyTorch calls crawl when its threads lack cores."""
-    matrix = matrices[0]
-    format, step_bytes = matrix.format, matrix.step_bytes
-    for panel in deal(team, len(panels)):
-        start = matrix.address + panel * matrix.steps * step_bytes
+    _, inputs, step_bytes = out.shape
+    for panel in deal(team, len(rows)):
         for column in range(WIDTH):
-            source, given = panels[panel, column, 0], panels[panel, column, 1]
-            size, count = 4 if given == FLOAT32 else 2, inputs if source else 0
-            if format != INT8:
-                target = start + column * step_bytes // WIDTH
-                for i in range(count):
-                    number = read_number(source + i * size, given)
-                    write_number(target + i * step_bytes, format, number)
-                continue
-            for first in range(0, count, GROUP):
-                group, end = start + first // GROUP * step_bytes, min(first + GROUP, count)
-                largest = np.float32(1e-30)
-                for i in range(first, end):
-                    largest = max(largest, abs(read_number(source + i * size, given)))
-                # The margin covers the scale's rounding, so that no weight lands beyond 127.
-                write_number(group + GROUP * WIDTH + 2 * column, BFLOAT16, largest / 126.9)
-                inverse = np.float32(1) / read_number(group + GROUP * WIDTH + 2 * column, BFLOAT16)
-                for i in range(first, end):
-                    number = read_number(source + i * size, given) * inverse
-                    write_number(group + _in_group(column, i - first), INT8, number)
+            source, given = rows[panel, column, 0], rows[panel, column, 1]
+            target = address(out, panel, 0, column * step_bytes // WIDTH)
+            size = 4 if given == FLOAT32 else 2
+            for i in range(inputs if source else 0):
+                write_number(target + i * step_bytes, format, read_number(source + i * size, given))
+
+
+@inlined
+def panel_at(matrix: Matrix, index: int) -> Panel:
+    """An index past the end gives the last, for callers that only look ahead."""
+    start = matrix.table + min(index, matrix.panels - 1) * _PANEL_FIELDS * 8
+    fields = integers_at(start, _PANEL_FIELDS)
+    return Panel(fields[0], fields[1], fields[2], fields[3], fields[4])
+
+
+@emit.primitive(types.void(*[types.int64] * 5))
+def _unpack(builder: Any, function: emit.Value, *arguments: emit.Value) -> None:
+    builder.call(emit.pointer(builder, function, UNPACK), arguments)
 
 
 @kernel
 def unpack_row(matrix: Matrix, index: int, out: NDArray[np.float32]) -> None:
     """A row as it was before packing. Embeddings are read so, and a tied head needs no copy."""
-    panel = matrix.address + index // WIDTH * matrix.steps * matrix.step_bytes
-    column = index % WIDTH
-    for step in range(matrix.steps):
-        start = panel + step * matrix.step_bytes
-        if matrix.format == INT8:
-            scale = read_number(start + GROUP * WIDTH + 2 * column, BFLOAT16)
-            for i in range(GROUP):
-                out[step * GROUP + i] = read_number(start + _in_group(column, i), INT8) * scale
-        else:
-            out[step] = read_number(start + column * matrix.step_bytes // WIDTH, matrix.format)
+    panel, column = panel_at(matrix, index // WIDTH), index % WIDTH
+    if panel.unpack:
+        _unpack(panel.unpack, address(out, 0), panel.address, column, panel.steps)
+        return
+    start = panel.address + column * panel.step_bytes // WIDTH
+    for step in range(panel.steps):
+        out[step] = read_number(start + step * panel.step_bytes, panel.format)

@@ -21,7 +21,6 @@ from tenuto.kernels.cpu.emit import F32, I32, I64, ROUNDER, Value, constant, pic
 LANES = 16
 _FLOATS = ir.VectorType(F32, LANES)
 _INTEGERS = ir.VectorType(I32, LANES)
-_ROW = types.float32[::1]
 
 
 class _VectorType(types.Type):
@@ -114,18 +113,21 @@ def write_vector(builder: ir.IRBuilder, address: Value, format: Value, lanes: Va
         emit.write_floats(builder, address, case, lanes)
 
 
-def _floats_at(context: Any, builder: ir.IRBuilder, _signature: Any, values: Value) -> Value:
-    start, count = cgutils.unpack_tuple(builder, values[0])
-    array = context.make_array(_ROW)(context, builder)
-    data, size = emit.pointer(builder, start, F32), I64(4)
-    context.populate_array(
-        array, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None
-    )
-    return array._getvalue()
+def _array_at(kind: Any) -> Any:
+    def generate(context: Any, builder: ir.IRBuilder, _signature: Any, values: Value) -> Value:
+        start, count = cgutils.unpack_tuple(builder, values[0])
+        array, size = context.make_array(kind[::1])(context, builder), I64(kind.bitwidth // 8)
+        data = emit.pointer(builder, start, context.get_data_type(kind))
+        context.populate_array(
+            array, data=data, shape=[count], strides=[size], itemsize=size, meminfo=None
+        )
+        return array._getvalue()
+
+    return emit.variadic(kind[::1], generate)
 
 
-floats_at = emit.variadic(_ROW, _floats_at)
-"""floats_at(address, count): an array over memory that Python keeps alive."""
+floats_at, integers_at = _array_at(types.float32), _array_at(types.int64)
+"""(address, count): an array over memory that Python keeps alive."""
 
 
 def _larger(builder: ir.IRBuilder, left: Value, right: Value) -> Value:

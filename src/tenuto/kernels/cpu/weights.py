@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
@@ -12,21 +13,34 @@ from tenuto.kernels.architecture import Architecture
 from tenuto.kernels.batch import Lora
 from tenuto.kernels.cpu.layers import GEGLU, SWIGLU, Floats
 from tenuto.kernels.cpu.model import EXPERT_GATE_UP, GATE_UP, JOINED, ROUTER, VECTORS, Model
-from tenuto.kernels.cpu.packing import ABSENT, MATRIX, Packer, padded
-from tenuto.kernels.roles import ReadWeight, Role
+from tenuto.kernels.cpu.packing import ABSENT, MATRIX, Packer, Part, padded
+from tenuto.kernels.cpu.rounding import at_most
+from tenuto.kernels.roles import ReadStored, ReadWeight, Role, Scaled
 
 _GATED = (GATE_UP, EXPERT_GATE_UP)
+_ROUNDINGS = {"auto": None, "int8": Type.Q8_0, "int4": Type.Q4_0}
+_SENSITIVE = ("embedding", "head", "input_embedding", "value", "delta_beta", "delta_step")
+"""Their errors cost the most for their size, so int4 leaves them eight bits."""
+_EXACT = JOINED[ROUTER]
+"""A small error there picks another expert."""
 
 
-def pack_model(shape: Architecture, read: ReadWeight, packer: Packer, exact: Packer) -> Model:
-    """`exact` takes what is never rounded: biases, and routers, where a small error counts."""
+def pack_model(
+    shape: Architecture, read: ReadWeight, stored: ReadStored, packer: Packer, weights: str
+) -> Model:
+    def matrix(role: Role, layer: int = 0) -> Part:
+        if role in _EXACT:
+            return read(role, layer)
+        rounding, found = _ROUNDINGS[weights], stored(role, layer)
+        if rounding and role in _SENSITIVE:
+            rounding = Type.Q8_0
+        return at_most(rounding, read(role, layer) if isinstance(found, Scaled) else found)
 
     def pack_linear(layer: int, index: int) -> list[tuple[int, ...]]:
         roles, alternate = _joined(shape, layer, index), index in _GATED
         if not roles:
             return [ABSENT, ABSENT]
-        parts = (read(role, layer) for role in roles)
-        weight = (exact if index == ROUTER else packer).pack(*parts, alternate=alternate)
+        weight = packer.pack(*(matrix(role, layer) for role in roles), alternate=alternate)
         if not set(roles) & set(shape.biased):
             return [weight, ABSENT]
         biases = [
@@ -35,12 +49,12 @@ def pack_model(shape: Architecture, read: ReadWeight, packer: Packer, exact: Pac
             else torch.zeros(shape.shape(role, layer)[0])
             for role in roles
         ]
-        return [weight, exact.pack(*(bias[:, None] for bias in biases), alternate=alternate)]
+        return [weight, packer.pack(*(bias[:, None] for bias in biases), alternate=alternate)]
 
     # The largest matrices go first, while there is little else in memory beside their sources.
-    inputs = packer.pack(read("input_embedding", 0)) if shape.layer_inputs else ABSENT
-    embedding = packer.pack(read("embedding", 0))
-    head = embedding if shape.tied else packer.pack(read("head", 0))
+    inputs = packer.pack(matrix("input_embedding")) if shape.layer_inputs else ABSENT
+    embedding = packer.pack(matrix("embedding"))
+    head = embedding if shape.tied else packer.pack(matrix("head"))
     matrices = [[pack_linear(i, j) for j in range(len(JOINED))] for i in range(shape.layers)]
     frequencies = [group.rope.frequencies(group.head_dim).numpy() for group in shape.groups]
     pairs = list(map(len, frequencies))
@@ -109,7 +123,7 @@ class PackedLora:
 
 def pack_lora(shape: Architecture, lora: Lora, scale: float) -> PackedLora:
     """Joined projections have their As stacked, and their Bs along a diagonal."""
-    packer, rank = Packer(int8=False), 1
+    packer, rank = Packer(), 1
     matrices = np.zeros((shape.layers, len(JOINED), 2), MATRIX)
     for layer, index in np.ndindex(matrices.shape[:2]):
         roles = _joined(shape, layer, index)

@@ -7,13 +7,13 @@ import torch
 import triton
 
 from tenuto.errors import InvalidInput
-from tenuto.kernels.architecture import Architecture, ReadWeight
+from tenuto.kernels.architecture import Architecture
 from tenuto.kernels.batch import Carrying, Lora, check_lora
 from tenuto.kernels.cuda.graphs import Passes
 from tenuto.kernels.cuda.lora import DeviceAdapter
 from tenuto.kernels.cuda.network import Cache, Network
-from tenuto.kernels.cuda.projections import ReadStored
 from tenuto.kernels.cuda.runner import CudaRunner
+from tenuto.kernels.roles import ReadStored, ReadWeight
 from tenuto.memory.devices import main_stream
 from tenuto.memory.layout import BaseArena
 from tenuto.memory.slab import DeviceArena, device_arenas

@@ -18,10 +18,10 @@ from tenuto.kernels.cuda.delta import Recurrence
 from tenuto.kernels.cuda.experts import combine, route
 from tenuto.kernels.cuda.matmul import matmul
 from tenuto.kernels.cuda.plan import Plan
-from tenuto.kernels.cuda.projections import Projections, ReadStored
+from tenuto.kernels.cuda.projections import Projections
 from tenuto.kernels.cuda.rotary import Rotary, rotate_and_store
 from tenuto.kernels.cuda.rows import Residual, embed
-from tenuto.kernels.roles import ReadWeight, Role
+from tenuto.kernels.roles import ReadStored, ReadWeight, Role
 
 
 class Cache(NamedTuple):

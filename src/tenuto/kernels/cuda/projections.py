@@ -1,6 +1,6 @@
 """The matrices on the GPU, as they are stored, and their products with adapters included."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
@@ -14,7 +14,7 @@ from tenuto.kernels.cuda.lora import DeviceAdapter, adapt, adapt_experts
 from tenuto.kernels.cuda.matmul import Matrix, interleaved, matmul, row_scales
 from tenuto.kernels.cuda.plan import Plan
 from tenuto.kernels.cuda.rows import gate
-from tenuto.kernels.roles import ReadWeight, Role, Scaled
+from tenuto.kernels.roles import ReadStored, ReadWeight, Role, Scaled
 
 Stack = tuple[Role, ...]
 """Projections of one input. Those of them that a layer has are one matrix here."""
@@ -38,7 +38,6 @@ _STACKS = (
     *(ROUTER, EXPERT_GATE_UP, EXPERT_DOWN, INPUT_PROJECTION, INPUT_GATE, INPUT_OUTPUT),
 )
 
-ReadStored = Callable[[Role, int], Tensor | Scaled]
 """Fetches a matrix as the checkpoint has it."""
 
 
@@ -134,7 +133,7 @@ class Projections:
             weight = _stack(stack, [each.values.view(torch.uint8).to(device) for each in fp8])
             return Matrix(weight, _stack(stack, scales).to(device).mT.contiguous(), bias)
         wide = [
-            read(role, layer) if isinstance(each, Scaled) else each
+            each if isinstance(each, Tensor) else read(role, layer)
             for role, each in zip(stack, parts, strict=True)
         ]
         return Matrix(_stack(stack, [each.to(device, self._dtype) for each in wide]), None, bias)

@@ -29,7 +29,7 @@ class FusedEncoder:
         source = (files(__package__) / "forward.py").read_bytes()
         self.arithmetic = f"vit/{BUILD}/{blake3(source).hexdigest(8)}"
         self._shape = shape
-        self._packer = Packer(int8=False)
+        self._packer = Packer()
         self._weights = _pack(shape, read, levels, self._packer)
         self._lock = threading.Lock()
         self._work = _new_workspace(shape, threads=1)

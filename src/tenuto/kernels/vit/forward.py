@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tenuto.kernels.cpu.compiler import kernel
 from tenuto.kernels.cpu.emit import FLOAT32
 from tenuto.kernels.cpu.layers import Floats, row_max
-from tenuto.kernels.cpu.packing import Matrix
+from tenuto.kernels.cpu.packing import Matrix, panel_at
 from tenuto.kernels.cpu.team import Member, TeamFunction, deal
 from tenuto.kernels.cpu.tiles import WIDTH, multiply
 from tenuto.kernels.cpu.vectors import (
@@ -133,25 +133,26 @@ def _layer_norm(
 
 @kernel
 def _linear(team: Member, x: Floats, weight: Matrix, bias: Floats, mode: Any, out: Floats) -> None:
-    rows, panel_bytes = len(x), weight.steps * weight.step_bytes
+    rows, depth = len(x), panel_at(weight, 0).steps
     blocks = (rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS
-    for done in range(0, weight.steps, _BLOCK_DEPTH):
-        steps = min(_BLOCK_DEPTH, weight.steps - done)
+    for done in range(0, depth, _BLOCK_DEPTH):
+        steps = min(_BLOCK_DEPTH, depth - done)
         for task in deal(team, blocks * weight.panels):
             first, column = task // weight.panels * _BLOCK_ROWS, task % weight.panels
             end, left = min(first + _BLOCK_ROWS, rows), column * WIDTH
-            panel = weight.address + column * panel_bytes + done * weight.step_bytes
+            panel = panel_at(weight, column)
+            start = panel.address + done * panel.step_bytes
             multiply(
                 (address(out, first, left), out.strides[0]),
                 (address(x, first, done), x.strides[0]),
-                (panel, weight.step_bytes),
-                weight.format,
+                (start, panel.step_bytes),
+                panel.format,
                 end - first,
                 steps,
                 mode == ADD or done > 0,
-                panel + panel_bytes,
+                start + depth * panel.step_bytes,
             )
-            if done + steps < weight.steps:
+            if done + steps < depth:
                 continue
             for row in range(first, end):
                 for i in range(left, left + WIDTH, LANES):

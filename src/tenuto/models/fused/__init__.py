@@ -22,21 +22,21 @@ def load_decoder(
     cuda_graphs: bool = True,
 ) -> tuple[Decoder, dict[str, str]]:
     """The decoder, and what identifies it on any device: its weights, settings and dtypes."""
-    if weights not in ("auto", "int8"):
-        raise InvalidInput(f'weights must be "auto" or "int8", not {weights!r}')
+    if weights not in ("auto", "int8", "int4"):
+        raise InvalidInput(f'weights must be "auto", "int8" or "int4", not {weights!r}')
     if not isinstance(cuda_graphs, bool):
         raise InvalidInput(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
     checkpoint = source if isinstance(source, Checkpoint) else Weights(source)
     chosen = choose_device(device)
-    shape, read = checkpoint.architecture, checkpoint.read
+    shape, read, stored = checkpoint.architecture, checkpoint.read, checkpoint.read_stored
     decoder: Decoder
     # Each device's compiler is slow to import, so only the one in use is.
     if chosen == CPU:
         from tenuto.kernels.cpu.decoder import FusedDecoder
 
-        decoder = FusedDecoder(shape, read, kv_dtype, int8=weights == "int8")
-    elif weights == "int8":
-        raise InvalidInput('weights="int8" is for the CPU; leave it out, or use device="cpu"')
+        decoder = FusedDecoder(shape, read, kv_dtype, stored=stored, weights=weights)
+    elif weights != "auto":
+        raise InvalidInput(f'weights="{weights}" is for the CPU; leave it out, or use device="cpu"')
     else:
         cuda = import_extra("tenuto.kernels.cuda.decoder", "cuda")
         read, stored = checkpoint.gpu_readers()

@@ -1,0 +1,113 @@
+"""Weights rounded to 8 or 4 bits, in the GGUF formats that give each 32 of them one scale."""
+
+import numpy as np
+import torch
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as Type
+from llvmlite import ir
+from numba import types
+from numpy.typing import NDArray
+
+from tenuto.kernels.cpu import emit
+from tenuto.kernels.cpu.blocks import LAYOUTS
+from tenuto.kernels.cpu.compiler import kernel
+from tenuto.kernels.cpu.emit import FLOAT16, I8, I32, ROUNDER, Value, retype
+from tenuto.kernels.cpu.int8 import GROUP
+from tenuto.kernels.cpu.packing import Part
+from tenuto.kernels.cpu.team import Member, TeamFunction, deal
+from tenuto.kernels.cpu.vectors import (
+    LANES,
+    address,
+    lane_max,
+    lane_sum,
+    load,
+    magnitude,
+    maximum,
+    read_number,
+    spread,
+    vector,
+    write_number,
+)
+from tenuto.kernels.quantised import Quantised
+
+_WEIGHTS_AT_ONCE = 1 << 22
+_SMALLEST_SCALE = 2.0**-24
+
+
+def at_most(type: Type | None, matrix: Part) -> Part:
+    """Rounded to Q8_0 or Q4_0 if it has more bits. A format that has no layout becomes Q8_0."""
+    if isinstance(matrix, Quantised):
+        if matrix.type not in LAYOUTS:
+            return _rounded(matrix, type or Type.Q8_0)
+        if type and sum(LAYOUTS[matrix.type].planes) <= sum(LAYOUTS[type].planes):
+            return matrix
+    return _rounded(matrix, type) if type else matrix
+
+
+def _rounded(matrix: Part, type: Type) -> Quantised:
+    """Its rows are filled up to whole groups."""
+    *experts, outputs, inputs = matrix.shape
+    groups, each = -(-inputs // GROUP), max(1, _WEIGHTS_AT_ONCE // inputs)
+    out = np.empty((*experts, outputs, groups, GGML_QUANT_SIZES[type][1]), np.uint8)
+    floats = np.zeros((min(each, outputs), groups * GROUP), np.float32)
+    for expert in np.ndindex(*experts):
+        for first in range(0, outputs, each):
+            rows = *expert, slice(first, first + each)
+            if isinstance(matrix, Quantised):
+                given = Quantised(matrix.data[rows], matrix.type).dequantised()
+            else:
+                given = matrix[rows].detach()
+            torch.from_numpy(floats)[: len(given), :inputs].copy_(given)
+            _rounding.run(torch.get_num_threads(), floats, type == Type.Q4_0, out[rows])
+    return Quantised(torch.from_numpy(out).flatten(-2), type)
+
+
+@emit.primitive(types.void(types.int64, vector))
+def _write_bytes(builder: ir.IRBuilder, at: Value, whole: Value) -> None:
+    emit.write(
+        builder, at, builder.trunc(builder.fptosi(whole, retype(whole, I32)), retype(whole, I8))
+    )
+
+
+@kernel
+def _nearest(x: Value, inverse: float, least: float, most: float) -> Value:
+    return 0 - maximum(0 - maximum(x * inverse + ROUNDER - ROUNDER, least), -most)
+
+
+@kernel
+def _four_bit_scale(low: Value, high: Value, extreme: float) -> float:
+    """Of those that make the extreme weight about -8, the scale with the least squared error.
+
+    Each error counts by its weight's size, which keeps a model nearer to its own predictions.
+    """
+    best, most_explained = extreme / np.float32(-8), np.float32(0)
+    for quarters in range(29, 37):
+        inverse, products, squares = np.float32(quarters / -4) / extreme, spread(0), spread(0)
+        for weights in (low, high):
+            codes = _nearest(weights, inverse, -8, 7)
+            products = products + codes * magnitude(weights) * weights
+            squares = squares + codes * magnitude(weights) * codes
+        product = lane_sum(products)
+        scale = product / lane_sum(squares)
+        if product * scale > most_explained:
+            best, most_explained = scale, product * scale
+    return best
+
+
+@TeamFunction
+def _rounding(team: Member, x: NDArray[np.float32], is_four: bool, out: NDArray[np.uint8]) -> None:
+    for row in deal(team, len(out)):
+        for group in range(out.shape[1]):
+            low, high = load(x, row, group * GROUP), load(x, row, group * GROUP + LANES)
+            top, bottom = lane_max(maximum(low, high)), lane_max(maximum(0 - low, 0 - high))
+            block, scale = address(out, row, group, 0), max(top, bottom) / np.float32(127)
+            if is_four and scale > 0:
+                scale = _four_bit_scale(low, high, top if top > bottom else -bottom)
+            write_number(block, FLOAT16, scale if abs(scale) > _SMALLEST_SCALE else _SMALLEST_SCALE)
+            inverse = np.float32(1) / read_number(block, FLOAT16)
+            if is_four:
+                first, second = _nearest(low, inverse, -8, 7), _nearest(high, inverse, -8, 7)
+                _write_bytes(block + 2, first + 8 + (second + 8) * 16)
+            else:
+                _write_bytes(block + 2, _nearest(low, inverse, -127, 127))
+                _write_bytes(block + 2 + LANES, _nearest(high, inverse, -127, 127))
