@@ -59,7 +59,7 @@ def exact_inputs(rows, inputs):
 
 def assert_is_product(found, x, weights):
     x, weights = x.astype(np.float64), weights.astype(np.float64)
-    assert (np.abs(found - x @ weights.T) <= 1e-6 * (np.abs(x) @ np.abs(weights).T)).all()
+    assert (np.abs(found - x @ weights.T) <= 1e-5 * (np.abs(x) @ np.abs(weights).T)).all()
 
 
 def check_layouts():

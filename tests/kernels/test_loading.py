@@ -60,7 +60,7 @@ def test_bfloat16_stored_as_float32_is_packed_narrow_and_changes_no_bit(tmp_path
 
     narrow = load(tiny_llama(tmp_path))[0]
     wide = load(edit_tensors(tmp_path, widen))[0]
-    assert (wide._model.matrices["step_bytes"] == narrow._model.matrices["step_bytes"]).all()
+    assert wide._packer._free.size == narrow._packer._free.size
     assert bits(Pages(wide).last(prompt(40))) == bits(Pages(narrow).last(prompt(40)))
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import fields, is_dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -18,7 +17,7 @@ from tenuto.identity import tensor_bytes
 from tenuto.kernels.architecture import Architecture
 from tenuto.kernels.batch import Lora
 from tenuto.kernels.quantised import Quantised
-from tenuto.kernels.roles import EXPERTS, ReadWeight, Role, Scaled
+from tenuto.kernels.roles import EXPERTS, ReadStored, ReadWeight, Role, Scaled
 from tenuto.models.fused import fp8
 from tenuto.models.fused.config import architecture, language_model
 from tenuto.models.fused.families import BARE, Family
@@ -26,8 +25,6 @@ from tenuto.models.fused.kv_range import KVRange
 from tenuto.models.fused.settings import NotFusable
 from tenuto.models.fused.wrappers import Nesting
 from tenuto.models.hub import read_json, weight_files
-
-ReadStored = Callable[[Role, int], torch.Tensor | Scaled]
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 

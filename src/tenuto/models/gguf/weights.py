@@ -13,8 +13,8 @@ from tenuto.identity import tensor_bytes
 from tenuto.kernels.architecture import DeltaNet
 from tenuto.kernels.batch import Lora
 from tenuto.kernels.quantised import Quantised
-from tenuto.kernels.roles import LINEARS, ReadWeight, Role
-from tenuto.models.fused.checkpoint import Checkpoint, ReadStored
+from tenuto.kernels.roles import LINEARS, ReadStored, ReadWeight, Role
+from tenuto.models.fused.checkpoint import Checkpoint
 from tenuto.models.fused.kv_range import KVRange, in_rows
 from tenuto.models.fused.wrappers import WRAPPERS
 from tenuto.models.gguf.architecture import ARCHITECTURES, architecture, family_of
