@@ -132,8 +132,8 @@ def test_a_config_that_is_not_understood_is_refused(tmp_path, config, named):
 def test_bad_files_and_options_are_refused(tmp_path):
     with pytest.raises(NotFound, match=r"config\.json"):
         load(tmp_path)
-    with pytest.raises(InvalidInput, match="int4"):
-        load(tiny_llama(tmp_path), weights="int4")
+    with pytest.raises(InvalidInput, match="int3"):
+        load(tiny_llama(tmp_path), weights="int3")
     edit_tensors(tmp_path, lambda tensors: tensors.update({"model.norm.weight": torch.arange(64)}))
     with pytest.raises(InvalidInput, match="int64"):
         load(tmp_path)

@@ -173,7 +173,7 @@ def linear(
     parts = 2 if mode >= SWIGLU else 1
     columns, ones = weight.panels // parts, (address(_ONE, 0), np.int64(0))
     last_task = min((team.number + 1) * share_of(team, blocks * columns), blocks * columns) - 1
-    next_start = panel_at(then[WEIGHT], team.number * share_of(team, then[WEIGHT].panels)).address
+    next_panel = team.number * share_of(team, then[WEIGHT].panels)
     for task in deal(team, blocks * columns):
         block, column = task // columns, task % columns
         first, end = block * total // blocks, (block + 1) * total // blocks
@@ -183,7 +183,8 @@ def linear(
                 inputs_for(weight, panel, x, quantised, first),
                 rows_at(out, first, place),
             )
-            ahead = next_start if task == last_task and part == parts - 1 else 0
+            is_last = task == last_task and part == parts - 1
+            ahead = panel_at(then[WEIGHT], next_panel).address if is_last else 0
             product(target, source, weight, panel, end - first, mode == ADD, ahead)
             if bias.panels:
                 product(target, ones, bias, panel, end - first, add)

@@ -26,11 +26,11 @@ from tenuto.kernels.quantised import Quantised
 
 FORMATS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 
-MATRIX = np.dtype([(name, np.int64) for name in ("table", "panels", "groups")])
-"""A packed matrix: a table of its panels, and its groups of inputs if any panel is quantised."""
+MATRIX = np.dtype([(name, np.int64) for name in ("table", "panels", "inputs", "groups")])
+"""A packed matrix: a table of its panels, and its inputs, also in groups if any is quantised."""
 Matrix = Any
 """A record of that type."""
-ABSENT = (0, 0, 0)
+ABSENT = (0, 0, 0, 0)
 
 Part = Tensor | Quantised
 
@@ -71,7 +71,7 @@ class Packer:
         self._blocks: list[NDArray[np.uint8]] = []
         self._free = np.empty(0, np.uint8)
 
-    def pack(self, *parts: Part, alternate: bool = False) -> tuple[int, int, int]:
+    def pack(self, *parts: Part, alternate: bool = False) -> tuple[int, ...]:
         """Make one MATRIX of [outputs, inputs] parts: end to end, or a panel of each in turn.
 
         With a first dimension more, it has such a matrix for each expert, one after another.
@@ -84,8 +84,9 @@ class Packer:
         table = self._allocate(panels.nbytes).view(np.int64)
         table[:] = panels.ravel()
         is_quantised = any(isinstance(stack, Quantised) for stack in stacks)
-        groups = padded(parts[0].shape[-1]) // GROUP if is_quantised else 0
-        return table.ctypes.data, len(table) // _PANEL_FIELDS, groups
+        inputs = parts[0].shape[-1]
+        groups = padded(inputs) // GROUP if is_quantised else 0
+        return table.ctypes.data, len(table) // _PANEL_FIELDS, inputs, groups
 
     def _pack_run(self, run: Sequence[Part]) -> NDArray[np.int64]:
         """[expert, panel, field of Panel]"""
@@ -184,7 +185,10 @@ def _packing(team: Member, rows: NDArray[np.int64], format: int, out: NDArray[np
 
 @inlined
 def panel_at(matrix: Matrix, index: int) -> Panel:
-    """An index past the end gives the last, for callers that only look ahead."""
+    """An index past the end gives the last, for callers that only look ahead.
+
+    Call it only inside a task: a thread that is behind may outlive the weights.
+    """
     start = matrix.table + min(index, matrix.panels - 1) * _PANEL_FIELDS * 8
     fields = integers_at(start, _PANEL_FIELDS)
     return Panel(fields[0], fields[1], fields[2], fields[3], fields[4])

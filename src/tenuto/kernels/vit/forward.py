@@ -133,7 +133,7 @@ def _layer_norm(
 
 @kernel
 def _linear(team: Member, x: Floats, weight: Matrix, bias: Floats, mode: Any, out: Floats) -> None:
-    rows, depth = len(x), panel_at(weight, 0).steps
+    rows, depth = len(x), weight.inputs
     blocks = (rows + _BLOCK_ROWS - 1) // _BLOCK_ROWS
     for done in range(0, depth, _BLOCK_DEPTH):
         steps = min(_BLOCK_DEPTH, depth - done)
