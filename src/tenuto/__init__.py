@@ -7,15 +7,18 @@ from tenuto.errors import (
     Conflict,
     ContextOverflow,
     CorruptSnapshot,
+    Disconnected,
     InvalidInput,
     NotFound,
     OverBudget,
     StoreError,
     TenutoError,
+    import_extra,
 )
 
 if TYPE_CHECKING:
     from tenuto.api import AsyncEngine, Engine
+    from tenuto.client.client import Client
     from tenuto.engine.aio import AsyncSession
     from tenuto.engine.sessions.session import Session
     from tenuto.media.audio import Audio
@@ -26,9 +29,11 @@ __all__ = [
     "AsyncEngine",
     "AsyncSession",
     "Audio",
+    "Client",
     "Conflict",
     "ContextOverflow",
     "CorruptSnapshot",
+    "Disconnected",
     "Engine",
     "InvalidInput",
     "NotFound",
@@ -57,6 +62,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
+    if name == "Client":
+        return import_extra("tenuto.client.client", "client").Client
     if name in ("identity", "ops", "serve", "state"):
         return import_module(f"tenuto.{name}")
     raise AttributeError(f"module 'tenuto' has no attribute {name!r}")

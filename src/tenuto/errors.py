@@ -58,6 +58,12 @@ class StoreError(TenutoError):
     code = "store_error"
 
 
+class Disconnected(TenutoError, ConnectionError):
+    """A client got no answer from its server. The call may or may not have taken effect."""
+
+    code = "disconnected"
+
+
 class MissingExtra(TenutoError, ImportError):
     """The feature needs packages that are not installed."""
 

@@ -1,6 +1,7 @@
 """`tenuto serve`."""
 
 import asyncio
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,9 @@ from tenuto.errors import InvalidInput, import_extra
 
 
 def serve(
-    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
+    model: Annotated[
+        str, Argument(help="A name on the Hugging Face hub, a folder, or your own FILE.py:NAME.")
+    ],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     store: Annotated[str | None, Option(help="A folder or s3:// URL that keeps sessions.")] = None,
@@ -27,6 +30,10 @@ def serve(
     adapter: Annotated[
         list[str] | None,
         Option(metavar="NAME=PATH", help="A LoRA adapter that clients may choose. Repeatable."),
+    ] = None,
+    model_option: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="A keyword for your own model's class. Repeatable."),
     ] = None,
     image_host: Annotated[
         list[str] | None,
@@ -118,7 +125,7 @@ def serve(
         "store": store,
         "memory": memory,
         "revision": revision,
-        "adapters": _named_paths(adapter) if adapter else None,
+        "adapters": _named(adapter, "--adapter takes NAME=PATH") if adapter else None,
         "listen": listen,
         "voice": voice,
         "prompts": prompts,
@@ -151,6 +158,10 @@ def serve(
         "stall_after": stall_after,
         "actions_map": actions_map or None,
     }
+    for key, text in _named(model_option or [], "--model-option takes NAME=VALUE").items():
+        if engine_options.get(key) is not None:
+            raise InvalidInput(f"{key} has a flag of its own; leave it out of --model-option")
+        engine_options[key] = _json_or_text(text)
     recipe = Recipe(model, _given(engine_options), _given(app_options), drain, verbose)
     log = recipe.start_log()
 
@@ -174,14 +185,21 @@ def serve(
             asyncio.run(engine.close())
 
 
-def _named_paths(flags: list[str]) -> dict[str, str]:
-    paths: dict[str, str] = {}
+def _named(flags: list[str], usage: str) -> dict[str, str]:
+    values: dict[str, str] = {}
     for flag in flags:
-        name, _, path = flag.partition("=")
-        if not (name and path) or name in paths:
-            raise InvalidInput(f"--adapter takes NAME=PATH, each name once, not {flag!r}")
-        paths[name] = path
-    return paths
+        name, _, value = flag.partition("=")
+        if not (name and value) or name in values:
+            raise InvalidInput(f"{usage}, each name once, not {flag!r}")
+        values[name] = value
+    return values
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from tenuto.engine.engine import BaseEngine, raise_first, unpack_turns
+from tenuto.engine.batches import raise_first, unpack_turns
+from tenuto.engine.engine import BaseEngine
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.sessions.async_stream import AsyncStream, in_thread, run_turn
 from tenuto.engine.sessions.session import Session, VerbTurn
-from tenuto.engine.stats import SessionInfo, Stats, Timeline
+from tenuto.engine.stats import ObjectInfo, SessionInfo, Stats, Timeline
 from tenuto.store import Store
 
 Result = TypeVar("Result")
@@ -125,6 +126,9 @@ class AsyncSession:
 
     async def timeline(self, name: str | None = None) -> Timeline:
         return await self._start(partial(self._session.timeline, name))
+
+    async def describe_state(self) -> list[ObjectInfo]:
+        return await self._start(self._session.describe_state)
 
     async def send(self, content: Any = None, **options: Any) -> Any:
         make_turn = partial(self._session._turn, content, options, streaming=False)

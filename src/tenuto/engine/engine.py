@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, Self
 
+from tenuto.engine.batches import raise_first, unpack_turns
 from tenuto.engine.limits import default_budget, use_threads
 from tenuto.engine.persistence import snapshots
 from tenuto.engine.runtime import Runtime
@@ -213,26 +214,3 @@ class BaseEngine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def unpack_turns(
-    turns: object, kind: type, shared: dict[str, Any]
-) -> list[tuple[Any, Any, dict[str, Any]]]:
-    def unpack(turn: object) -> tuple[Any, Any, dict[str, Any]]:
-        match turn:
-            case (session, content) if isinstance(session, kind):
-                return session, content, shared
-            case (session, content, dict(own)) if isinstance(session, kind):
-                return session, content, shared | own
-        raise InvalidInput(
-            f"send_all takes a list of (session, content[, options]), but got {turn!r:.80}"
-        )
-
-    return list(map(unpack, turns if isinstance(turns, Iterable) else [turns]))
-
-
-def raise_first(results: list[Any]) -> list[Any]:
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results

@@ -34,6 +34,16 @@ class Stats(Counters):
 
 
 @dataclass(frozen=True)
+class ObjectInfo:
+    """One of a session's state objects."""
+
+    name: str
+    kind: str
+    nbytes: int
+    """Its committed size, in memory or in the store."""
+
+
+@dataclass(frozen=True)
 class SessionInfo:
     id: str
     turns: int

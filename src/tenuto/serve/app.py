@@ -27,7 +27,7 @@ from tenuto.serve.openai import completions, models, text_completions, tokens
 from tenuto.serve.openai.responses import routes as responses
 from tenuto.serve.robot.openpi import OpenPIEndpoint
 from tenuto.serve.service import Service
-from tenuto.serve.sessions import lifecycle, turns
+from tenuto.serve.sessions import lifecycle, state, streams, turns, verbs
 
 
 def create_app(
@@ -63,7 +63,11 @@ def create_app(
     app.include_router(tokens.routes(service))
     app.include_router(anthropic.routes(service))
     app.include_router(lifecycle.routes(service, app.state.status))
-    app.include_router(turns.routes(service))
+    app.include_router(state.routes(service))
+    app.include_router(verbs.routes(service))
+    app.include_router(streams.routes(service))
+    if service.is_chat:
+        app.include_router(turns.routes(service))
     app.include_router(models.routes(service))
     app.include_router(status.routes(service, app.state.status, access))
     pages.add_to(app)

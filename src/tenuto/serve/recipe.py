@@ -1,6 +1,7 @@
 """All that a server is made from, as plain data, so that any process can make it."""
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tenuto.serve.http.access import Access
+from tenuto.serve.own_model import OwnModel
 from tenuto.startup import uncollected
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 class Recipe:
     model: str
     engine: Mapping[str, Any]
-    """The keywords of `Engine`."""
+    """The keywords of `Engine`. Those that it lacks go to the model."""
     app: Mapping[str, Any]
     """The keywords of `create_app`."""
     drain: int = 20
@@ -40,10 +42,9 @@ class Recipe:
     @uncollected()
     def make(self, **app_options: Any) -> tuple["AsyncEngine", "FastAPI"]:
         """Load the model. The caller closes the engine."""
-        from tenuto.api import AsyncEngine
         from tenuto.serve import create_app
 
-        engine = AsyncEngine(self.model, **self.engine)
+        engine = self._open_engine()
         try:
             app = create_app(engine, **{**self.app, **app_options, "name": self._name()})
         except BaseException:
@@ -52,6 +53,18 @@ class Recipe:
             raise
         return engine, app
 
+    def _open_engine(self) -> "AsyncEngine":
+        from tenuto.api import AsyncEngine, Engine
+
+        if not (own := OwnModel.named_by(self.model)):
+            return AsyncEngine(self.model, **self.engine)
+        known = {*inspect.signature(Engine).parameters, "listen", "voice"} - {"model"}
+        for_model = {name: value for name, value in self.engine.items() if name not in known}
+        rest = {name: value for name, value in self.engine.items() if name in known}
+        return AsyncEngine(own.load(for_model), **rest)
+
     def _name(self) -> str:
+        if own := OwnModel.named_by(self.model):
+            return self.app.get("name") or own.name
         folder = Path(self.model)
         return self.app.get("name") or (folder.resolve().name if folder.is_dir() else self.model)

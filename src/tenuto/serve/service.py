@@ -14,7 +14,7 @@ from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.model import ChatModel
 from tenuto.models.speech.model import SpeechModel
-from tenuto.ops.reply import Reasoning, Reply
+from tenuto.ops.reply import Reasoning, Reply, Usage
 from tenuto.serve.http.bodies import Message, Modelled
 from tenuto.serve.http.context import RequestContext, context_of
 from tenuto.serve.http.errors import Refusal, invalid
@@ -36,7 +36,7 @@ class Service:
         self._chat = chat = inner if isinstance(inner, ChatModel) else None
         self.is_chat = chat is not None
         self._images = images if chat and chat.sees else None
-        self.takes_media = bool(self._images or self._speech)
+        self.takes_media = bool(self._images or self._speech) or chat is None
         self.adapters = chat.adapters.names if chat else []
         if name in self.adapters:
             raise InvalidInput(f"{name!r} names both the model and an adapter; rename one")
@@ -52,7 +52,7 @@ class Service:
 
     def require_chat(self) -> ChatModel:
         if self._chat is None:
-            raise invalid(f"{self.name} is not a chat model; a robot policy takes a WebSocket")
+            raise invalid(f"{self.name} is not a chat model; take its turns at /v1/sessions")
         return self._chat
 
     async def find(self, request: HTTPConnection, id: str) -> AsyncSession:
@@ -95,9 +95,10 @@ class Service:
             each["content"] = each.get("content") or self.audio_ids.transcript(audio, tenant)
 
     @contextmanager
-    def queue_slots(self, turns: int = 1) -> Iterator[None]:
+    def queue_slots(self, turns: int = 1, *, any_model: bool = False) -> Iterator[None]:
         """Hold places in the queue for a request's turns, all or none."""
-        self.require_chat()
+        if not any_model:
+            self.require_chat()
         if turns > self._max_queue:
             raise invalid(f"n is over this server's queue of {self._max_queue} turns", "n")
         if self._slots_taken + turns > self._max_queue:
@@ -133,16 +134,21 @@ class Service:
         if session.turns == turns:  # Its idempotency key found the reply, and nothing ran.
             return reply
         usage = reply.usage
-        tokens.generated_tokens += usage.completion_tokens - counted
-        tokens.prompt_tokens += usage.prompt_tokens
-        tokens.cached_tokens += usage.cached_tokens
+        self.count_tokens(context, usage, counted)
         if first_text_at is None:
             self._note_first_text(context)
         elif counted:
             seconds = time.perf_counter() - first_text_at
             self.metrics.token_rate.observe((usage.completion_tokens - 1) / seconds)
-        context.notes |= vars(usage)
         return reply
+
+    def count_tokens(self, context: RequestContext, usage: Usage, counted: int = 0) -> None:
+        """Add a turn to the totals, which have `counted` of its generated tokens already."""
+        tokens = self.metrics.tokens[context.tenant]
+        tokens.generated_tokens += usage.completion_tokens - counted
+        tokens.prompt_tokens += usage.prompt_tokens
+        tokens.cached_tokens += usage.cached_tokens
+        context.notes |= vars(usage)
 
     async def tokenize(
         self, context: RequestContext, session: AsyncSession, arguments: dict[str, Any]

@@ -78,6 +78,12 @@ class SnapshotWriter:
 
 @contextmanager
 def writing_snapshot(path: str | os.PathLike[str]) -> Iterator[SnapshotWriter]:
+    with staging(path) as (staged, target):
+        yield SnapshotWriter(staged, target)
+
+
+@contextmanager
+def staging(path: str | os.PathLike[str]) -> Iterator[tuple[StagedFile, Path]]:
     """Whatever is at `path` stays as it is until `commit` replaces it whole."""
     target = _as_path(path)
     with disk_errors(target):
@@ -86,7 +92,7 @@ def writing_snapshot(path: str | os.PathLike[str]) -> Iterator[SnapshotWriter]:
             raise InvalidInput(f"{target} is not a file; give the snapshot a file name")
         staged = StagedFile(target)
     with closing(staged):
-        yield SnapshotWriter(staged, target)
+        yield staged, target
 
 
 class Snapshot:

@@ -29,6 +29,8 @@ class Outbox:
         self.read = 0
         self.pulling = False
         """The reader is waiting for an output, so it will commit if there is none left."""
+        self.is_watched = False
+        """The reader wants to hear of each output as it is made, before it asks for it."""
         self.kept: int | None = None
         """How many outputs stand, once the reader has stopped the turn."""
         self.kept_state: Values | None = None

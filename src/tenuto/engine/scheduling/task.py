@@ -123,7 +123,7 @@ class Task(Demand):
                 elif yielded is not None or committed is not None:
                     self.anew = None
                     outbox.put(yielded, committed)
-                    if outbox.pulling:
+                    if outbox.pulling or outbox.is_watched:
                         self.notify()
                     if outbox.kept is not None and outbox.overran:
                         self.end()

@@ -13,6 +13,7 @@ from tenuto.engine.scheduling.workers import Workers
 from tenuto.engine.sessions.session import Session
 from tenuto.engine.sessions.stream import END, PASSED_OVER, StreamBase
 from tenuto.engine.sessions.transaction import Transaction
+from tenuto.errors import Conflict, InvalidInput
 
 Result = TypeVar("Result")
 
@@ -27,6 +28,7 @@ class AsyncStream(StreamBase):
         self._changed = asyncio.Event()
         self._finishing = asyncio.Lock()  # `stop` may come while another task reads.
         self._commit: asyncio.Future[Any] | None = None
+        self._previewed = 0
 
     def __aiter__(self) -> Self:
         return self
@@ -53,7 +55,7 @@ class AsyncStream(StreamBase):
             await self.close()
             raise
         if output is END:
-            await self._finish()
+            await self.finish()
             raise StopAsyncIteration
         return output
 
@@ -67,11 +69,54 @@ class AsyncStream(StreamBase):
 
     async def stop(self, *, at: int | None = None) -> Any:
         """End the turn, keep the first `at` items read or else all, and return the reply."""
+        await self.ask_to_stop(at)
+        if not self._ended:
+            await self.finish()
+        return self.reply
+
+    # A reader across a network needs reading and stopping in their separate steps.
+
+    async def preview(self) -> AsyncIterator[tuple[Any, bool]]:
+        """Each output as it is made, still unread, and whether reading it is a commit.
+
+        It ends once all are read, the next was asked for and there is none. Then `finish`.
+        """
+        task, outbox = (await self._begin()).task, self._outbox
+        outbox.is_watched = True
+
+        def has_more() -> bool:
+            return outbox.read + len(outbox.unread) > self._previewed
+
+        while True:
+            await self._wait(lambda: has_more() or (task.done and outbox.is_drained))
+            if not has_more():
+                return
+            output = outbox.unread[self._previewed - outbox.read]
+            self._previewed += 1
+            yield output, self._previewed in outbox.commits
+
+    def ask_for_next(self) -> None:
+        """The reader has read all that it was given, and is waiting."""
+        assert self._transaction
+        self._pull(self._transaction)
+        self._changed.set()
+
+    def acknowledge(self, *, events: bool) -> bool:
+        """Count the oldest previewed output as read, and say whether that was a commit."""
+        assert self._transaction
+        outbox = self._outbox
+        if outbox.read == self._previewed:
+            raise InvalidInput("there is no output to read; wait for one")
+        commits = outbox.read + 1 in outbox.commits
+        if self._take(self._transaction, events) is END:
+            raise Conflict("the turn was rolled back, because its stream or engine was closed")
+        return commits
+
+    async def ask_to_stop(self, at: int | None) -> None:
+        """If this is refused, the stream goes on."""
         self._check_at(at)
         if not self._ended:
             self._stop(await self._begin(), at)
-            await self._finish()
-        return self.reply
 
     async def close(self) -> None:
         """Roll back what the turn has not committed."""
@@ -109,7 +154,8 @@ class AsyncStream(StreamBase):
                 await self.close()
         return self._transaction
 
-    async def _finish(self) -> None:
+    async def finish(self) -> None:
+        """Wait for the turn to end, and commit it."""
         async with self._finishing:
             try:
                 transaction = await self._begin()
@@ -148,7 +194,7 @@ class AsyncStream(StreamBase):
 async def run_turn(session: Session, make_turn: Callable[[], Transaction]) -> Any:
     """The reply of a turn whose output no one reads."""
     stream = AsyncStream(session, make_turn)
-    await stream._finish()
+    await stream.finish()
     return stream.reply
 
 

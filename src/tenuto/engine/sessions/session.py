@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from tenuto.engine.persistence import snapshots
+from tenuto.engine.persistence.derived import written
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.scheduling.driver import interrupts_deferred
 from tenuto.engine.scheduling.outbox import Outbox
@@ -15,8 +16,9 @@ from tenuto.engine.sessions.history import History, Savepoints
 from tenuto.engine.sessions.settings import LARGE, restored
 from tenuto.engine.sessions.stream import Stream
 from tenuto.engine.sessions.transaction import Body, Transaction
-from tenuto.engine.stats import SessionInfo, Timeline
+from tenuto.engine.stats import ObjectInfo, SessionInfo, Timeline
 from tenuto.errors import Conflict, InvalidInput, NotFound
+from tenuto.state.base import total_bytes
 from tenuto.store import Head
 
 VerbTurn = Callable[[tuple[Any, ...], dict[str, Any], bool, int | None], Transaction]
@@ -78,6 +80,22 @@ class Session:
             items = list(self._runtime.residency.view(history, name)) if name else []
             turns = history.item_turns(name) if name else []
             return Timeline(history.describe(), history.busy, history.live[0].turn, items, turns)
+
+    def describe_state(self) -> list[ObjectInfo]:
+        """The objects that `view` takes the names of. Loads none."""
+        self._runtime.require_open()
+        _, values, record, _ = self._history.live[-1]
+        if values is not None:
+            sizes = {name: total_bytes([{name: value}]) for name, value in values.items()}
+        else:
+            assert record
+            stored = written(record).objects
+            sizes = {name: sum(ref.size for ref in stored[name].chunks) for name in stored}
+        return [
+            ObjectInfo(name, type(item).__name__, sizes.get(name, 0))
+            for name, item in self._runtime.residency.loader.objects.items()
+            if not name.startswith("_")
+        ]
 
     def send(self, content: Any = None, **options: Any) -> Any:
         """Take a turn and return its reply."""

@@ -22,6 +22,7 @@ from tenuto.serve.cluster.front import Front, no_replica
 from tenuto.serve.cluster.listener import Address, ReplicaListener
 from tenuto.serve.cluster.local import keep_replica_on_loopback
 from tenuto.serve.cluster.spool import SpoolMiddleware
+from tenuto.serve.own_model import OwnModel
 from tenuto.serve.recipe import Recipe
 
 ASK_SECONDS = 5
@@ -103,8 +104,9 @@ def _within_its_share(recipe: Recipe) -> Recipe:
     if "GPU" in assigned or str(recipe.engine.get("device")).startswith("cuda"):
         pinned = int(default_host_memory(default_budget()) * share)
         return replace(recipe, engine={"host_memory": pinned, **recipe.engine})
-    engine = {"memory": int(default_budget() * share), "device": "auto", **recipe.engine}
-    if engine["device"] == "auto":  # Ray does not hide the GPUs that it has not assigned.
+    engine = {"memory": int(default_budget() * share), **recipe.engine}
+    # Ray does not hide the GPUs that it has not assigned. A program's own model may take no device.
+    if engine.get("device", None if OwnModel.named_by(recipe.model) else "auto") == "auto":
         engine["device"] = "cpu"
     return replace(recipe, engine=engine)
 

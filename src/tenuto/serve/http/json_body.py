@@ -14,13 +14,13 @@ from starlette.responses import Response
 from tenuto.memory.budget import format_size
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Refusal, invalid
+from tenuto.wire.values import MAX_NESTING
 
 MAX_BODY_BYTES = 8 * 2**20
 MEDIA_BODY_BYTES = 64 * 2**20
-"""The limit instead, for a model that takes images or audio."""
+"""The limit instead, for a model that takes images, audio or arrays."""
 MAX_VALUES = 1_000_000
 """The parser holds the interpreter's lock throughout, so every stream waits for it."""
-MAX_NESTING = 64
 
 # Every value but the first follows one of these marks, outside a string.
 _MARKS = (b",", b"[", b"{")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from urllib.parse import unquote
 
 from fastapi import APIRouter, Query, Request
+from pydantic import Field
 from starlette.responses import FileResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -16,12 +17,13 @@ from tenuto.engine.aio import AsyncSession
 from tenuto.engine.persistence.spill_folder import SpillFolder
 from tenuto.engine.stats import SessionInfo
 from tenuto.errors import CorruptSnapshot, NotFound, TenutoError
-from tenuto.serve.http.bodies import FILE, Adapted, Body, ListOf, Message, Tool, example
+from tenuto.serve.http.bodies import FILE, Adapted, Body, DictOf, ListOf, Message, Tool, example
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Json, invalid
 from tenuto.serve.http.json_body import JsonRoute, read_body
 from tenuto.serve.monitoring.status import Status
 from tenuto.serve.service import Service
+from tenuto.serve.sessions.verbs import fetch_images, model_errors
 from tenuto.store.disk import disk_errors
 
 SNAPSHOT_BUDGETS = 4
@@ -34,6 +36,7 @@ class Settings(Adapted):
     tools: ListOf[Tool] | None = None
     window: int | None = None
     recall: int | None = None
+    raw: bool | None = None
 
 
 class NewSession(Settings):
@@ -41,6 +44,16 @@ class NewSession(Settings):
 
     id: str | None = None
     exist_ok: bool = True
+    settings: DictOf[Any] | None = Field(None, description="Any model's. A chat's may stand here")
+
+    def all_settings(self) -> dict[str, Any]:
+        given = self.given(Settings)
+        for name, value in (self.settings or {}).items():
+            if name in ("self", "id", "create", "exist_ok", "tenant"):
+                raise invalid(f"{name} is not a setting; leave it out of settings", "settings")
+            if given.setdefault(name, value) != value:
+                raise invalid(f"{name} differs from settings.{name}; give only one of them", name)
+        return given
 
 
 class NewFork(Body):
@@ -49,8 +62,13 @@ class NewFork(Body):
 
 
 class Rewind(Body):
-    to: int
+    to: int | None = None
+    turns: int | None = None
     if_turns: int | None = None
+
+
+class Adopt(Body):
+    fork: str = Field(description="The id of the session to take the state of")
 
 
 def routes(service: Service, status: Status) -> APIRouter:
@@ -61,11 +79,12 @@ def routes(service: Service, status: Status) -> APIRouter:
     async def create_session(request: Request, body: NewSession | None = None) -> Response:
         """Create a session, or resume the one with this id if its settings are the same."""
         body, tenant = body or NewSession.model_construct(), context_of(request).tenant
-        contents = (message.get("content") for message in body.messages or ())
-        await service.fetch_images(context_of(request), contents)
-        session = await engine.session(
-            _new_id(request, body.id), exist_ok=body.exist_ok, tenant=tenant, **body.given(Settings)
-        )
+        settings = body.all_settings()
+        await fetch_images(service, context_of(request), [], settings)
+        with model_errors(service):
+            session = await engine.session(
+                _new_id(request, body.id), exist_ok=body.exist_ok, tenant=tenant, **settings
+            )
         return Json(describe(session.info))
 
     @router.get("")
@@ -81,8 +100,9 @@ def routes(service: Service, status: Status) -> APIRouter:
         )
 
     @router.get("/{id}")
-    async def get_session(request: Request, id: str) -> Response:
-        return Json(await with_messages(await find(request, id)))
+    async def get_session(request: Request, id: str, messages: bool = True) -> Response:
+        session = await find(request, id)
+        return Json(await with_messages(session) if messages else describe(session.info))
 
     @router.get("/{id}/timeline")
     async def get_timeline(request: Request, id: str) -> Response:
@@ -133,9 +153,25 @@ def routes(service: Service, status: Status) -> APIRouter:
 
     @router.post("/{id}/rewind")
     async def rewind_session(request: Request, id: str, body: Rewind) -> Response:
-        """Undo every turn after turn `to`. With `if_turns`, only if it has that many."""
+        """Undo all after turn `to`, or the last `turns`. With `if_turns`, only from that turn."""
         session = await find(request, id)
-        await session.rewind(to=body.to, if_turns=body.if_turns)
+        if body.to is None and body.turns is None:
+            raise invalid("give `to`, the turn to go back to, or `turns`, how many to undo", "to")
+        await session.rewind(body.turns, to=body.to, if_turns=body.if_turns)
+        return Json(describe(session.info))
+
+    @router.post("/{id}/adopt")
+    async def adopt_fork(request: Request, id: str, body: Adopt) -> Response:
+        """Take the state and the history of a fork, which stays as it is."""
+        session, tenant = await find(request, id), context_of(request).tenant
+        await session.adopt(await engine.session(body.fork, create=False, tenant=tenant))
+        return Json(describe(session.info))
+
+    @router.post("/{id}/reset")
+    async def reset_session(request: Request, id: str) -> Response:
+        """Start again with the same settings and no history."""
+        session = await find(request, id)
+        await session.reset()
         return Json(describe(session.info))
 
     @router.post("/{id}/suspend")

@@ -1,11 +1,10 @@
-"""The routes that add to a session: a turn with a reply, and frames with none."""
+"""The routes that add to a chat: a turn with a reply, and frames with none."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import webencodings
-from fastapi import APIRouter, Header, Request
-from fastapi.exceptions import RequestValidationError
-from pydantic import Field, ValidationError
+from fastapi import APIRouter, Request
+from pydantic import Field
 from starlette.responses import Response
 
 from tenuto.media.audio import Audio
@@ -29,8 +28,8 @@ from tenuto.serve.http.json_body import JsonRoute
 from tenuto.serve.openai.audio import AudioOptions
 from tenuto.serve.service import Service
 from tenuto.serve.sessions.lifecycle import describe
-
-Key = Annotated[str | None, Header(alias="idempotency-key")]
+from tenuto.serve.sessions.values import checked
+from tenuto.serve.sessions.verbs import Key
 
 
 class TurnOptions(Sampling, Templating):
@@ -46,7 +45,7 @@ class TurnOptions(Sampling, Templating):
 class NewTurn(TurnOptions):
     model_config = example(content="Name a river.", max_tokens=32)
 
-    content: str | ListOf[str | Part] | None = None
+    content: str | ListOf[str | Part] | ListOf[int] | None = None
     messages: ListOf[Message] | None = Field(None, description="Such as tool results")
     stream: bool = False
     audio: AudioOptions | None = Field(None, description="Asks for the answer spoken too")
@@ -131,8 +130,4 @@ async def _frames_or_file(request: Request) -> list[dict[str, Any]] | bytes:
     start = webencodings.decode(body[:256], "utf-8")[0].lstrip()
     if start and not start.startswith(("{", "[")):
         return body
-    try:
-        return Frames.model_validate(await request.json()).content
-    except ValidationError as error:
-        faults = [fault | {"loc": ("body", *fault["loc"])} for fault in error.errors()]
-        raise RequestValidationError(faults) from None
+    return checked(await request.json(), Frames).content

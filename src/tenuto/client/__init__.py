@@ -1,0 +1,1 @@
+"""A server's sessions, with the library's verbs. Nothing here imports torch."""

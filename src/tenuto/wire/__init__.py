@@ -1,0 +1,1 @@
+"""How values cross a network. Nothing here imports torch, and nothing is ever unpickled."""
