@@ -4,6 +4,7 @@ It runs offline from a source folder, and needs only tenuto's own requirements a
 """
 
 import argparse
+import gc
 import os
 import subprocess
 import sys
@@ -30,18 +31,23 @@ def main():
     os.environ |= {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(arguments.simulate))}
     sys.path.append(str(ROOT / "src"))
 
-    import torch
-    import transformers
-    import triton
+    from tenuto.startup import uncollected
 
-    transformers.logging.disable_progress_bar()
     with ExitStack() as stack:
-        if arguments.simulate:
-            from tests.gpu.interpreter import interpreted_gpu
+        stack.callback(gc.unfreeze)  # Or Triton reports each of its frozen objects as a leak.
+        with uncollected():
+            import torch
+            import transformers
+            import triton
 
-            stack.enter_context(interpreted_gpu())
-        elif not torch.cuda.is_available():
-            parser.error("PyTorch finds no GPU; add --simulate to run on the CPU at tiny sizes")
+            if arguments.simulate:
+                from tests.gpu.interpreter import interpreted_gpu
+
+                stack.enter_context(interpreted_gpu())
+            elif not torch.cuda.is_available():
+                parser.error("PyTorch finds no GPU; add --simulate to run on the CPU at tiny sizes")
+            find_checks()  # For its imports.
+        transformers.logging.disable_progress_bar()
         versions = (f"{each.__name__} {each.__version__}" for each in (torch, triton, transformers))
         print(torch.cuda.get_device_properties(0).name, *versions, sep=", ", flush=True)
 

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,6 +32,8 @@ def interpreted_gpu():
 
     interpreter._patch_lang_tensor = prepare_tensors
     _patch_language_once()
+    _describe_types_once()
+    _type_operands_once()
 
     # It gives a comparison its operands' type, which a scalar then keeps as it is broadcast.
     def splat_truths(self, kind, scalar):
@@ -40,6 +43,7 @@ def interpreted_gpu():
     splat, type(builder).create_splat = type(builder).create_splat, splat_truths
     _shrink_capacities()
     np.seterr(all="ignore")  # Rows that are not in use hold NaN.
+    import_module("transformers.modeling_utils")  # It takes stock of torch.cuda on import.
     with simulated_gpu():
         yield
 
@@ -57,6 +61,60 @@ def _patch_language_once():
     interpreter._patch_lang = patch_once
 
 
+def _describe_types_once():
+    """Triton works out the same few types anew for every operation."""
+    blocks, shapes, tensors, dtypes = {}, {}, {}, {}
+
+    def describe_block(self, element, shape, describe=tl.block_type.__init__):
+        key = element.name, *getattr(shape, "values", shape)
+        if (known := blocks.get(key)) is None:
+            describe(self, element, shape)
+            known = blocks[key] = vars(self)
+        self.__dict__ = known
+
+    def describe_tensor(self, handle, kind, describe=tl.tensor.__init__):
+        if (known := tensors.get(kind.name)) is None:
+            describe(self, None, kind)
+            self.shape = shapes.setdefault(str(self.shape), self.shape)
+            known = tensors[kind.name] = vars(self)
+        self.__dict__ = known | {"handle": handle}
+
+    def numpy_dtype(kind, find=interpreter._get_np_dtype):
+        if (known := dtypes.get(kind.name)) is None:
+            known = dtypes[kind.name] = find(kind)
+        return known
+
+    tl.block_type.__init__, tl.tensor.__init__ = describe_block, describe_tensor
+    tl.block_type.to_ir = lambda self, builder: self
+    interpreter._get_np_dtype = numpy_dtype
+
+
+def _type_operands_once():
+    """Triton's own rules type each pair of operands, the first time. NumPy broadcasts them."""
+    semantic, pairs = type(interpreter.interpreter_semantic), {}
+
+    def name(operand):
+        return operand.type.name if type(operand) is tl.tensor else repr(operand)
+
+    def retyped(self, operand, model):
+        if type(operand) is not tl.tensor:
+            return model
+        if operand.dtype.name != model.dtype.name:
+            operand = self.cast(operand, model.dtype)
+        return tl.tensor(operand.handle, model.type)
+
+    def convert(self, a, b, *options, by_rules=semantic.binary_op_type_checking_impl, **more):
+        key = name(a), name(b), *options, *more.items()
+        if (models := pairs.get(key)) is None:
+            return pairs.setdefault(key, by_rules(self, a, b, *options, **more))
+        return retyped(self, a, models[0]), retyped(self, b, models[1])
+
+    def broadcast(self, a, b, by_rules=semantic.broadcast_impl_value):
+        return (a, b) if a.shape is b.shape else by_rules(self, a, b)
+
+    semantic.binary_op_type_checking_impl, semantic.broadcast_impl_value = convert, broadcast
+
+
 def _shrink_capacities():
     """So that tiny steps reach every limit."""
     from tenuto.kernels.cuda import jobs, plan
@@ -65,7 +123,9 @@ def _shrink_capacities():
     from tenuto.kernels.cuda import decoder, graphs
 
     graphs.TOKENS, graphs.PAGES, graphs.RANK = (16, 64), 64, 16
-    decoder.CudaDecoder._compile = lambda _: None  # compiling.py covers it.
+    compile_only = decoder.CudaDecoder._compile
+    decoder.CudaDecoder._compile = lambda _: None  # A runner starts in the same way.
+    decoder.CudaDecoder._compile.skipped = compile_only
 
 
 def _dot(_, a, b, total, *options):

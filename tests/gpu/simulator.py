@@ -10,7 +10,6 @@ It shows that the logic is right, and nothing of races, drivers, tensor cores' r
 import threading
 import time
 from contextlib import ExitStack, contextmanager, nullcontext
-from importlib import import_module
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -245,8 +244,6 @@ def simulated_gpu():
         "graph_pool_handle": object,
         "CUDAGraph": Graph,
     }
-    import_module("transformers.modeling_utils")  # It takes stock of torch.cuda on import.
-
     with ExitStack() as stack:
         stack.enter_context(patch.multiple("torch.cuda", **cuda))
         stack.enter_context(patch.object(torch._C, "_host_emptyCache", lambda: None, create=True))
