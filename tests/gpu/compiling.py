@@ -4,26 +4,37 @@ A runner starts on the simulator, and each of its launches is compiled instead o
 """
 
 import os
+import runpy
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import TestCase
 from unittest.mock import patch
 
-os.environ["TRITON_INTERPRET"] = "0"
+os.environ.update(TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1")
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
+import tenuto
 from tenuto.kernels.architecture import Architecture, DeltaNet, Experts, Rope
 from tenuto.kernels.batch import Carry, Segment
 from tenuto.kernels.cuda import graphs
 from tenuto.kernels.cuda.decoder import CudaDecoder
+from tenuto.kernels.cuda.launch import compiling, launch
 from tenuto.kernels.roles import Scaled
 from tenuto.kernels.sampling import SamplingParams
 from tenuto.memory.slab import device_arenas
 from tests.gpu import simulator
 from tests.gpu.simulator import GPU, launching, simulated_gpu
+
+# By its path, since its package would import diffusers, which takes longer than it does.
+triton_norms = SimpleNamespace(
+    **runpy.run_path(f"{tenuto.__path__[0]}/models/dreamzero/triton_norms.py")
+)
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 """What a program may have. Code for sm_80 also runs on sm_86 and sm_89, which have the least."""
@@ -54,14 +65,22 @@ if "--all" in sys.argv:
     TOKENS = graphs.TOKENS
 
 
-def compile_runner(shape, dtype, kv_dtype):
-    """Every variant of every kernel that a runner launches. Its `down`s are FP8."""
+@contextmanager
+def only_compiled():
+    """Gives a dictionary, which collects the kernels that would have been launched."""
     kernels, run = {}, triton.JITFunction.run
 
     def compile_only(kernel, *args, **kwargs):
         compiled = run(kernel, *args, **kwargs | {"warmup": True})
         if not hasattr(type(compiled), "result"):  # It is no longer being compiled.
             kernels[compiled.hash] = compiled
+
+    with simulated_gpu(), patch.object(triton.JITFunction, "run", launching(compile_only)):
+        yield kernels
+
+
+def compile_runner(shape, dtype, kv_dtype):
+    """Every variant of every kernel that a runner launches. Its `down`s are FP8."""
 
     def read(role, layer):
         return torch.ones(shape.shape(role, layer), dtype=dtype)
@@ -77,7 +96,7 @@ def compile_runner(shape, dtype, kv_dtype):
         slots = net and torch.empty(2, *net.slot_shape, device=GPU)
         return segment._replace(carry=net and Carry(*slots))
 
-    with patch.object(triton.JITFunction, "run", launching(compile_only)):
+    with only_compiled() as kernels:
         decoder = CudaDecoder(shape, read, kv_dtype, GPU, stored=stored, graphs=False)
         at_start = set(kernels)
         (arena,) = device_arenas(decoder.cache_groups, 2**23, GPU)
@@ -90,10 +109,31 @@ def compile_runner(shape, dtype, kv_dtype):
     return kernels.values()
 
 
+def check(built, capability, case):
+    shared = built.metadata.shared
+    print(f"sm_{capability} {built.name} {case} {shared=}")
+    assert f".target sm_{capability}" in built.asm["ptx"] and built.asm["cubin"]
+    assert shared <= SHARED_BYTES[capability]
+
+
+@triton.jit
+def _broken(OVERLAP: tl.constexpr):
+    tl.static_assert(False)
+
+
+def check_a_failure():
+    """It is raised when the kernel is launched, and leaves Triton able to compile the others."""
+    with only_compiled():
+        with compiling():
+            launch(_broken, (1,))
+        with TestCase().assertRaises(triton.CompilationError):
+            launch(_broken, (1,))
+
+
 def main():
     graphs.TOKENS = TOKENS
     simulator.MEMORY = 2**30
-    for capability, most_shared in SHARED_BYTES.items():
+    for capability in SHARED_BYTES:
         simulator.PROPERTIES.major = capability // 10
         driver = SimpleNamespace(
             get_current_device=lambda number=capability: number,  # Triton caches by device.
@@ -101,14 +141,14 @@ def main():
             get_current_target=lambda number=capability: GPUTarget("cuda", number, 32),
         )
         triton.runtime.driver.set_active(driver)
+        check_a_failure()
         for shape, dtype, kv_dtype in CASES:
-            with simulated_gpu():
-                kernels = compile_runner(shape, dtype, kv_dtype)
-            for built in kernels:
-                shared = built.metadata.shared
-                print(f"sm_{capability} {built.name} {shape.head_dim=} {kv_dtype} {shared=}")
-                assert f".target sm_{capability}" in built.asm["ptx"] and built.asm["cubin"]
-                assert shared <= most_shared
+            for built in compile_runner(shape, dtype, kv_dtype):
+                check(built, capability, f"{shape.head_dim=} {kv_dtype}")
+        with only_compiled() as kernels:
+            triton_norms.build(GPU, torch.bfloat16, width=5120, head_dim=128)
+        for built in kernels.values():
+            check(built, capability, "of DreamZero")
 
 
 main()

@@ -4,6 +4,7 @@ import unittest
 import warnings
 from contextlib import contextmanager
 from importlib.util import find_spec
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from tests.gpu.support import SIMULATED, new_folder
 
 if INSTALLED := all(map(find_spec, ("av", "diffusers", "ftfy"))):
     from tenuto.models.dreamzero import norms, triton_norms
+    from tenuto.models.dreamzero.layers import norms_for
     from tests.dreamzero.checkpoints import observe, tiny_checkpoint
 
 
@@ -65,6 +67,17 @@ class Robot(unittest.TestCase):
                     [each if each is None else each.cpu() for each in got], list(want),
                     atol=1e-4, rtol=1e-4,
                 )  # fmt: skip
+
+    def test_with_no_compiler_it_warns_at_load_and_uses_pytorchs_norms(self):
+        arguments = torch.device("cuda", 0), torch.bfloat16, 48, Mock(heads=2)
+        assert norms_for(*arguments) is triton_norms
+        missing = RuntimeError("Failed to find C compiler")
+        with (
+            patch.object(type(triton_norms._add_and_norm), "run", side_effect=missing),
+            self.assertLogs("tenuto", "WARNING") as logs,
+        ):
+            assert norms_for(*arguments) is norms
+        assert "C compiler" in logs.output[0]
 
     def test_a_robot_goes_on_from_the_cpu(self):
         self.enterContext(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))

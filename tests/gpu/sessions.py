@@ -1,6 +1,7 @@
 """Engines on the GPU: the pool, the pinned tier, and snapshots that change device."""
 
 import asyncio
+import gc
 import sys
 import unittest
 from functools import cache
@@ -12,8 +13,11 @@ import torch
 import tenuto
 from tenuto.api import load_model
 from tenuto.engine.limits import default_budget
+from tenuto.kernels.cuda.decoder import CudaDecoder
+from tenuto.kernels.cuda.network import Network
 from tenuto.memory.pinned import PinnedPages
 from tenuto.state import CacheGroup, PagedKV, PagePool, State
+from tests.engine.support import Scripted
 from tests.gpu import simulator
 from tests.gpu.support import GREEDY, SIMULATED, assert_alike, new_folder
 from tests.tiny_models import tiny_checkpoint
@@ -178,6 +182,31 @@ class Sessions(unittest.TestCase):
             with torch.cuda.stream(torch.cuda.Stream()):
                 assert talk(engine) == want
 
+    def test_any_models_turn_runs_on_the_stream_that_the_engines_threads_use(self):
+        own = Scripted()
+        own.cache_device = "cuda"
+        with tenuto.Engine(own, memory="1MiB") as engine, torch.cuda.stream(torch.cuda.Stream()):
+            used = engine.session().send(lambda state: torch.cuda.current_stream())
+        assert used == torch.cuda.default_stream()
+
+    def test_no_garbage_is_collected_during_a_capture(self):
+        """It might be a dropped engine, with graphs to destroy."""
+
+        class Garbage:
+            def __del__(self):
+                collected.append(torch.cuda.is_current_stream_capturing())
+
+        def littering(*arguments, run=Network.run):
+            garbage = Garbage()
+            garbage.itself, garbage = garbage, None
+            _enough_to_start_a_collection = [[] for _ in range(10_000)]
+            return run(*arguments)
+
+        collected, loaded = [], model("auto")
+        with patch.object(Network, "run", littering):
+            tenuto.Engine(loaded, memory="1MiB").close()
+        assert set(collected) == {False} and gc.isenabled()
+
     if not SIMULATED:
 
         def test_closing_gives_back_pinned_memory(self):
@@ -228,6 +257,16 @@ class Choosing(unittest.TestCase):
             tenuto.Engine(folder(), device="cuda", memory=memory)
         with self.assertLogs("tenuto", "WARNING"), tenuto.Engine(folder(), memory=memory) as engine:
             assert engine.model.cache_device == "cpu"
+
+    def test_if_graphs_cannot_be_captured_auto_warns_and_takes_the_cpu(self):
+        at_load = getattr(CudaDecoder._compile, "skipped", CudaDecoder._compile)
+        with (
+            patch.object(CudaDecoder, "_compile", at_load),
+            patch("torch.cuda.CUDAGraph", side_effect=RuntimeError("an old driver")),
+            self.assertLogs("tenuto", "WARNING") as logs,
+        ):
+            assert load_model(folder()).cache_device == "cpu"
+        assert "an old driver" in logs.output[0]
 
     def test_without_triton_auto_warns_and_takes_the_cpu(self):
         model("cpu")  # What it imports must outlast the patch.

@@ -30,6 +30,7 @@ def test_the_gpu_command_passes_on_the_simulator():
 def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     printed = run("tests.gpu.compiling", TRITON_CACHE_DIR=str(tmp_path))
     assert printed.count("sm_80 _attend") == printed.count("sm_90 _attend") == 1
+    assert printed.count("of DreamZero") == 4
 
 
 @pytest.mark.parametrize("device", ["cuda", "cuda:1"])

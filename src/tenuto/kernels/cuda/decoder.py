@@ -74,8 +74,10 @@ class CudaDecoder:
         return runner
 
     def _compile(self) -> None:
-        """Build every kernel now, so that "auto" can still take the CPU if one fails."""
+        """Build every kernel and graph now, so that "auto" can still take the CPU if one fails."""
         groups = self.cache_groups
         arenas = device_arenas(groups, sum(group.page_bytes for group in groups), self._device)
         caches = [Cache(arena.slab.data, arena.device_slots()) for arena in arenas]
-        Passes(self._network, caches, graphs=False)
+        # The first capture leaves tensors in PyTorch's generator, which later ones write to.
+        with torch.inference_mode(False):
+            Passes(self._network, caches, graphs=self._graphs)

@@ -1,7 +1,9 @@
 """A pool's steps as CUDA graphs, and the memory that they work in: one launch for hundreds."""
 
+import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,14 +19,27 @@ TOKENS = (16, 32, 64, 128, 256, 512, 1024, 2048)
 PAGES, RANK = 2**15, 384
 """The capacities that have graphs. A step beyond them is too long for its launches to matter."""
 
-_capturing = threading.Lock()
-"""PyTorch allows a process one capture at a time."""
+_one_capture = threading.Lock()
+"""PyTorch allows a process one at a time."""
 
 
 def sizes_for(needs: Sizes) -> Sizes:
     tokens = next((tokens for tokens in TOKENS if tokens >= needs.tokens), None)
     tokens = tokens or -(-needs.tokens // HEAD_ROWS) * HEAD_ROWS
     return Sizes(tokens, max(padded(needs.pages), PAGES), needs.rank and max(needs.rank, RANK))
+
+
+@contextmanager
+def _capturing() -> Iterator[None]:
+    """To collect a dropped engine frees its graphs and waits for copies, which ruins a capture."""
+    with _one_capture:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 class Pass:
@@ -64,7 +79,7 @@ class Pass:
 
     def capture(self, memory: Any, stream: torch.cuda.Stream) -> None:
         graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.stream(stream):
+        with _capturing(), torch.cuda.stream(stream):
             # Other threads go on using the GPU meanwhile, which the default mode would forbid.
             graph.capture_begin(memory, capture_error_mode="thread_local")
             try:

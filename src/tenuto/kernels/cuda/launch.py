@@ -54,10 +54,17 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Inside, a launch only compiles its kernel, and does so beside the others."""
+    """Inside, a launch only compiles its kernel, and does so beside the others.
+
+    One that fails raises when it is next launched. If it raised here, Triton 3.6 would stay in this
+    mode, and could compile nothing more in this thread.
+    """
     token = _only_compiling.set(True)
     try:
-        with ThreadPoolExecutor(os.cpu_count()) as threads, triton.AsyncCompileMode(threads):
+        with (
+            ThreadPoolExecutor(os.cpu_count()) as threads,
+            triton.AsyncCompileMode(threads, ignore_errors=True),
+        ):
             yield
     finally:
         _only_compiling.reset(token)

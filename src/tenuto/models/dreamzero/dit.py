@@ -69,7 +69,8 @@ class DiT(nn.Module):
             *mlp(self.image_width, self.image_width, width, nn.GELU()),
             nn.LayerNorm(width),
         )
-        layers, kernels = weights.count("model.blocks."), norms_for(weights.device)
+        layers = weights.count("model.blocks.")
+        kernels = norms_for(weights.device, weights.dtype, width, config)
         self.blocks = nn.ModuleList(Block(width, hidden, config, kernels) for _ in range(layers))
         self.head = Head(width, weights.shape("model.head.head.weight")[0], config.eps)
         self.action_decoder = mlp(width, register_hidden, self.action_width, nn.ReLU())

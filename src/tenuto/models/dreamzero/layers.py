@@ -1,7 +1,7 @@
 """The DiT's layers. Activations are [guidance branch, token, width]."""
 
+import logging
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import NamedTuple, Protocol
 
@@ -36,10 +36,17 @@ class Residual(NamedTuple):
     gate: Tensor
 
 
-def norms_for(device: torch.device) -> ModuleType:
-    if device.type == "cuda" and find_spec("triton"):
-        return import_module("tenuto.models.dreamzero.triton_norms")
-    return norms
+def norms_for(device: torch.device, dtype: torch.dtype, width: int, config: Config) -> ModuleType:
+    """Triton's are built now, so that a robot's first call neither waits for that nor fails."""
+    if device.type != "cuda":
+        return norms
+    try:
+        kernels = import_module("tenuto.models.dreamzero.triton_norms")
+        kernels.build(device, dtype, width, width // config.heads)
+    except Exception as error:  # Most often there is no C compiler, which Triton needs.
+        logging.getLogger("tenuto").warning("Using PyTorch's slower norms, not Triton's: %s", error)
+        return norms
+    return kernels
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -30,6 +30,15 @@ def norm_and_rotate(qkv: Tensor, weights: Tensor, cos_sin: Tensor, eps: float) -
         )
 
 
+def build(device: torch.device, dtype: torch.dtype, width: int, head_dim: int) -> None:
+    """Compile and load both kernels, by running them on one token."""
+    qkv = torch.zeros(1, 1, 3, width, dtype=dtype, device=device)
+    residual, update, vector = (qkv.new_zeros(size) for size in ((1, width), (1, width), width))
+    add_and_norm(residual, update, vector, vector, vector, 1.0)
+    cos_sin = qkv.new_zeros(1, head_dim // 2, 2, dtype=torch.float32)
+    norm_and_rotate(qkv, qkv.new_zeros(2, width), cos_sin, 1.0)
+
+
 def _tile(width: int) -> dict[str, int]:
     columns = triton.next_power_of_2(width)
     shape = {"WIDTH": width, "COLUMNS": columns, "ROWS": max(1, TILE // columns)}
