@@ -14,7 +14,7 @@ from tenuto.engine.limits import default_budget, use_threads
 from tenuto.engine.persistence import snapshots
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.scheduling.driver import interrupts_deferred
-from tenuto.engine.scheduling.task import drop_locals
+from tenuto.engine.sessions.calls import holds_state
 from tenuto.engine.sessions.session import Session
 from tenuto.engine.sessions.settings import agrees, as_json, summary
 from tenuto.engine.sessions.transaction import Transaction
@@ -108,15 +108,8 @@ class BaseEngine:
         if history is None:
             if not create:
                 raise NotFound(f"there is no session {id!r}")
-            first, info = runtime.first_savepoint(settings), {"settings": summary(settings)}
-            # On a conflict another caller has just created it, and this one resumes that.
-            with (
-                suppress(Conflict),
-                interrupts_deferred(),
-                runtime.registry.creating(tenant, id, info) as history,
-            ):
-                runtime.residency.replace(history, (first,))
-                return Session(runtime, history)
+            if created := self._create(tenant, id, settings):
+                return created
             return self.session(id, create=False, exist_ok=exist_ok, tenant=tenant, **settings)
         if not exist_ok:
             raise Conflict(f"session {id!r} already exists; delete it or choose another id")
@@ -129,6 +122,20 @@ class BaseEngine:
                     "resume it, or choose another id"
                 )
         return Session(runtime, history)
+
+    @holds_state
+    def _create(self, tenant: str, id: str | None, settings: dict[str, Any]) -> Session | None:
+        """None if another caller has just created it."""
+        runtime = self._runtime
+        first, info = runtime.first_savepoint(settings), {"settings": summary(settings)}
+        with (
+            suppress(Conflict),
+            interrupts_deferred(),
+            runtime.registry.creating(tenant, id, info) as history,
+        ):
+            runtime.residency.replace(history, (first,))
+            return Session(runtime, history)
+        return None
 
     def sessions(
         self, *, tenant: str = "", after: str = "", limit: int | None = None
@@ -144,20 +151,15 @@ class BaseEngine:
         self._runtime.require_open()
         return self._runtime.registry.describe_all(tenant, after, limit)
 
+    @holds_state
     def load(
         self, path: str | os.PathLike[str], id: str | None = None, *, tenant: str = ""
     ) -> Session:
         """A new session from a file that `Session.save` wrote."""
         runtime = self._runtime
-        runtime.require_open()
-        try:
-            with runtime.registry.creating(tenant, id, {}) as history:
-                limit = runtime.pool.budget.limit
-                snapshots.load(runtime.residency, history, path, runtime.keep_turns, limit)
-                return Session(runtime, history)
-        except Exception as error:
-            drop_locals(error)
-            raise
+        with runtime.registry.creating(tenant, id, {}) as history:
+            snapshots.load(runtime, history, path)
+            return Session(runtime, history)
 
     def erase(self, id: str, *, tenant: str = "") -> None:
         """As `Session.delete(erase=True)`, even if the session is damaged or already deleted."""

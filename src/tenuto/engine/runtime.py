@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -18,19 +19,20 @@ from tenuto.engine.persistence.residency import DAY, Residency
 from tenuto.engine.persistence.storage import Storage
 from tenuto.engine.scheduling.driver import Driver, interrupts_deferred
 from tenuto.engine.scheduling.scheduler import Scheduler
-from tenuto.engine.scheduling.task import Task
+from tenuto.engine.scheduling.task import Task, Wake
 from tenuto.engine.scheduling.workers import Workers
+from tenuto.engine.sessions.calls import OutsideCalls
 from tenuto.engine.sessions.history import History, Savepoint
 from tenuto.engine.sessions.registry import Registry
 from tenuto.engine.sessions.settings import LARGE, pack_large
 from tenuto.engine.stats import Counters, Stats
 from tenuto.errors import Conflict, CorruptSnapshot
 from tenuto.identity import digest
-from tenuto.memory.devices import CPU
+from tenuto.memory.devices import CPU, main_stream
 from tenuto.memory.pinned import PinnedPages
 from tenuto.memory.pool import PagePool
 from tenuto.memory.prefix import PrefixIndex
-from tenuto.ops.model import Model
+from tenuto.ops.model import Model, Turn
 from tenuto.ops.work import Scope
 from tenuto.state.base import Values
 from tenuto.state.blob import Blob
@@ -41,6 +43,8 @@ from tenuto.store.deltas import MALFORMED
 from tenuto.store.keys import tenant_key
 
 STALLED_SECONDS = 2
+LAST_SPILLS = 8
+"""Each follows the calls that overlapped the one before. On a busy server there are always more."""
 
 
 class Runtime:
@@ -67,6 +71,7 @@ class Runtime:
         """What is being written is still resident, which another spill would take for the end."""
         self._process = os.getpid()
         self.counters = Counters()
+        self.calls = OutsideCalls()
         self.pool = PagePool(*model.cache_groups, memory=memory, device=model.cache_device)
         self._pinned = None
         if self.pool.device != CPU and model.cache_groups and host_memory != 0:
@@ -93,9 +98,12 @@ class Runtime:
             self.residency.longest_unwritten = min(DAY, expire_after / 10)
         self.registry = Registry(self.residency, expire_after)
         self.scheduler = Scheduler(self.pool.budget, model.step_tokens, self.counters)
-        self.driver = Driver(self.scheduler)
+        device = self.pool.device
+        on_device: Any = nullcontext if device == CPU else partial(main_stream, device)
+        self.driver = Driver(self.scheduler, on_device)
         self.pool.budget.relieve = self._relieve
         self.scheduler.room.spill = self._spill
+        self.scheduler.room.last_spill = self._last_spill
         self.scheduler.room.is_short = self._is_short
         self.store_calls = Workers("call", width=16, limit=64)
         """For an event loop's calls. They may wait for turns, so no turn's job shares these."""
@@ -175,22 +183,72 @@ class Runtime:
                 self._stored_prefixes.evict_ahead(nbytes + self._spare_bytes)
         return exhausted_at
 
+    def _last_spill(self, nbytes: int) -> int | None:
+        """As `_spill`, before a refusal: what other threads' calls hold can go once they end."""
+        for _ in range(LAST_SPILLS):
+            ended = self.calls.ended
+            if (exhausted_at := self._spill(nbytes)) is None or not self.calls.outwait(ended):
+                break
+        return exhausted_at
+
     def _relieve(self, nbytes: int) -> bool:
         """An allocation has outrun the plan and the margin."""
         driver, scheduler = self.driver, self.scheduler
-        spill = partial(self._spill, nbytes)
+        spill, last_spill = partial(self._spill, nbytes), partial(self._last_spill, nbytes)
         if driver.is_stepping and (task := scheduler.current):
-            return driver.outside_step(spill) is None or scheduler.room.preempt_for(task)
-        if spill() is None:
-            return True
-        if driver.is_stepping or scheduler.jobs.has_this_thread:
-            return False
-        # A call outside any turn, such as a rewind, outwaits the turns that hold the memory.
-        moving = [t for t in scheduler.admission.moving.copy() if not (t.closed or t.paused)]
-        if not moving:
-            return driver.between_steps(partial(scheduler.room.preempt_for, None))
-        driver.wait(lambda: any(task.closed or task.paused for task in moving))
-        return True
+            return (
+                driver.outside_step(spill) is None
+                or scheduler.room.preempt_for(task)
+                or driver.outside_step(last_spill) is None
+            )
+        if driver.is_stepping:
+            return spill() is None
+        if scheduler.jobs.has_this_thread:
+            return last_spill() is None
+        with self.calls.waiting():
+            if spill() is None:
+                return True
+            # A call outside any turn, such as a reset, outwaits the turns that hold the memory.
+            moving = [t for t in scheduler.admission.moving.copy() if not (t.closed or t.paused)]
+            if moving:
+                driver.wait(lambda: any(task.closed or task.paused for task in moving))
+                return True
+            preempt = partial(scheduler.room.preempt_for, None)
+            return driver.between_steps(preempt) or last_spill() is None
+
+    @contextmanager
+    def loaded(self, savepoint: Savepoint, load: Callable[[], Values]) -> Iterator[Values]:
+        """Its values, for a call outside any turn, which queues for their room as a turn would.
+
+        If it took what is free and waited for the rest, a turn that needs that part would fail.
+        """
+        if savepoint.values is not None:
+            yield savepoint.values
+            return
+        missing = partial(self.residency.missing_bytes, savepoint)
+
+        def wake(_: Task) -> Turn[Values]:
+            values: Values = yield Wake(load, missing)
+            return values
+
+        task = Task(wake, self.scope("", streaming=False), None)
+        task.state_bytes = missing()
+        try:
+            with self.calls.waiting():
+                with interrupts_deferred():
+                    self.enqueue(task)
+                self.driver.wait(lambda: task.done)
+            values = task.result  # First, as the scheduler clears it if the engine closes.
+            if task.error:
+                raise task.error
+            if task.cancelled:
+                raise Conflict("the engine was closed during this call; create another")
+            yield values
+        finally:
+            if task.done:
+                task.error = None
+                task.close()
+            self.cancel(task)
 
     def scope(self, tenant: str, streaming: bool) -> Scope:
         recall = self._stored_prefixes.recall if self._stored_prefixes else lambda *_: None

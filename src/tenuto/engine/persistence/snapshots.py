@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 
 from tenuto.engine.persistence.derived import written
 from tenuto.engine.persistence.migration import is_foreign
 from tenuto.engine.persistence.residency import Residency
-from tenuto.engine.sessions.history import History
+from tenuto.engine.runtime import Runtime
+from tenuto.engine.sessions.history import History, Savepoint
 from tenuto.errors import OverBudget
 from tenuto.memory.budget import format_size
 from tenuto.state.snapshot import Recorder
@@ -29,18 +31,14 @@ def save(residency: Residency, history: History, path: str | os.PathLike[str]) -
         writer.commit(residency.migration.manifest(history.info, records))
 
 
-def load(
-    residency: Residency,
-    history: History,
-    path: str | os.PathLike[str],
-    keep_turns: int,
-    budget_bytes: int,
-) -> None:
+def load(runtime: Runtime, history: History, path: str | os.PathLike[str]) -> None:
     """Fill a new session. The file goes through the store, so only its present takes memory."""
     what = f"the snapshot {os.fspath(path)!r}"
-    with open_snapshot(path) as snapshot:
+    residency, budget_bytes = runtime.residency, runtime.pool.budget.limit
+    with ExitStack() as stack:
+        snapshot = stack.enter_context(open_snapshot(path))
         manifest = snapshot.manifest
-        records = residency.records(manifest, what)[-keep_turns - 1 :]
+        records = residency.records(manifest, what)[-runtime.keep_turns - 1 :]
         residency.require_usable(present := records[-1], what)
         # Each mention counts, since a view copies a chunk as often as it is named. Stored chunks
         # have headers, so the budget itself judges what is anywhere near it.
@@ -51,9 +49,10 @@ def load(
             )
         settings = manifest.info.get("settings", {})
         if is_foreign(present):
-            values = residency.migration.convert(present, settings, snapshot.get_all, what)
+            read = partial(residency.migration.convert, present, settings, snapshot.get_all, what)
         else:
-            values = residency.loader.load(written(present), snapshot.get_all)
+            read = partial(residency.loader.load, written(present), snapshot.get_all)
+        values = stack.enter_context(runtime.loaded(Savepoint(present.turn, None, present), read))
         history.info = {**history.info, "settings": settings}
         with residency.store.writing(*history.key, None, temporary=history.temporary) as writer:
             # Copying checks every chunk, so a file cannot name one that it does not hold.

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 from tenuto.engine.scheduling.scheduler import Scheduler
@@ -37,13 +37,16 @@ class interrupts_deferred:
 
 
 class Driver:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(
+        self, scheduler: Scheduler, on_device: Callable[[], AbstractContextManager[object]]
+    ) -> None:
+        """Threads begin, run and await steps inside `on_device()`, which orders a GPU's work."""
         self.runs_unattended = False
         """Whether steps run while no thread waits for them, as an event loop needs."""
         self.wakeups: list[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = []
         """Events to set once the step ends, with one call for each loop."""
         self.workers = Workers("step", width=64)
-        self._scheduler = scheduler
+        self._scheduler, self._on_device = scheduler, on_device
         scheduler.jobs.on_mail = self._poke
         # Reentrant, because garbage collection can cancel a stream inside any locked section.
         self._lock = threading.RLock()
@@ -68,7 +71,7 @@ class Driver:
         return 0.0 if self._stepping is None else time.monotonic() - self._step_began
 
     def submit(self, task: Task) -> None:
-        with self._lock:
+        with self._on_device(), self._lock:
             if not self.runs_unattended and self._owner != (me := threading.get_ident()):
                 is_alone = all(each.closed for each in self._scheduler.tasks.copy())
                 self._owner = me if is_alone else None
@@ -77,16 +80,17 @@ class Driver:
     def wait(self, until: Until) -> None:
         """Return once `until()`, which only a step may make true."""
         me = threading.get_ident()
-        while not until():
-            if self._owner == me and self._is_due:
-                with interrupts_deferred() as interrupts:
-                    while self._owner == me and self._try_to_enter(me):
-                        self._step()
-                        if interrupts or until():
-                            break
-                if until():
-                    return
-            self._sleep(me, until)
+        with self._on_device():
+            while not until():
+                if self._owner == me and self._is_due:
+                    with interrupts_deferred() as interrupts:
+                        while self._owner == me and self._try_to_enter(me):
+                            self._step()
+                            if interrupts or until():
+                                break
+                    if until():
+                        return
+                self._sleep(me, until)
 
     def outside_step(self, action: Callable[[], Result]) -> Result:
         """Leave the step, so that others run while `action` waits, and then go on with it."""
@@ -143,13 +147,14 @@ class Driver:
 
     def _work(self) -> None:
         me = threading.get_ident()
-        while True:
-            with self._lock:
-                is_needed = self.runs_unattended or self._waiters
-                if not (is_needed and self._try_to_enter(me)):
-                    self._called -= 1
-                    return
-            self._step()
+        with self._on_device():
+            while True:
+                with self._lock:
+                    is_needed = self.runs_unattended or self._waiters
+                    if not (is_needed and self._try_to_enter(me)):
+                        self._called -= 1
+                        return
+                self._step()
 
     def _step(self) -> None:
         progressed = True  # A step that raised may have let a turn go on.

@@ -28,6 +28,8 @@ class Room:
         self.holders: set[Task] = set()
         """Turns that may have something to give up."""
         self.spill: Spill = lambda nbytes: budget.resident
+        self.last_spill = self.spill
+        """It also waits for the calls that hold state outside any turn, such as a fork."""
         self.is_short: Callable[[int], bool] = lambda nbytes: nbytes > budget.available
         """Whether allocating this much would mean writing something out."""
         self.on_failure: Callable[[Task, BaseException], None] = Task.end
@@ -43,6 +45,7 @@ class Room:
         self._exhausted_at: int | None = None
         """What was resident when a spill found nothing more, if no session was let go since."""
         self._just_exhausted = self._may_preempt = self._has_preempted = False
+        self._was_last_spill = False
 
     def free(self, tokens: int) -> Free[Task]:
         if not self.blocked:
@@ -101,13 +104,16 @@ class Room:
         """Move towards room for the first blocked turn. True if it should ask again at once."""
         if not self._lack() or self._preempt(plan.preempt):
             return True
+        wanted = self._budget.available + plan.bytes_wanted
         if not self._may_preempt or self._exhausted_at != self._budget.resident:
-            wanted = self._budget.available + plan.bytes_wanted
             if wanted <= self._budget.limit or not self._loading:
                 self._start_spill(wanted)
             return False
         is_stuck = len(self.blocked) == len(self._admission.moving)
         if not is_stuck or self._is_spilling or self._loading:
+            return False
+        if not self._was_last_spill:
+            self._start_spill(wanted, is_last=True)
             return False
         self._break_deadlock()
         return True
@@ -151,15 +157,16 @@ class Room:
         self._releases += 1
         self._exhausted_at, self._just_exhausted = None, False
 
-    def _start_spill(self, nbytes: int) -> None:
+    def _start_spill(self, nbytes: int, *, is_last: bool = False) -> None:
         if not self._is_spilling:
-            self._is_spilling = True
+            self._is_spilling, self._was_last_spill = True, is_last
             # Twice the margin, so that one spill serves many steps.
-            spill = partial(self.spill, nbytes + 2 * self._margin)
+            spill = partial(self.last_spill if is_last else self.spill, nbytes + 2 * self._margin)
             self._jobs.start(self._jobs.spills, spill, partial(self._spilled, self._releases))
 
     def _spilled(self, releases: int, resident: int | None, error: BaseException | None) -> None:
         self._is_spilling = False
+        self._was_last_spill &= resident is not None
         if error and self.blocked and self._lack():
             self.on_failure(self.blocked.pop(0), error)
         elif error:
@@ -169,7 +176,7 @@ class Room:
 
     def _break_deadlock(self) -> None:
         """Every turn waits for memory that no spill, preemption or commit will free."""
-        task = self.blocked.pop(0)
+        task, self._was_last_spill = self.blocked.pop(0), False
         work = task.awaiting
         assert isinstance(work, Work | Wake)
         # If later turns hold what cannot be preempted, they may finish once they go first.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 from tenuto.engine.persistence import snapshots
@@ -12,6 +13,7 @@ from tenuto.engine.persistence.derived import written
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.scheduling.driver import interrupts_deferred
 from tenuto.engine.scheduling.outbox import Outbox
+from tenuto.engine.sessions.calls import holds_state
 from tenuto.engine.sessions.history import History, Savepoints
 from tenuto.engine.sessions.settings import LARGE, restored
 from tenuto.engine.sessions.stream import Stream
@@ -105,10 +107,10 @@ class Session:
         """Begin a turn that advances as its output is read, or up to `ahead` outputs sooner."""
         return Stream(self._turn(content, options, streaming=True, ahead=ahead), self)
 
+    @holds_state
     def fork(self, id: str | None = None, *, at: int | None = None) -> Session:
         """A new session that shares this one's state now, or after turn `at`."""
         runtime, history = self._runtime, self._history
-        runtime.require_open()
         savepoints = history.live if at is None else history.up_to(None, at)
         info = history.info_for_fork(savepoints[-1].turn)
         with (
@@ -119,10 +121,10 @@ class Session:
             runtime.residency.replace(twin, savepoints, history.head)
             return Session(runtime, twin)
 
+    @holds_state
     def adopt(self, fork: Session) -> None:
         """Take the committed state and the history of `fork`, which stays as it is."""
         runtime, history = self._runtime, self._history
-        runtime.require_open()
         if not isinstance(fork, Session) or fork._runtime is not runtime:
             raise InvalidInput(f"a session adopts another of the same engine, not {fork!r:.80}")
         source = fork._history
@@ -136,6 +138,7 @@ class Session:
                 savepoints, head = source.live, source.head
             self._replace(savepoints, source.info.get("forked_at") or 0, head)
 
+    @holds_state
     def rewind(
         self, turns: int | None = None, *, to: int | None = None, if_turns: int | None = None
     ) -> None:
@@ -143,7 +146,6 @@ class Session:
 
         With `if_turns`, only if it has that many, so that no turn goes which the caller never saw.
         """
-        self._runtime.require_open()
         self._history.require_idle()
         updated = self._history.updated
         if if_turns is not None and if_turns != (now := self.turns):
@@ -153,16 +155,17 @@ class Session:
             )
         target = self._history.up_to(turns, to)[-1]
         # Loading first proves that the savepoint is whole before later ones are given up.
-        target = target._replace(values=self._runtime.residency.load(self._history, target))
-        with self._history.lock:
+        load = partial(self._runtime.residency.load, self._history, target)
+        with self._runtime.loaded(target, load) as values, self._history.lock:
+            target = target._replace(values=values)
             if self._history.updated != updated:
                 raise Conflict(f"session {self.id!r} changed during the rewind; try again")
             self._replace((*self._history.up_to(None, target.turn)[:-1], target), target.turn)
 
+    @holds_state
     def reset(self) -> None:
         """Start again as a new session with the same id and settings, and no history."""
         runtime, history = self._runtime, self._history
-        runtime.require_open()
         settings = restored(history.info["settings"], runtime.residency.load_object(history, LARGE))
         first = runtime.first_savepoint(settings)
         with history.lock:
@@ -170,16 +173,16 @@ class Session:
             runtime.erasure.disown(history)  # A later delete would not know these pages.
             self._replace((first,), 0)
 
+    @holds_state
     def suspend(self) -> None:
         """Move to the store and free the memory. The next turn wakes the session."""
-        self._runtime.require_open()
         with interrupts_deferred(), self._history.lock:
             self._history.require_idle()
             self._runtime.residency.suspend(self._history)
 
+    @holds_state
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the committed state and its history to one file, for `Engine.load`."""
-        self._runtime.require_open()
         snapshots.save(self._runtime.residency, self._history, path)
 
     def delete(self, *, erase: bool = False) -> None:
@@ -190,7 +193,7 @@ class Session:
         if erase:
             self._runtime.erase(self._history)
             return
-        with interrupts_deferred():
+        with interrupts_deferred(), self._runtime.calls.running():
             self._runtime.registry.delete(self._history)
 
     def __enter__(self) -> Self:
