@@ -38,8 +38,6 @@ _STACKS = (
     *(ROUTER, EXPERT_GATE_UP, EXPERT_DOWN, INPUT_PROJECTION, INPUT_GATE, INPUT_OUTPUT),
 )
 
-"""Fetches a matrix as the checkpoint has it."""
-
 
 class Projections:
     def __init__(
