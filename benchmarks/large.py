@@ -112,7 +112,7 @@ def measure(name, folder, weights):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CONFIGS))
-    parser.add_argument("--weights", choices=["auto", "int8"], default="auto")
+    parser.add_argument("--weights", choices=["auto", "int8", "int4"], default="auto")
     parser.add_argument("--keep", type=Path, help="keep the checkpoints here, and use them again")
     given, missed = parser.parse_args(), []
     if unknown := set(given.names) - set(CONFIGS):

@@ -1,9 +1,9 @@
 """How near the decoder comes to this machine's limits, both measured in the same run.
 
-python benchmarks/limits.py [MODEL]
+python benchmarks/limits.py [MODEL] [--weights auto int8 int4]
 """
 
-import sys
+import argparse
 import time
 from math import prod
 from statistics import median
@@ -14,10 +14,14 @@ from rich.progress import track
 
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.cpu.packing import narrowest, reserve
+from tenuto.kernels.cpu.weights import rounded_matrix
+from tenuto.kernels.quantised import Quantised
 from tenuto.kernels.roles import EXPERTS
 from tenuto.memory.layout import PAGE_TOKENS, Arena
 from tenuto.models.fused import Weights, load_decoder
-from tenuto.models.hub import find_folder
+from tenuto.models.gguf.file import GGUFFile
+from tenuto.models.gguf.weights import GGUFWeights
+from tenuto.models.hub import find_model
 
 CONTEXT, ROUNDS, MATRIX_SIZE = 512, 9, 2048
 
@@ -47,14 +51,25 @@ def prefill_flops(shape):
     return 2 * ((shape.layers - 1) * full_layer + last_layer + weights_in(shape, "head"))
 
 
+def open_checkpoint(model):
+    path = find_model(model)
+    return GGUFWeights(GGUFFile(path)) if path.is_file() else Weights(path)
+
+
+def matrix_bytes(checkpoint, weights, role, layer):
+    """A quantised one counts as in a GGUF file. The kernels' layouts take up to 3% more."""
+    matrix = rounded_matrix(checkpoint.read, checkpoint.read_stored, weights, role, layer)
+    if isinstance(matrix, Quantised):
+        return matrix.data.numel()
+    return matrix.numel() * narrowest(matrix).itemsize
+
+
 def decode_bytes(checkpoint, weights, context):
     """What one step reads: the matrices that a token uses, float16 keys and values, and a slot."""
     shape, active = checkpoint.architecture, 0
-    for role, layer in shape.linears:
-        size = shape.shape(role, layer)
-        active += shape.experts.chosen * prod(size[1:]) if role in EXPERTS else prod(size)
-    # 32 int8 weights share a two-byte scale.
-    each = 34 / 32 if weights == "int8" else narrowest(checkpoint.read("embedding", 0)).itemsize
+    for role, layer in (*shape.linears, ("embedding" if shape.tied else "head", 0)):
+        share = shape.experts.chosen / shape.experts.count if role in EXPERTS else 1
+        active += share * matrix_bytes(checkpoint, weights, role, layer)
     kv_bytes = sum(
         4
         * group.kv_heads
@@ -64,13 +79,13 @@ def decode_bytes(checkpoint, weights, context):
         for group in shape.groups
     )
     slot_bytes = 4 * prod(shape.delta_net.slot_shape) if shape.delta_net else 0
-    return each * (active + weights_in(shape, "head")) + kv_bytes + slot_bytes
+    return active + kv_bytes + slot_bytes
 
 
-def decoder_probes(folder, weights):
-    checkpoint = Weights(folder)
+def decoder_probes(model, weights):
+    checkpoint = open_checkpoint(model)
     shape = checkpoint.architecture
-    decoder, _ = load_decoder(folder, kv_dtype=torch.float16, weights=weights)
+    decoder, _ = load_decoder(checkpoint, kv_dtype=torch.float16, weights=weights)
     tables = [list(range(CONTEXT // PAGE_TOKENS + 1))] * len(decoder.cache_groups)
     arenas = [Arena(group, len(tables[0])) for group in decoder.cache_groups]
     prompt = [Segment([7 * i % shape.vocab_size for i in range(CONTEXT)], 0, tables, True)]
@@ -101,9 +116,13 @@ def machine_probes():
     return probes
 
 
-def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
-    folder = find_folder(model)
-    probes = machine_probes() | decoder_probes(folder, "auto") | decoder_probes(folder, "int8")
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--weights", nargs="+", default=["auto"], choices=["auto", "int8", "int4"])
+    given, probes = parser.parse_args(), machine_probes()
+    for weights in given.weights:
+        probes |= decoder_probes(given.model, weights)
     rounds = [
         {name: rate(*probe) for name, probe in probes.items()}
         for _ in track(range(ROUNDS), "Measuring", console=Console(stderr=True), auto_refresh=False)
@@ -113,7 +132,7 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
         "decode": rates["read"],
         "prefill": max(value for name, value in rates.items() if name.startswith("matmul")),
     }
-    print(f"{model}, {CONTEXT} tokens, {torch.get_num_threads()} threads, median of {ROUNDS}")
+    print(f"{given.model}, {CONTEXT} tokens, {torch.get_num_threads()} threads, median of {ROUNDS}")
     for name, value in rates.items():
         kind = name.split(",")[0]
         line = f"{name:16}{value:7.1f} {'GB/s' if kind in ('read', 'decode') else 'GFLOP/s':8}"
@@ -124,4 +143,4 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,6 +1,7 @@
 """A model's weights, and its adapters', packed as a step reads them."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,16 +26,22 @@ _EXACT = JOINED[ROUTER]
 """A small error there picks another expert."""
 
 
+def rounded_matrix(
+    read: ReadWeight, stored: ReadStored, weights: str, role: Role, layer: int = 0
+) -> Part:
+    """A matrix with the precision that it runs in."""
+    if role in _EXACT:
+        return read(role, layer)
+    rounding, found = _ROUNDINGS[weights], stored(role, layer)
+    if rounding and role in _SENSITIVE:
+        rounding = Type.Q8_0
+    return at_most(rounding, read(role, layer) if isinstance(found, Scaled) else found)
+
+
 def pack_model(
     shape: Architecture, read: ReadWeight, stored: ReadStored, packer: Packer, weights: str
 ) -> Model:
-    def matrix(role: Role, layer: int = 0) -> Part:
-        if role in _EXACT:
-            return read(role, layer)
-        rounding, found = _ROUNDINGS[weights], stored(role, layer)
-        if rounding and role in _SENSITIVE:
-            rounding = Type.Q8_0
-        return at_most(rounding, read(role, layer) if isinstance(found, Scaled) else found)
+    matrix = partial(rounded_matrix, read, stored, weights)
 
     def pack_linear(layer: int, index: int) -> list[tuple[int, ...]]:
         roles, alternate = _joined(shape, layer, index), index in _GATED
