@@ -28,6 +28,8 @@ BLOCK_TILE = ir.FunctionType(ir.VoidType(), [I64] * 10 + [ir.IntType(1)])
 """A quantised layout's tile takes what `emit_tiles` does, less the format."""
 
 _CACHE_LINE = 64
+_LEAD_BYTES = 8192
+"""Far enough ahead to hide the memory's latency, and near enough to stay in the first cache."""
 _FLOATS = ir.VectorType(F32, REGISTER)
 # From two registers of columns to their even and their odd ones, and back.
 _SPLIT = [*range(0, 2 * REGISTER, 2), *range(1, 2 * REGISTER, 2)]
@@ -161,16 +163,25 @@ def multiply(
 
     `right` has the given format, and `left` is float32. The format may also be the address of a
     quantised layout's tile. Then a step is one of its blocks, and `left` is int8.
-    Meanwhile as many bytes as were read of `right` are fetched from `ahead`, at an even pace.
+    Meanwhile as many bytes as were read of `right` are fetched, at an even pace: from `ahead`, or
+    first from further on in `right` if it is long and is read only once.
     """
     (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
-    most, step_bytes = FLOAT_ROWS, (4 if format == FLOAT32 else 2) * WIDTH
+    most, a_step, b_step = FLOAT_ROWS, 4, (4 if format == FLOAT32 else 2) * WIDTH
     if format > BFLOAT16:
-        most, step_bytes = INT8_ROWS, b_stride
+        most, a_step, b_step = INT8_ROWS, a_stride // steps, b_stride
     tiles = 1 if rows <= most else (rows + most - 1) // most
     pace = (_CACHE_LINE + tiles - 1) // tiles
-    for remaining in range(tiles, 0, -1):
-        height = rows // remaining
-        _tile(c, c_stride, a, a_stride, b, b_stride, ahead, pace, format, height, steps, add)
-        c, a, rows = c + height * c_stride, a + height * a_stride, rows - height
-        ahead += steps * step_bytes // _CACHE_LINE * pace
+    lead = steps
+    if tiles == 1 and steps * b_step > 2 * _LEAD_BYTES:
+        lead = (_LEAD_BYTES + b_step - 1) // b_step
+    while rows:
+        height = rows // tiles
+        count, fetched = (steps - lead, b + lead * b_step) if steps > lead else (steps, ahead)
+        _tile(c, c_stride, a, a_stride, b, b_stride, fetched, pace, format, height, count, add)
+        if count < steps:
+            a, b, steps, add = a + count * a_step, b + count * b_step, lead, True
+        else:
+            c, a = c + height * c_stride, a + height * a_stride
+            rows, tiles = rows - height, tiles - 1
+            ahead += steps * b_step // _CACHE_LINE * pace
