@@ -61,7 +61,7 @@ compiler.FEATURES, compiler.REGISTER = {sys.argv[1]}, 4
 compiler.IS_ARM = compiler.HAS_FMA = compiler.HAS_FLOAT16 = True
 compiler.IS_X86 = compiler.HAS_AVX512 = False
 from gguf import GGMLQuantizationType as Type
-from tenuto.kernels.cpu.block_tiles import emit_module
+from tenuto.kernels.cpu.block_multiply import emit_module
 from tenuto.kernels.cpu.blocks import LAYOUTS
 from tenuto.kernels.cpu.tiles import emit_tiles
 

@@ -91,12 +91,11 @@ _engines: list[binding.ExecutionEngine] = []
 
 @global_compiler_lock  # type: ignore[untyped-decorator]
 def compile_module(module: ir.Module) -> tuple[int, ...]:
-    """The addresses of its functions. With only the passes that a tile needs, it takes no cache."""
+    """The addresses of its functions. It is too quick to be worth a cache."""
     target = binding.Target.from_triple(_TRIPLE)
     machine = target.create_target_machine(cpu=_CPU, features=_FEATURES, opt=2, jit=True)
     parsed = binding.parse_assembly(str(module))
     passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))

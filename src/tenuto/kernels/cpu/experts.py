@@ -126,7 +126,8 @@ def _linear(
 ) -> None:
     """As `linear`, for pairs. A matrix has each expert's panels in turn."""
     weight, reduced, overwrite, add = layer[WEIGHT], rows.reduced, np.bool_(False), np.bool_(True)
-    quantise_rows(team, x, rows.total * mixture.chosen, weight, rows.quantised)
+    pairs = rows.total * mixture.chosen
+    quantise_rows(team, x, pairs, weight, rows.quantised)
     for task in deal(team, busy * len(loras)):
         index, i = task // len(loras), task % len(loras)
         low, high = _adapted(mixture, index, rows, i)
@@ -145,7 +146,7 @@ def _linear(
         for part in range(parts):
             own, place = column * parts + part, part * columns + column
             panel, ahead = mixture.busy[index] * panels + own, following if own == panels - 1 else 0
-            source = inputs_for(weight, panel, x, rows.quantised, first)
+            source = inputs_for(weight, panel, x, rows.quantised, first, pairs)
             target = rows_at(out, first, place)
             product(target, source, weight, panel, end - first, overwrite, ahead)
             for i in range(len(loras)):

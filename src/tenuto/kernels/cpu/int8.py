@@ -1,6 +1,6 @@
 """Inputs rounded to int8, and their dot products with codes: exact, so alike on any CPU."""
 
-from collections.abc import Callable, Iterable
+from functools import reduce
 
 import numpy as np
 from llvmlite import ir
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tenuto.kernels.cpu import emit
 from tenuto.kernels.cpu.compiler import FEATURES, HAS_AVX512, REGISTER, kernel
-from tenuto.kernels.cpu.emit import I8, I16, I32, I64, ROUNDER, Value, constant, pick, pin, retype
+from tenuto.kernels.cpu.emit import I8, I16, I32, I64, ROUNDER, Value, constant, pick, retype
 from tenuto.kernels.cpu.vectors import (
     LANES,
     lane_max,
@@ -32,32 +32,21 @@ SCALE_AT, SCALED_SUM_AT, SUM_AT, HALF_SUM_AT, INPUT_GROUP_BYTES = range(GROUP, G
 _HAS_VNNI = ("avx512vnni" if HAS_AVX512 else "avxvnni") in FEATURES
 _BYTES, _SHORTS = ir.VectorType(I8, QUAD * REGISTER), ir.VectorType(I16, 2 * REGISTER)
 
-Grid = list[list[Value]]
-"""A register for each row of inputs and each part of the columns."""
-Operands = Callable[[int], Iterable[Value]]
-"""Emits one quad's registers: each part's codes, or each row's inputs in every lane."""
 
-
-def dots(
-    builder: ir.IRBuilder, totals: Grid, quads: range, codes: Operands, inputs: Operands, bits: int
-) -> Grid:
-    """Add to each int32 lane the products of unsigned codes of `bits` and signed inputs."""
-    if "avx2" in FEATURES and not _HAS_VNNI:
-        if bits < 8:
-            return _dots_in_int16(builder, totals, quads, codes, inputs, bits, 1)
-
-        def nibbles(shift: int) -> Operands:
-            return lambda quad: [field(builder, code, shift, 4) for code in codes(quad)]
-
-        totals = _dots_in_int16(builder, totals, quads, nibbles(0), inputs, 4, 1)
-        return _dots_in_int16(builder, totals, quads, nibbles(4), inputs, 4, 16)
-    totals = [list(row) for row in totals]
-    for quad in quads:
-        parts = list(codes(quad))
-        for row, left in zip(totals, inputs(quad), strict=True):
-            for i, part in enumerate(parts):
-                row[i] = pin(builder, _dot(builder, row[i], left, part, bits))
-    return totals
+def dot(
+    builder: ir.IRBuilder, total: Value, codes: list[Value], inputs: list[Value], bits: int
+) -> Value:
+    """Add to each int32 lane the products of some quads of unsigned codes and signed inputs."""
+    if "avx2" not in FEATURES or _HAS_VNNI:
+        for pair in zip(codes, inputs, strict=True):
+            total = _dot_of_quad(builder, total, *pair, bits)
+        return total
+    if bits < 8:
+        return _dot_in_int16(builder, total, codes, inputs, bits, 1)
+    for start in (0, 4):
+        nibbles = [field(builder, each, start, 4) for each in codes]
+        total = _dot_in_int16(builder, total, nibbles, inputs, 4, 2**start)
+    return total
 
 
 def field(builder: ir.IRBuilder, words: Value, start: int, bits: int, place: int = 0) -> Value:
@@ -84,11 +73,13 @@ def look_up(builder: ir.IRBuilder, levels: tuple[int, ...], indices: Value) -> V
 
 
 def surplus(bits: int) -> int:
-    """What `dots` takes off each code: Arm multiplies signed bytes only."""
+    """What `dot` takes off each code: Arm multiplies signed bytes only."""
     return 128 if "dotprod" in FEATURES and bits == 8 else 0
 
 
-def _dot(builder: ir.IRBuilder, total: Value, inputs: Value, codes: Value, bits: int) -> Value:
+def _dot_of_quad(
+    builder: ir.IRBuilder, total: Value, codes: Value, inputs: Value, bits: int
+) -> Value:
     inputs, codes = builder.bitcast(inputs, _BYTES), builder.bitcast(codes, _BYTES)
     if _HAS_VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER}"
@@ -108,37 +99,28 @@ def _dot(builder: ir.IRBuilder, total: Value, inputs: Value, codes: Value, bits:
     return builder.add(total, builder.add(even, odd))
 
 
-def _dots_in_int16(
+def _dot_in_int16(
     builder: ir.IRBuilder,
-    totals: Grid,
-    quads: range,
-    codes: Operands,
-    inputs: Operands,
+    total: Value,
+    codes: list[Value],
+    inputs: list[Value],
     bits: int,
     factor: int,
-) -> Grid:
+) -> Value:
     """Without VNNI, x86 multiplies bytes into int16, which are widened before they can overflow."""
     multiply, widen = (
         ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
         if HAS_AVX512
         else ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
     )
-    most, totals = 2**15 // (2 * 127 * (2**bits - 1)), [list(row) for row in totals]
-    for first in range(0, len(quads), most):
-        sums = [[_SHORTS(None) for _ in row] for row in totals]
-        for quad in quads[first : first + most]:
-            parts = [builder.bitcast(part, _BYTES) for part in codes(quad)]
-            for row, left in zip(sums, inputs(quad), strict=True):
-                for i, part in enumerate(parts):
-                    pairs = emit.call(
-                        builder, multiply, _SHORTS, part, builder.bitcast(left, _BYTES)
-                    )
-                    row[i] = pin(builder, builder.add(row[i], pairs))
-        for row, row_sums in zip(totals, sums, strict=True):
-            for i, short in enumerate(row_sums):
-                wide = emit.call(builder, widen, row[i].type, short, constant(short, factor))
-                row[i] = builder.add(row[i], wide)
-    return totals
+    quads = ([builder.bitcast(v, _BYTES) for v in pair] for pair in zip(codes, inputs, strict=True))
+    products = [emit.call(builder, multiply, _SHORTS, *quad) for quad in quads]
+    most = 2**15 // (2 * 127 * (2**bits - 1))
+    for first in range(0, len(products), most):
+        sums = reduce(builder.add, products[first : first + most])
+        wide = emit.call(builder, widen, total.type, sums, constant(sums, factor))
+        total = builder.add(total, wide)
+    return total
 
 
 @emit.primitive(types.void(types.int64, vector, vector, *[types.float32] * 3))
@@ -165,7 +147,8 @@ def _write_group(
 
 
 @kernel
-def quantise(x: NDArray[np.float32], row: int, groups: int, target: int) -> None:
+def quantise(x: NDArray[np.float32], row: int, groups: int, target: int, stride: int) -> None:
+    """`stride` is the bytes from one of a row's groups to the next."""
     for i in range(0, groups * GROUP, GROUP):
         low, high = load(x, row, i), load(x, row, i + LANES)
         largest = lane_max(maximum(maximum(magnitude(low), magnitude(high)), 1e-30))
@@ -173,4 +156,4 @@ def quantise(x: NDArray[np.float32], row: int, groups: int, target: int) -> None
         low, high = low * inverse + ROUNDER - ROUNDER, high * inverse + ROUNDER - ROUNDER
         scale = largest * np.float32(1 / 127)
         _write_group(target, low, high, scale, lane_sum(low), lane_sum(low + high))
-        target += INPUT_GROUP_BYTES
+        target += stride

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tenuto.kernels.cpu.block_multiply import multiply_blocks
 from tenuto.kernels.cpu.compiler import inlined, kernel
 from tenuto.kernels.cpu.int8 import INPUT_GROUP_BYTES, quantise
 from tenuto.kernels.cpu.packing import Matrix, panel_at, unpack_row
@@ -99,8 +100,13 @@ def product(
 ) -> None:
     """Multiply by one panel, and meanwhile fetch from `ahead`, or else the next panel."""
     panel, ahead = panel_at(matrix, index), ahead or panel_at(matrix, index + 1).address
-    right = panel.address, panel.step_bytes
-    multiply(out, inputs, right, panel.format, rows, panel.steps, add, ahead)
+    start, steps = panel.address, panel.steps
+    if panel.multiply:
+        multiply_blocks(
+            panel.multiply, out[0], out[1], inputs[0], inputs[1], start, steps, rows, add, ahead
+        )
+    else:
+        multiply(out, inputs, (start, panel.step_bytes), panel.format, rows, steps, add, ahead)
 
 
 @inlined
@@ -130,20 +136,23 @@ def gate_panel(x: Floats, first: int, end: int, panel: int, panels: int, mode: A
 def quantise_rows(team: Member, x: Floats, rows: int, weight: Matrix, out: Floats) -> None:
     if weight.groups:
         for row in deal(team, rows):
-            quantise(x, row, weight.groups, quantised_at(out, row, weight)[0])
+            target, stride = _quantised_at(out, row, rows)
+            quantise(x, row, weight.groups, target, stride)
 
 
 @inlined
-def quantised_at(quantised: Floats, row: int, weight: Matrix) -> tuple[int, int]:
-    stride = weight.groups * INPUT_GROUP_BYTES
-    return address(quantised, 0, 0) + row * stride, stride
+def _quantised_at(quantised: Floats, row: int, rows: int) -> tuple[int, int]:
+    """They are [group, row]. An odd stride keeps a row's groups out of one set of the cache."""
+    return address(quantised, 0, 0) + row * INPUT_GROUP_BYTES, (rows | 1) * INPUT_GROUP_BYTES
 
 
 @inlined
-def inputs_for(weight: Matrix, panel: int, x: Floats, quantised: Floats, row: int) -> Any:
-    """The rows from this one on, in the form that a panel multiplies."""
-    if panel_at(weight, panel).unpack:
-        return quantised_at(quantised, row, weight)
+def inputs_for(
+    weight: Matrix, panel: int, x: Floats, quantised: Floats, row: int, rows: int
+) -> Any:
+    """From this one of the `rows` on, in the form that a panel multiplies."""
+    if panel_at(weight, panel).multiply:
+        return _quantised_at(quantised, row, rows)
     return rows_at(x, row, 0)
 
 
@@ -180,7 +189,7 @@ def linear(
         for part in range(parts):
             panel, place = column * parts + part, part * columns + column
             source, target = (
-                inputs_for(weight, panel, x, quantised, first),
+                inputs_for(weight, panel, x, quantised, first, total),
                 rows_at(out, first, place),
             )
             is_last = task == last_task and part == parts - 1

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import types
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tenuto.kernels.cpu import emit
-from tenuto.kernels.cpu.block_tiles import UNPACK, compile_layout
+from tenuto.kernels.cpu.block_multiply import compile_layout, unpack_blocks
 from tenuto.kernels.cpu.blocks import LAYOUTS, repack
 from tenuto.kernels.cpu.compiler import inlined, kernel
 from tenuto.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
@@ -42,11 +40,13 @@ class Panel(NamedTuple):
     """[steps, step_bytes], where a step is one input, or a quantised block of them."""
 
     address: int
-    format: int
     steps: int
     step_bytes: int
+    format: int
+    """Of its floats, or -1."""
+    multiply: int
     unpack: int
-    """The address of its layout's `UNPACK`, or 0 if it holds floats."""
+    """The compiled functions of its quantised layout, or 0."""
 
 
 _PANEL_FIELDS = len(Panel._fields)
@@ -110,7 +110,7 @@ class Packer:
         )
         memory = self._allocate(math.prod(sizes)).reshape(sizes)
         repack(matrix, memory)
-        return _describe(memory, *compile_layout(layout))
+        return _describe(memory, -1, *compile_layout(layout))
 
     def _pack_floats(self, parts: Sequence[Tensor]) -> NDArray[np.int64]:
         rows = np.concatenate(list(map(_locate_rows, parts)), 1)
@@ -122,7 +122,7 @@ class Packer:
         sources = np.ascontiguousarray(rows.reshape(-1, WIDTH, 2))
         target = memory.reshape(len(sources), *sizes[2:])
         _packing.run(torch.get_num_threads(), sources, FORMATS[dtype], target)
-        return _describe(memory, FORMATS[dtype], 0)
+        return _describe(memory, FORMATS[dtype], 0, 0)
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._free):
@@ -163,10 +163,10 @@ def _locate_rows(stack: Tensor) -> NDArray[np.int64]:
     return np.stack([starts, np.full_like(starts, FORMATS[stack.dtype])], axis=-1)
 
 
-def _describe(memory: NDArray[np.uint8], format: int, unpack: int) -> NDArray[np.int64]:
+def _describe(memory: NDArray[np.uint8], *kind: int) -> NDArray[np.int64]:
     experts, panels, steps, step_bytes = memory.shape
     starts = np.arange(experts * panels).reshape(experts, panels) * steps * step_bytes
-    fields = Panel(memory.ctypes.data + starts, format, steps, step_bytes, unpack)
+    fields = Panel(memory.ctypes.data + starts, steps, step_bytes, *kind)
     return np.stack(np.broadcast_arrays(*fields), axis=-1)
 
 
@@ -191,12 +191,7 @@ def panel_at(matrix: Matrix, index: int) -> Panel:
     """
     start = matrix.table + min(index, matrix.panels - 1) * _PANEL_FIELDS * 8
     fields = integers_at(start, _PANEL_FIELDS)
-    return Panel(fields[0], fields[1], fields[2], fields[3], fields[4])
-
-
-@emit.primitive(types.void(*[types.int64] * 5))
-def _unpack(builder: Any, function: emit.Value, *arguments: emit.Value) -> None:
-    builder.call(emit.pointer(builder, function, UNPACK), arguments)
+    return Panel(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5])
 
 
 @kernel
@@ -204,7 +199,7 @@ def unpack_row(matrix: Matrix, index: int, out: NDArray[np.float32]) -> None:
     """A row as it was before packing. Embeddings are read so, and a tied head needs no copy."""
     panel, column = panel_at(matrix, index // WIDTH), index % WIDTH
     if panel.unpack:
-        _unpack(panel.unpack, address(out, 0), panel.address, column, panel.steps)
+        unpack_blocks(panel.unpack, address(out, 0), panel.address, column, panel.steps)
         return
     start = panel.address + column * panel.step_bytes // WIDTH
     for step in range(panel.steps):
