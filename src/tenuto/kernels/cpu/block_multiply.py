@@ -1,7 +1,7 @@
 """The multiply for quantised weights. It is compiled for a layout when that is first used.
 
-A group of weights is unpacked once, into registers, and every row of inputs then passes through
-the same code. Each output adds its groups in order, so a token's bits do not depend on its batch.
+A group of weights is unpacked once, into registers, and all the rows of inputs then pass by. Each
+output adds its groups in order, so a token's bits do not depend on its batch.
 """
 
 from functools import cache, reduce
@@ -20,6 +20,8 @@ from tenuto.kernels.cpu.tiles import CACHE_LINE, LEAD_BYTES, WIDTH, Operand
 
 _PARTS = 2 if HAS_AVX512 or IS_ARM else 1
 """How many registers of columns have room for a group's codes."""
+_ROWS = 3
+"""How many go together, so that one's sum need not wait for its last term."""
 
 
 class _Group(NamedTuple):
@@ -28,19 +30,19 @@ class _Group(NamedTuple):
     builder: ir.IRBuilder
     layout: Layout
     block: Value
-    index: Value
+    place: Value
     column: Value
 
     def codes(self, quad: int) -> Value:
         builder, layout = self.builder, self.layout
         words = self._columns(layout.header_bytes, layout.group_bytes, QUAD)
-        fields, place = [], 0
+        fields, lower_bits = [], 0
         for bits in layout.planes:
             word, start = divmod(quad * bits, 8)
-            at = builder.gep(words, [I64((place + word) * QUAD * WIDTH)])
+            at = builder.gep(words, [I64((lower_bits + word) * QUAD * WIDTH)])
             plane = emit.read(builder, at, I32, REGISTER)
-            fields.append(int8.field(builder, plane, start, bits, place))
-            place += bits
+            fields.append(int8.field(builder, plane, start, bits, lower_bits))
+            lower_bits += bits
         code = reduce(builder.or_, fields)
         return int8.look_up(builder, layout.levels, code) if layout.levels else code
 
@@ -53,9 +55,8 @@ class _Group(NamedTuple):
     def _times_factor(self, number: int, factor: int) -> Value:
         """Exact, since 11 bits and 8 fit a float32."""
         builder, layout = self.builder, self.layout
-        value = emit.read_floats(
-            builder, self._columns(2 * number * WIDTH, 0, 2), FLOAT16, REGISTER
-        )
+        at = self._columns(2 * number * WIDTH, 0, 2)
+        value = emit.read_floats(builder, at, FLOAT16, REGISTER)
         if not layout.factors:
             return value
         start = (2 * (1 + layout.has_minimum) + factor) * WIDTH
@@ -64,47 +65,98 @@ class _Group(NamedTuple):
 
     def _columns(self, start: int, group_bytes: int, column_bytes: int) -> Value:
         builder = self.builder
-        group = Operand(builder.gep(self.block, [I64(start)]), I64(group_bytes))
-        return group.at(builder, self.index, builder.mul(self.column, I64(column_bytes)))
-
-
-def _spans(layout: Layout) -> list[slice]:
-    """The quads of a group that share each scale."""
-    quads = layout.span // QUAD
-    return [slice(first, first + quads) for first in range(0, GROUP // QUAD, quads)]
+        groups = Operand(builder.gep(self.block, [I64(start)]), I64(group_bytes))
+        return groups.at(builder, self.place, builder.mul(self.column, I64(column_bytes)))
 
 
 def _group_at(
     builder: ir.IRBuilder, layout: Layout, panel: Value, number: Value, column: Value
 ) -> _Group:
-    block, index = (divide(number, I64(layout.groups)) for divide in (builder.udiv, builder.urem))
+    block, place = (divide(number, I64(layout.groups)) for divide in (builder.udiv, builder.urem))
     blocks = Operand(emit.pointer(builder, panel, I8), I64(layout.block_bytes))
-    return _Group(builder, layout, blocks.at(builder, block), index, column)
+    return _Group(builder, layout, blocks.at(builder, block), place, column)
+
+
+def _spans(layout: Layout) -> list[range]:
+    """The quads of a group that share each scale."""
+    quads = layout.span // QUAD
+    return [range(first, first + quads) for first in range(0, GROUP // QUAD, quads)]
+
+
+class _Unpacked:
+    """A group's weights in registers, for some registers of columns."""
+
+    def __init__(self, parts: list[_Group]) -> None:
+        self._parts, (builder, layout, *_) = parts, parts[0]
+        self._builder, self._layout, spans = builder, layout, _spans(layout)
+        codes = [[[part.codes(quad) for quad in span] for part in parts] for span in spans]
+        self._digits = [int8.digits(builder, each, layout.bits) for each in codes]
+        self._scales = [[part.scale(span) for part in parts] for span in range(len(spans))]
+        self._minimums = [part.minimum() for part in parts if layout.has_minimum]
+
+    def add_products(self, inputs: list[Value], outputs: list[Value]) -> None:
+        """Each is where a row starts."""
+        builder, layout, spans = self._builder, self._layout, _spans(self._layout)
+        dots = []
+        for span, digits in zip(spans, self._digits, strict=True):
+            starts = [self._start(row, span) for row in inputs]
+            quads = [[builder.gep(row, [I64(quad * QUAD)]) for quad in span] for row in inputs]
+            dots.append(int8.dots(builder, starts, digits, quads))
+        for row, (given, out) in enumerate(zip(inputs, outputs, strict=True)):
+            row_scale = self._read(given, int8.SCALE_AT, F32)
+            row_sum = self._read(given, int8.SCALED_SUM_AT, F32)
+            for i, part in enumerate(self._parts):
+                place = builder.gep(out, [builder.mul(part.column, I64(4))])
+                total = emit.read(builder, place, F32, REGISTER)
+                for of_span, scales in zip(dots, self._scales, strict=True):
+                    dot = builder.sitofp(of_span[row][i], total.type)
+                    scale = builder.fmul(scales[i], row_scale)
+                    total = emit.multiply_add(builder, dot, scale, total)
+                if layout.has_minimum:
+                    total = emit.multiply_add(builder, self._minimums[i], row_sum, total)
+                emit.write(builder, place, total)
+
+    def _start(self, row: Value, span: range) -> Value:
+        """What takes the codes' zero off their products with these inputs."""
+        builder, layout = self._builder, self._layout
+        negated = self._read(row, int8.SUM_AT if span.stop * QUAD == GROUP else int8.HALF_SUM_AT)
+        if span.start:
+            negated = builder.sub(negated, self._read(row, int8.HALF_SUM_AT))
+        return builder.mul(negated, constant(negated, layout.zero - int8.surplus(layout.bits)))
+
+    def _read(self, row: Value, offset: int, element: ir.Type = I32) -> Value:
+        return repeat(self._builder, self._builder.gep(row, [I64(offset)]), element)
 
 
 def _emit_multiply(builder: ir.IRBuilder, layout: Layout, *values: Value) -> None:
     out_start, out_stride, inputs_start, inputs_stride, panel, blocks, rows, add, ahead = values
     out = Operand(emit.pointer(builder, out_start, I8), out_stride)
     inputs = Operand(emit.pointer(builder, inputs_start, I8), inputs_stride)
-    with cgutils.for_range(
-        builder, builder.select(builder.trunc(add, ir.IntType(1)), I64(0), rows)
-    ) as row:
+    overwrites = builder.icmp_signed("==", add, I64(0))
+    with builder.if_then(overwrites), cgutils.for_range(builder, rows) as row:
         emit.write(builder, out.at(builder, row.index), ir.VectorType(F32, WIDTH)(None))
+
     size, share = builder.mul(blocks, I64(layout.block_bytes)), layout.block_bytes // layout.groups
+    together = builder.sub(rows, builder.urem(rows, I64(_ROWS)))
     with cgutils.for_range(builder, builder.mul(blocks, I64(layout.groups))) as group:
         _prefetch(builder, panel, size, ahead, builder.mul(group.index, I64(share)), share)
-        own_inputs = Operand(inputs.at(builder, group.index), I64(INPUT_GROUP_BYTES))
-        width = I64(_PARTS * REGISTER)
-        with cgutils.for_range_slice(builder, I64(0), I64(WIDTH), width) as (first, _):
-            columns = [builder.add(first, I64(part * REGISTER)) for part in range(_PARTS)]
-            parts = [_group_at(builder, layout, panel, group.index, each) for each in columns]
-            _add_group(builder, layout, parts, own_inputs, out, rows)
+        own = Operand(inputs.at(builder, group.index), I64(INPUT_GROUP_BYTES))
+        for first in range(0, WIDTH, _PARTS * REGISTER):
+            columns = [I64(first + part * REGISTER) for part in range(_PARTS)]
+            weights = _Unpacked(
+                [_group_at(builder, layout, panel, group.index, c) for c in columns]
+            )
+            for start, stop, count in (I64(0), together, _ROWS), (together, rows, 1):
+                with cgutils.for_range_slice(builder, start, stop, I64(count)) as (row, _):
+                    taken = [builder.add(row, I64(i)) for i in range(count)]
+                    sources, targets = ([each.at(builder, i) for i in taken] for each in (own, out))
+                    weights.add_products(sources, targets)
 
 
 def _prefetch(
     builder: ir.IRBuilder, panel: Value, size: Value, ahead: Value, done: Value, count: int
 ) -> None:
-    """Further on in the panel, or near its end, in the one that is read next."""
+    """Further on in the panel or, near its end, in the one that is read next."""
     lead = builder.select(builder.icmp_signed("<", size, I64(LEAD_BYTES)), size, I64(LEAD_BYTES))
     offset = builder.add(done, lead)
     start = builder.select(builder.icmp_signed("<", offset, size), panel, builder.sub(ahead, size))
@@ -112,63 +164,26 @@ def _prefetch(
         emit.prefetch(builder, builder.add(builder.add(start, offset), I64(line)))
 
 
-def _add_group(
-    builder: ir.IRBuilder,
-    layout: Layout,
-    parts: list[_Group],
-    inputs: Operand,
-    out: Operand,
-    rows: Value,
-) -> None:
-    spans, zero = _spans(layout), layout.zero - int8.surplus(layout.bits)
-    codes = [[part.codes(quad) for quad in range(GROUP // QUAD)] for part in parts]
-    scales = [[part.scale(span) for span in range(len(spans))] for part in parts]
-    minimums = [part.minimum() for part in parts if layout.has_minimum]
-    with cgutils.for_range(builder, rows) as row:
-
-        def given(offset: int, element: ir.Type = I32) -> Value:
-            return repeat(builder, inputs.at(builder, row.index, offset), element)
-
-        quads, sums = [given(at) for at in range(0, GROUP, QUAD)], [given(int8.SUM_AT)]
-        if len(spans) == 2:
-            half = given(int8.HALF_SUM_AT)
-            sums = [half, builder.sub(sums[0], half)]
-        starts = [builder.mul(each, constant(each, zero)) for each in sums]
-        row_scale, row_sum = given(int8.SCALE_AT, F32), given(int8.SCALED_SUM_AT, F32)
-        for i, part in enumerate(parts):
-            place = out.at(builder, row.index, builder.mul(part.column, I64(4)))
-            total = emit.read(builder, place, F32, REGISTER)
-            for span, start, scale in zip(spans, starts, scales[i], strict=True):
-                dot = int8.dot(builder, start, codes[i][span], quads[span], layout.bits)
-                terms = builder.sitofp(dot, total.type), builder.fmul(scale, row_scale)
-                total = emit.multiply_add(builder, *terms, total)
-            if minimums:
-                total = emit.multiply_add(builder, minimums[i], row_sum, total)
-            emit.write(builder, place, total)
-
-
 def _emit_unpack(builder: ir.IRBuilder, layout: Layout, *values: Value) -> None:
     out, panel, column, blocks = values
-    floats = emit.pointer(builder, out, F32)
+    targets = Operand(emit.pointer(builder, out, F32), I64(GROUP))
     first, lane = builder.and_(column, I64(-REGISTER)), builder.and_(column, I64(REGISTER - 1))
 
     def own(register: Value) -> Value:
-        single = retype(register, register.type.element)(None)
         chosen = builder.extract_element(register, lane)
-        return emit.pick(builder, [0] * QUAD, builder.insert_element(single, chosen, I32(0)))
+        return emit.pick(builder, [0] * QUAD, builder.insert_element(register, chosen, I32(0)))
 
     with cgutils.for_range(builder, builder.mul(blocks, I64(layout.groups))) as loop:
         group = _group_at(builder, layout, panel, loop.index, first)
-        target = builder.gep(floats, [builder.mul(loop.index, I64(GROUP))])
         for span, quads in enumerate(_spans(layout)):
             scale = own(group.scale(span))
-            for quad in range(quads.start, quads.stop):
+            for quad in quads:
                 word = builder.extract_element(group.codes(quad), lane)
                 codes = builder.uitofp(builder.bitcast(word, retype(scale, I8)), scale.type)
                 weights = builder.fmul(builder.fsub(codes, constant(codes, layout.zero)), scale)
                 if layout.has_minimum:
                     weights = builder.fadd(weights, own(group.minimum()))
-                emit.write(builder, builder.gep(target, [I64(quad * QUAD)]), weights)
+                emit.write(builder, targets.at(builder, loop.index, quad * QUAD), weights)
 
 
 def _signature(arguments: int) -> ir.FunctionType:

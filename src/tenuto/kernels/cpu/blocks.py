@@ -8,7 +8,7 @@ WIDTH columns innermost:
     for each group, for each plane of bits: 32-bit words
 
 A word's bytes belong to four successive inputs, a quad. The fields of those bytes, lowest first,
-belong to successive quads. So a shift and a mask give a register of columns ready for `dot`.
+belong to successive quads. So a shift and a mask give a register of columns ready to multiply.
 """
 
 from collections.abc import Callable
@@ -22,12 +22,11 @@ from gguf import GGMLQuantizationType as Type
 from gguf.quants import IQ4_NL
 from numpy.typing import NDArray
 
-from tenuto.kernels.cpu.int8 import GROUP, QUAD
+from tenuto.kernels.cpu.int8 import EVERY_BYTE, GROUP, QUAD
 from tenuto.kernels.cpu.tiles import WIDTH
 from tenuto.kernels.quantised import Quantised
 
 Bytes = NDArray[np.uint8]
-EVERY_BYTE = 0x01010101
 _BYTES_AT_ONCE = 1 << 18
 """What a thread repacks in one go stays in its cache."""
 

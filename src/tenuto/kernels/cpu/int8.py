@@ -1,6 +1,6 @@
 """Inputs rounded to int8, and their dot products with codes: exact, so alike on any CPU."""
 
-from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -24,36 +24,103 @@ GROUP = 2 * LANES
 """How many successive inputs share a scale."""
 QUAD = 4
 """How many bytes lie in one 32-bit lane, whose products are added together."""
+EVERY_BYTE = 0x01010101
 
 # A group of inputs: its numbers, their float32 scale, their sum times that scale, and as int32
 # the negated sums of all of them and of the first half. The sums account for zeros and minimums.
 SCALE_AT, SCALED_SUM_AT, SUM_AT, HALF_SUM_AT, INPUT_GROUP_BYTES = range(GROUP, GROUP + 20, 4)
 
 _HAS_VNNI = ("avx512vnni" if HAS_AVX512 else "avxvnni") in FEATURES
+_ADDS_IN_INT16 = "avx2" in FEATURES and not _HAS_VNNI
+"""Such a CPU adds pairs of products in int16, which must be widened before they can overflow."""
+_MULTIPLY_PAIRS, _WIDEN = (
+    ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
+    if HAS_AVX512
+    else ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
+)
 _BYTES, _SHORTS = ir.VectorType(I8, QUAD * REGISTER), ir.VectorType(I16, 2 * REGISTER)
 
+Grid = list[list[Value]]
 
-def dot(
-    builder: ir.IRBuilder, total: Value, codes: list[Value], inputs: list[Value], bits: int
-) -> Value:
-    """Add to each int32 lane the products of some quads of unsigned codes and signed inputs."""
-    if "avx2" not in FEATURES or _HAS_VNNI:
-        for pair in zip(codes, inputs, strict=True):
-            total = _dot_of_quad(builder, total, *pair, bits)
-        return total
-    if bits < 8:
-        return _dot_in_int16(builder, total, codes, inputs, bits, 1)
-    for start in (0, 4):
-        nibbles = [field(builder, each, start, 4) for each in codes]
-        total = _dot_in_int16(builder, total, nibbles, inputs, 4, 2**start)
-    return total
+
+class Digit(NamedTuple):
+    """Some bits of the codes, as [part of the columns, quad], and what their lowest counts."""
+
+    codes: Grid
+    bits: int
+    factor: int = 1
+
+
+def digits(builder: ir.IRBuilder, codes: Grid, bits: int) -> list[Digit]:
+    """Unsigned codes in the form that this CPU multiplies."""
+    if bits == 8 and _ADDS_IN_INT16:  # Two products of whole bytes could overflow.
+        halves = (
+            [[field(builder, q, start, 4) for q in part] for part in codes] for start in (0, 4)
+        )
+        return [Digit(half, 4, factor) for half, factor in zip(halves, (1, 16), strict=True)]
+    if flip := surplus(bits) * EVERY_BYTE:
+        codes = [[builder.xor(quad, constant(quad, flip)) for quad in part] for part in codes]
+    return [Digit(codes, bits)]
+
+
+def surplus(bits: int) -> int:
+    """What `digits` takes off each code: Arm multiplies signed bytes only."""
+    return 128 if "dotprod" in FEATURES and bits == 8 else 0
+
+
+def dots(builder: ir.IRBuilder, starts: list[Value], weights: list[Digit], inputs: Grid) -> Grid:
+    """[row, part]: a row's start plus its products. `inputs` are addresses: [row, quad]."""
+    totals = [[start] * len(weights[0].codes) for start in starts]
+    for codes, bits, factor in weights:
+        quads = range(len(codes[0]))
+        if not _ADDS_IN_INT16:
+            _add_quads(builder, totals, codes, inputs, quads)
+            continue
+        most = 2**15 // (2 * 127 * (2**bits - 1))
+        for first in quads[::most]:
+            sums = [[_SHORTS(None) for _ in row] for row in totals]
+            _add_quads(builder, sums, codes, inputs, quads[first : first + most])
+            for row, shorts in zip(totals, sums, strict=True):
+                for i, short in enumerate(shorts):
+                    wide = emit.call(builder, _WIDEN, row[i].type, short, constant(short, factor))
+                    row[i] = builder.add(row[i], wide)
+    return totals
+
+
+def _add_quads(builder: ir.IRBuilder, sums: Grid, codes: Grid, inputs: Grid, quads: range) -> None:
+    for quad in quads:
+        for row, own in zip(sums, inputs, strict=True):
+            given = builder.bitcast(emit.repeat(builder, own[quad], I32), _BYTES)
+            for i, part in enumerate(codes):
+                total = _add_quad(builder, row[i], builder.bitcast(part[quad], _BYTES), given)
+                row[i] = emit.pin(builder, total)
+
+
+def _add_quad(builder: ir.IRBuilder, total: Value, codes: Value, inputs: Value) -> Value:
+    if _HAS_VNNI:
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER}"
+        operands = (builder.bitcast(each, total.type) for each in (codes, inputs))
+        return emit.call(builder, name, total.type, total, *operands)
+    if _ADDS_IN_INT16:
+        return builder.add(total, emit.call(builder, _MULTIPLY_PAIRS, _SHORTS, codes, inputs))
+    if "dotprod" in FEATURES:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return emit.call(builder, name, total.type, total, codes, inputs)
+    wide = retype(codes, I16)
+    products = builder.mul(builder.sext(inputs, wide), builder.zext(codes, wide))
+    # Each int32 holds two products, and two of those belong to a lane.
+    pairs = builder.bitcast(products, ir.VectorType(I32, 2 * REGISTER))
+    by_16 = constant(pairs, 16)
+    pairs = builder.add(builder.ashr(pairs, by_16), builder.ashr(builder.shl(pairs, by_16), by_16))
+    even, odd = (pick(builder, range(first, 2 * REGISTER, 2), pairs) for first in (0, 1))
+    return builder.add(total, builder.add(even, odd))
 
 
 def field(builder: ir.IRBuilder, words: Value, start: int, bits: int, place: int = 0) -> Value:
     """Some bits of every byte, moved to `place` in it."""
     shift = builder.lshr if start > place else builder.shl
     moved = shift(words, constant(words, abs(start - place)))
-    return builder.and_(moved, constant(words, (2**bits - 1 << place) * 0x01010101))
+    return builder.and_(moved, constant(words, (2**bits - 1 << place) * EVERY_BYTE))
 
 
 def look_up(builder: ir.IRBuilder, levels: tuple[int, ...], indices: Value) -> Value:
@@ -70,57 +137,6 @@ def look_up(builder: ir.IRBuilder, levels: tuple[int, ...], indices: Value) -> V
             is_it = builder.icmp_unsigned("==", chosen, constant(chosen, index))
             found = builder.select(is_it, constant(chosen, level), found)
     return builder.bitcast(found, indices.type)
-
-
-def surplus(bits: int) -> int:
-    """What `dot` takes off each code: Arm multiplies signed bytes only."""
-    return 128 if "dotprod" in FEATURES and bits == 8 else 0
-
-
-def _dot_of_quad(
-    builder: ir.IRBuilder, total: Value, codes: Value, inputs: Value, bits: int
-) -> Value:
-    inputs, codes = builder.bitcast(inputs, _BYTES), builder.bitcast(codes, _BYTES)
-    if _HAS_VNNI:
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * REGISTER}"
-        operands = (builder.bitcast(each, total.type) for each in (codes, inputs))
-        return emit.call(builder, name, total.type, total, *operands)
-    if "dotprod" in FEATURES:
-        signed = builder.xor(codes, constant(codes, surplus(bits)))
-        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
-        return emit.call(builder, name, total.type, total, signed, inputs)
-    wide = retype(codes, I16)
-    products = builder.mul(builder.sext(inputs, wide), builder.zext(codes, wide))
-    # Each int32 holds two products, and two of those belong to a lane.
-    pairs = builder.bitcast(products, ir.VectorType(I32, 2 * REGISTER))
-    by_16 = constant(pairs, 16)
-    pairs = builder.add(builder.ashr(pairs, by_16), builder.ashr(builder.shl(pairs, by_16), by_16))
-    even, odd = (pick(builder, range(first, 2 * REGISTER, 2), pairs) for first in (0, 1))
-    return builder.add(total, builder.add(even, odd))
-
-
-def _dot_in_int16(
-    builder: ir.IRBuilder,
-    total: Value,
-    codes: list[Value],
-    inputs: list[Value],
-    bits: int,
-    factor: int,
-) -> Value:
-    """Without VNNI, x86 multiplies bytes into int16, which are widened before they can overflow."""
-    multiply, widen = (
-        ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
-        if HAS_AVX512
-        else ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
-    )
-    quads = ([builder.bitcast(v, _BYTES) for v in pair] for pair in zip(codes, inputs, strict=True))
-    products = [emit.call(builder, multiply, _SHORTS, *quad) for quad in quads]
-    most = 2**15 // (2 * 127 * (2**bits - 1))
-    for first in range(0, len(products), most):
-        sums = reduce(builder.add, products[first : first + most])
-        wide = emit.call(builder, widen, total.type, sums, constant(sums, factor))
-        total = builder.add(total, wide)
-    return total
 
 
 @emit.primitive(types.void(types.int64, vector, vector, *[types.float32] * 3))
