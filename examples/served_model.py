@@ -1,4 +1,4 @@
-"""A model to serve: `tenuto serve examples/served_model.py:Smoother`."""
+"""A moving average of frames: `tenuto serve examples/served_model.py:Smoother`."""
 
 import torch
 
@@ -8,8 +8,6 @@ from tenuto.state import FixedState, State
 
 
 class Smoother(Model):
-    """A moving average of 4 x 4 frames."""
-
     def new_state(self, pool):
         return State(mean=FixedState(torch.zeros(4, 4)), rate=FixedState())
 
@@ -25,7 +23,6 @@ class Smoother(Model):
             return gain * (yield from self.add(state, frame))
         while (frame := (yield Receive())) is not None:
             yield Commit(gain * (yield from self.add(state, frame)))
-        return None
 
     def add(self, state, frame):
         frame = torch.as_tensor(frame, dtype=torch.float32)

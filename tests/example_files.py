@@ -59,7 +59,13 @@ def dreamzero(path, request):
     checkpoints.tiny_checkpoint(path)
 
 
+def served_model(path, request):
+    path.parent.mkdir()
+    shutil.copy(request.config.rootpath / "examples" / path.name, path)
+
+
 FILES = {
+    "examples/served_model.py": served_model,
     "photo.jpg": photo,
     "clip.mp4": clip,
     "question.wav": question,

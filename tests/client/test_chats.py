@@ -8,6 +8,7 @@ from PIL import Image
 import tenuto
 from tenuto.ops.reply import Reply
 from tests.client.support import serving
+from tests.example_files import write_lora
 from tests.video.tiny import tiny_smolvlm
 
 SEEDED = {"max_tokens": 6, "seed": 1, "ignore_eos": True}
@@ -51,6 +52,16 @@ def test_a_chat(chats):
     seen = both(chats, story)
     assert type(seen[0]) is Reply and dataclasses.is_dataclass(seen[1]) and seen[-1] == 4
     assert chats.http.get("stats").json()["generated_tokens"] >= 6 + 6 + 2 + 3
+
+
+def test_no_verb_or_stream_takes_an_adapters_path(chats, tmp_path):
+    path = str(write_lora(tmp_path, layers=2, width=64))
+    chats.engine.session().tokenize("Hi", adapter=path)
+    with tenuto.Client(chats.url) as remote:
+        chat = remote.session()
+        for call in (chat.send, chat.stream, chat.tokenize, chat.tokenize.stream):
+            with pytest.raises(tenuto.NotFound, match="no adapter"):
+                call("Hi", adapter=path)
 
 
 def test_a_raw_session(chats):

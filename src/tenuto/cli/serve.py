@@ -158,11 +158,12 @@ def serve(
         "stall_after": stall_after,
         "actions_map": actions_map or None,
     }
+    engine_options = _given(engine_options)
     for key, text in _named(model_option or [], "--model-option takes NAME=VALUE").items():
-        if engine_options.get(key) is not None:
+        if key in engine_options:
             raise InvalidInput(f"{key} has a flag of its own; leave it out of --model-option")
         engine_options[key] = _json_or_text(text)
-    recipe = Recipe(model, _given(engine_options), _given(app_options), drain, verbose)
+    recipe = Recipe(model, engine_options, _given(app_options), drain, verbose)
     log = recipe.start_log()
 
     # What can fail quickly comes before the model, which takes a while.

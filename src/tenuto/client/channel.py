@@ -10,7 +10,7 @@ from websockets.exceptions import ConnectionClosed
 
 from tenuto.client.transport import Transport, error_of
 from tenuto.errors import InvalidInput, TenutoError
-from tenuto.wire.values import pack, unpack
+from tenuto.wire.values import MAX_BYTES, pack, unpack
 
 CLOSE_SECONDS = 10
 _LAST = ("end", "closed", "error")
@@ -23,7 +23,7 @@ class Channel:
         self.outputs: deque[Message] = deque()
         self.last: Message | TenutoError | None = None
         """How the turn ended, once it has."""
-        self.max_bytes: int | None = None
+        self.max_bytes = MAX_BYTES
         self._transport, self._socket = transport, transport.connect(path)
         self._answers: deque[Message] = deque()
         self._asking = threading.Lock()
@@ -64,10 +64,10 @@ class Channel:
 
     def _packed(self, message: Message) -> bytes:
         data = pack(message, reads_files=True)
-        if self.max_bytes and len(data) > self.max_bytes:
+        if len(data) > self.max_bytes:
             raise InvalidInput(
-                f"the input is {len(data):,} bytes, and the server takes {self.max_bytes:,} at "
-                "once; send it in parts"
+                f"the input is {len(data):,} bytes, and the limit is {self.max_bytes:,}; "
+                "send it in parts"
             )
         return data
 

@@ -39,8 +39,8 @@ class OwnModel(NamedTuple):
 
         module = _run_file(self.source) if self.source.endswith(".py") else _import(self.source)
         if not hasattr(module, self.name):
-            classes = (each for each in vars(module).values() if isinstance(each, type))
-            names = [each.__name__ for each in classes if Model in each.__mro__[1:]]
+            classes = {name: each for name, each in vars(module).items() if isinstance(each, type)}
+            names = [name for name, each in classes.items() if Model in each.__mro__[1:]]
             raise NotFound(
                 f"{self.source} has no {self.name}; its models are {', '.join(names) or 'none'}"
             )
@@ -61,8 +61,8 @@ class OwnModel(NamedTuple):
             raise InvalidInput(f"{', '.join(options)} cannot apply to {self.name}, which is made")
         if not isinstance(found, Model):
             raise InvalidInput(
-                f"{self.name} gives a {type(found).__name__}; name a tenuto.ops.Model, its class, "
-                "or a function that returns one"
+                f"{self.name} gives what is not a model but of type {type(found).__name__}; name "
+                "a tenuto.ops.Model, its class, or a function that returns one"
             )
         return found
 

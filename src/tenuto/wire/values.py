@@ -26,6 +26,8 @@ from tenuto.wire import arrays
 
 MSGPACK = "application/vnd.msgpack"
 MAX_NESTING = 64
+MAX_BYTES = 64 * 2**20
+"""The most that any server takes in one message."""
 
 _TENSOR, _TUPLE, _OBJECT, _PIECE = b"__tensor__", b"__tuple__", b"__object__", b"__piece__"
 # A message can name only these classes.

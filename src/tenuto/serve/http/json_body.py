@@ -14,10 +14,10 @@ from starlette.responses import Response
 from tenuto.memory.budget import format_size
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Refusal, invalid
-from tenuto.wire.values import MAX_NESTING
+from tenuto.wire.values import MAX_BYTES, MAX_NESTING
 
 MAX_BODY_BYTES = 8 * 2**20
-MEDIA_BODY_BYTES = 64 * 2**20
+MEDIA_BODY_BYTES = MAX_BYTES
 """The limit instead, for a model that takes images, audio or arrays."""
 MAX_VALUES = 1_000_000
 """The parser holds the interpreter's lock throughout, so every stream waits for it."""
