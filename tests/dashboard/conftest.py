@@ -1,10 +1,9 @@
 import shutil
-import threading
-import time
 from contextlib import ExitStack
 
 import pytest
-import uvicorn
+
+from tests.dashboard.support import Site
 
 FLAGS = [
     "--disable-gpu",
@@ -44,18 +43,6 @@ def page(browser):
 
 @pytest.fixture
 def host():
-    """Serves an ASGI app on a free loopback port, and gives its address."""
-
-    def start(app):
-        server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None))
-        thread = threading.Thread(target=server.run)
-        thread.start()
-        running.callback(thread.join)
-        running.callback(setattr, server, "should_exit", True)
-        while not server.started:
-            assert thread.is_alive()
-            time.sleep(0.01)
-        return f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
-
+    """Serves an ASGI app until the test ends, and gives its address."""
     with ExitStack() as running:
-        yield start
+        yield lambda app: running.enter_context(Site(app)).url

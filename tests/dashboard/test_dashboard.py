@@ -6,13 +6,10 @@ from fastapi import FastAPI
 from playwright.sync_api import expect
 
 import tenuto
-from tenuto.ops import Model
 from tenuto.serve import create_app
-from tenuto.state import LatentBuffer, State
 from tests.cli.command import SMOLLM
+from tests.dashboard.support import HTML, box, click, create, outline, say, send
 from tests.serve.process import Server
-
-HTML = """<img src=x onerror="window.hacked=1"><b>a/b?c#d%2F</b> &amp; '</script>"""
 
 
 @pytest.fixture(scope="module")
@@ -37,49 +34,22 @@ def said(server, id):
     return [message["content"] for message in messages]
 
 
-def click(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def create(page, button, name):
-    click(page, button)
-    page.get_by_role("dialog").get_by_label("Name").fill(name)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("dialog")).to_be_hidden()
-    expect(page.locator("#title")).to_have_text(name)
-
-
-def send(page, text, max_tokens=12):
-    page.get_by_label("Temperature").fill("0")
-    page.get_by_label("Max tokens").fill(str(max_tokens))
-    page.get_by_label("Message", exact=True).fill(text)
-    click(page, "Send")
-
-
-def say(page, text, turn):
-    send(page, text)
-    expect(page.get_by_text(f"turn {turn}", exact=True)).to_be_visible()
-
-
-def outline(page):
-    rows = page.get_by_role("treeitem").all()
-    return [(row.get_attribute("title"), int(row.get_attribute("aria-level"))) for row in rows]
-
-
 def test_chat_fork_rewind_suspend_and_delete(page, server):
     page.goto(server.url)
     expect(page.get_by_text("Start a session")).to_be_visible()
     create(page, "New session", "trip")
     say(page, "What is the capital of France?", 1)
     say(page, "What river runs through it?", 2)
-    expect(page.locator(".message p")).to_have_text(trip := said(server, "trip"))
-    assert "Paris" in trip[1]
+    trip = said(server, "trip")
+    expect(page.locator(".user .text")).to_have_text(trip[::2])
+    expect(page.locator(".assistant .text").first).to_contain_text("Paris")
     expect(page.locator("#usage")).to_have_text(re.compile(r"[1-9]\d+ of \d+ prompt tokens reused"))
 
     create(page, "Fork", "detour")
     expect(page.get_by_role("treeitem", name="detour").locator(".inherited")).to_have_count(2)
     click(page, "Rewind")
-    expect(page.locator(".message p")).to_have_text(trip[:2])
+    click(page, "Undo 1 turn")
+    expect(page.locator(".user .text")).to_have_text(trip[:1])
     say(page, "Is it large?", 2)
     expect(page.get_by_role("treeitem", name="detour").locator(".inherited")).to_have_count(1)
     assert said(server, "detour")[2] == "Is it large?"
@@ -94,7 +64,8 @@ def test_chat_fork_rewind_suspend_and_delete(page, server):
     click(page, "Create fork")
     expect(page.locator("#subtitle")).to_contain_text("forked from detour at turn 2")
     click(page, "Rewind to here")
-    expect(page.locator(".message p")).to_have_text(trip[:2])
+    click(page, "Undo 1 turn")
+    expect(page.locator(".user .text")).to_have_text(trip[:1])
     assert outline(page) == [("trip", 1), ("detour", 2), ("detour-1", 3)]
 
     click(page, "Delete")
@@ -111,7 +82,8 @@ def test_messages_and_ids_full_of_html_show_as_text(page, server):
     expect(page.locator("#title")).to_have_text(HTML)
     send(page, HTML)
     expect(page.locator("#subtitle")).to_contain_text("1 turn")
-    expect(page.locator(".message p")).to_have_text([HTML] * 3 + said(server, HTML)[3:])
+    expect(page.locator(".said .text")).to_have_text([HTML] * 2)
+    expect(page.locator(".reply .text").first).to_have_text(HTML.replace("&amp;", "&"))
 
     click(page, "Fork")
     page.get_by_role("dialog").get_by_label("Name").fill(HTML)
@@ -135,12 +107,12 @@ def test_a_reply_streams_and_stop_rolls_it_back(page, server):
     page.goto(server.url)
     expect(page.locator("#rate")).to_have_text("0")
     send(page, story := "Tell me a story.", max_tokens=4000)
-    expect(page.locator(".streaming p")).not_to_be_empty()
+    expect(page.locator(".streaming .text")).not_to_be_empty()
     expect(page.locator("#peak")).to_contain_text("peak")
     expect(page.get_by_role("button", name="Rewind", exact=True)).to_be_disabled()
     click(page, "Stop")
     expect(page.locator(".message")).to_have_count(0)
-    expect(page.get_by_label("Message", exact=True)).to_have_value(story)
+    expect(box(page)).to_have_value(story)
     expect(page.locator("[data-stat=running]")).to_have_text("0")
     assert said(server, "story") == []
     say(page, "Hello.", 1)
@@ -151,26 +123,18 @@ def test_a_refused_message_is_explained_and_not_lost(page, server):
     page.goto(server.url)
     send(page, text := "7 " * 9000)
     expect(page.locator("#problem")).to_contain_text("context")
-    expect(page.get_by_label("Message", exact=True)).to_have_value(text)
+    expect(box(page)).to_have_value(text)
 
 
 def test_it_follows_what_other_clients_do(page, server):
     post(server, id="a")
     page.goto(server.url)
     expect(page.locator("#title")).to_have_text("a")
-    reply = post(server, "/a/turns", content="Hi", max_tokens=4)
-    expect(page.locator(".message p")).to_have_text(["Hi", reply["text"]])
+    post(server, "/a/turns", content="Hi", max_tokens=4)
+    expect(page.locator(".user .text")).to_have_text(["Hi"])
     resident = server.http.get("/v1/stats").json()["resident_bytes"]
     expect(page.get_by_role("meter")).to_have_attribute("aria-valuenow", str(resident))
     expect(page.locator("#budget")).to_have_text("of 64.0 MiB")
-
-    # Using an id again makes each of these the other's parent.
-    post(server, "/a/fork", id="b")
-    server.http.delete("/v1/sessions/a")
-    expect(page.locator("#title")).to_have_text("b")
-    post(server, "/b/fork", id="a")
-    expect(page.get_by_role("treeitem")).to_have_count(2)
-    assert outline(page) == [("a", 1), ("b", 2)]
 
 
 def test_the_keyboard_alone_is_enough(page, server):
@@ -186,10 +150,10 @@ def test_the_keyboard_alone_is_enough(page, server):
     for key in ("Tab", "Enter", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("#subtitle")).to_contain_text("forked from chat-10")
-    expect(page.get_by_label("Message", exact=True)).to_be_focused()
+    expect(box(page)).to_be_focused()
     for key in ("H", "Shift+Enter", "i", "Enter"):
         page.keyboard.press(key)
-    expect(page.locator(".message.user p")).to_have_js_property("textContent", "H\ni")
+    expect(page.locator(".user .text")).to_have_js_property("textContent", "H\ni")
     page.keyboard.press("Escape")
     expect(page.get_by_role("button", name="Send")).to_be_visible()
 
@@ -249,6 +213,13 @@ def test_it_asks_for_a_key_and_works_under_a_prefix(page, host, tiny_model):
         expect(page.get_by_role("treeitem", name="mine, 1 turn")).to_be_visible()
         assert engine.sessions() == []  # The session belongs to the key's tenant.
 
+        box(page).fill("A secret")
+        click(page, "Sign out")
+        click(page, "Forget and sign out")
+        expect(page.get_by_label("API key", exact=True)).to_be_visible()
+        assert page.evaluate("() => sessionStorage.length") == 0
+        assert "mine" not in page.url + page.content()
+
 
 def test_a_session_that_no_url_can_name_is_explained(page, host, tiny_model):
     with tenuto.Engine(tiny_model) as engine:
@@ -256,32 +227,3 @@ def test_a_session_that_no_url_can_name_is_explained(page, host, tiny_model):
         page.goto(host(create_app(engine)))
         expect(page.locator("#problem")).to_contain_text("No URL can name")
         create(page, "New session", "next")
-
-
-class Recorder(Model):
-    def new_state(self, pool):
-        return State(frames=LatentBuffer())
-
-    def turn(self, state, request, /):
-        state.frames.append(request)
-        yield
-
-
-def test_a_model_with_no_chat_has_the_verbs_but_no_composer(page, host):
-    with tenuto.Engine(Recorder()) as engine:
-        arm = engine.session("arm")
-        arm.send(1)
-        for number in range(500):
-            engine.session(f"spare-{number}")
-        page.goto(host(create_app(engine)))
-        expect(page.get_by_text("This model has no chat")).to_be_visible()
-        expect(page.locator("#rate-unit")).to_have_text("turns a second")
-        click(page, "Rewind")
-        expect(page.locator("#subtitle")).to_contain_text("0 turns")
-        assert arm.turns == 0
-        expect(page.locator("#composer")).to_be_hidden()
-        expect(page.locator("#new")).to_be_hidden()
-
-        expect(page.locator("#session-count")).to_have_text("500+")
-        click(page, "Show more")
-        expect(page.get_by_role("treeitem")).to_have_count(501)

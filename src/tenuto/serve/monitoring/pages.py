@@ -18,6 +18,7 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": _POLICY.format(""),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # Or a link in a reply would be looked up unasked.
     "Cache-Control": "no-cache",
 }
 

@@ -7,12 +7,23 @@ let askingForKey = null;
 
 function askForKey(refusedKey) {
   const keep = ({ key }) => {
-    if (!/^[!-~]+$/.test(key.trim())) throw new Error("A key has no spaces or accents.");
-    sessionStorage.setItem(KEY, key.trim());
+    if (!/^[!-~]+$/.test(key)) throw new Error("A key has no spaces or accents.");
+    sessionStorage.setItem(KEY, key);
   };
   const problem = refusedKey ? "The server refused that key." : "";
   askingForKey ??= ask("key-dialog", { key: "" }, keep, problem).then(() => (askingForKey = null));
   return askingForKey;
+}
+
+export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+
+/** Forget the key and all else that this page has kept in the tab. */
+export function signOut() {
+  for (const name of Object.keys(sessionStorage)) {
+    if (name.startsWith("tenuto-") && name.endsWith(`:${location.pathname}`)) sessionStorage.removeItem(name);
+  }
+  history.replaceState(null, "", location.pathname);
+  location.reload();
 }
 
 async function request(method, path, body, signal) {
@@ -31,8 +42,11 @@ async function request(method, path, body, signal) {
 }
 
 function lostConnection() {
-  throw new Error("The server cannot be reached.");
+  throw Object.assign(new Error("The server cannot be reached."), { isOffline: true });
 }
+
+/** Whether the server surely did nothing. After any other failure it may have acted. */
+export const isRefusal = (error) => error?.status < 500;
 
 async function refusal(response) {
   const body = await response.json().catch(() => null);
@@ -49,16 +63,17 @@ function session(id) {
 }
 
 export const stats = async () => json("GET", "stats");
-export const get = async (id) => json("GET", session(id));
-export const create = async (id, system) => json("POST", "sessions", { id, system });
+export const timeline = async (id) => json("GET", `${session(id)}/timeline`);
+export const state = async (id) => json("GET", `${session(id)}/state`);
+export const create = async (id, settings) => json("POST", "sessions", { id, settings, exist_ok: false });
 export const fork = async (source, id, at) => json("POST", `${session(source)}/fork`, { id, at });
-export const rewind = async (id, to) => json("POST", `${session(id)}/rewind`, { to });
+export const rewind = async (id, to, if_turns) => json("POST", `${session(id)}/rewind`, { to, if_turns });
 export const suspend = async (id) => json("POST", `${session(id)}/suspend`);
 export const remove = async (id) => json("DELETE", session(id));
 
-export async function list(pages) {
+export async function list(pages, after = "") {
   const sessions = [];
-  let page = { has_more: true, last_id: "" };
+  let page = { has_more: true, last_id: after };
   while (page.has_more && pages--) {
     page = await json("GET", `sessions?${new URLSearchParams({ after: page.last_id, limit: 500 })}`);
     sessions.push(...page.data);
@@ -66,8 +81,8 @@ export async function list(pages) {
   return { sessions, hasMore: page.has_more };
 }
 
-/** Stream a turn into `onText`, and give its reply. Aborting `signal` rolls the turn back. */
-export async function turn(id, body, signal, onText) {
+/** Stream a turn into `onPiece`, and give its reply. Aborting `signal` rolls back a turn that still runs. */
+export async function turn(id, body, signal, onPiece) {
   const response = await request("POST", `${session(id)}/turns`, { ...body, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
@@ -80,7 +95,7 @@ export async function turn(id, body, signal, onText) {
     for (const line of lines.filter((each) => each.startsWith("data: {"))) {
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
-      if (event.delta) onText(event.delta);
+      if (event.delta || event.reasoning) onPiece(event);
       reply = event.reply ?? reply;
     }
   }

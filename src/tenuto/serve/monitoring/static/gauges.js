@@ -1,6 +1,6 @@
 // Memory against the budget, throughput, and the engine's counters.
 
-import { byId } from "./dom.js";
+import { byId, size } from "./dom.js";
 
 const WINDOW_SECONDS = 60;
 const LONGEST_GAP_SECONDS = 10;
@@ -20,11 +20,6 @@ export function showStats(stats) {
   for (const cell of document.querySelectorAll("[data-stat]")) {
     cell.textContent = stats[cell.dataset.stat].toLocaleString();
   }
-}
-
-function size(bytes) {
-  const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), 4);
-  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${"KMGT"[power - 1]}iB` : `${bytes} B`;
 }
 
 function showMemory({ resident_bytes: resident, cached_bytes: cached, budget_bytes: budget }) {

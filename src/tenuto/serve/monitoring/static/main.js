@@ -1,40 +1,68 @@
 // Polls the server, and ties the gauges, the tree and the pane together.
 
 import * as api from "./api.js";
-import { ask, byId } from "./dom.js";
+import { ask, byId, confirm, sleep } from "./dom.js";
 import { showStats } from "./gauges.js";
 import { Pane } from "./pane.js";
-import { Tree } from "./tree.js";
+import { parentOf, Tree } from "./tree.js";
 
-let isChat = null;
-let sessions = [];
+let isChat = true;
+let sessions = new Map();
+/** Whether `sessions` may lack some. */
+let hasMore = true;
 let pages = 1;
 let listings = 0;
 
-const isListed = (id) => sessions.some((session) => session.id === id);
-const pane = new Pane({ select, refresh, isListed, freeName, emptyText });
-const tree = new Tree(byId("tree"), select);
-const showTree = () => tree.show(sessions, pane.id, pane.isBusy);
+const pane = new Pane({
+  select,
+  refresh,
+  showTree,
+  freeName,
+  origin,
+  parentOf: (session) => parentOf(session, sessions),
+});
+const tree = new Tree(byId("tree"), (id, byPointer) => {
+  if (byPointer) unfoldSessions(false);
+  select(id);
+});
+
+/** A session that holds unsent text keeps its row, even once it is deleted. */
+function showTree() {
+  const ids = new Set([...sessions.keys(), ...pane.outbox.ids(), pane.id]);
+  ids.delete(null);
+  tree.show([...ids].map((id) => sessions.get(id) ?? pane.unlisted(id)), pane.id, pane.outbox);
+}
+
+/** On a phone the list folds away, to leave the screen to the session. */
+function unfoldSessions(isOpen) {
+  byId("unfold").ariaExpanded = isOpen;
+}
 
 async function select(id) {
+  await Promise.all([open(id), refresh()]);
+  tree.reveal(pane.id);
+}
+
+async function open(id) {
   history.replaceState(null, "", `#${id === null ? "" : new URLSearchParams({ session: id })}`);
   const opening = pane.open(id);
   showTree();
-  await Promise.all([opening, isListed(id) || refresh()]);
-  tree.reveal(pane.id);
+  await opening;
 }
 
 async function listSessions() {
   const listing = ++listings;
   const found = await api.list(pages);
   if (listing !== listings) return;
-  const selected = () => JSON.stringify(sessions.find((session) => session.id === pane.id));
+  const selected = () => JSON.stringify(sessions.get(pane.id));
   const before = selected();
-  sessions = found.sessions;
-  byId("session-count").textContent = sessions.length.toLocaleString() + (found.hasMore ? "+" : "");
-  byId("more").hidden = !found.hasMore;
-  if (pane.id === null && sessions.length) pane.open(sessions[0].id);
-  else if (selected() !== before) pane.reload();
+  [sessions, hasMore] = [new Map(found.sessions.map((session) => [session.id, session])), found.hasMore];
+  byId("session-count").textContent = sessions.size.toLocaleString() + (hasMore ? "+" : "");
+  byId("more").hidden = !hasMore;
+  const mayBeStale = (pane.failure && !api.isRefusal(pane.failure)) || (hasMore && !selected());
+  if (pane.id === null && sessions.size) await open(found.sessions[0].id);
+  else if (selected() !== before || mayBeStale || (!selected() && !pane.failure)) await pane.reload();
+  else pane.show();
   showTree();
 }
 
@@ -43,27 +71,53 @@ function refresh() {
   return listSessions().catch(() => {});
 }
 
-function freeName(stem) {
+/** Only a proposal: the server refuses a name that is taken. */
+async function freeName(stem) {
+  const later = hasMore ? await api.list(2, stem).catch(() => null) : null;
+  const taken = new Set([...sessions.keys(), ...(later?.sessions ?? []).map(({ id }) => id)]);
   let number = 1;
-  while (isListed(stem + number)) number += 1;
+  while (taken.has(stem + number)) number += 1;
   return stem + number;
 }
 
-function emptyText(session) {
-  if (isChat === null) return "";
-  if (isChat) return session ? "Nothing has been said yet." : "Start a session to chat, then fork and rewind it.";
-  const address = location.href.replace(/^http/, "ws").replace(/[?#].*/, "");
-  return `This model has no chat. Robots connect at ${address}, and those that name a session are listed here.`;
+/** The name of the session that this one was forked from. */
+function origin(session) {
+  if (session.parent === null) return null;
+  const isThere = parentOf(session, sessions)?.id === session.parent || (hasMore && !sessions.has(session.parent));
+  return isThere ? session.parent : `${session.parent} (deleted)`;
+}
+
+async function createSession() {
+  const orphaned = pane.isDeleted ? pane.id : null;
+  const values = { name: await freeName(isChat ? "chat-" : "session-"), system: "", settings: "" };
+  byId("system-field").hidden = !isChat;
+  byId("settings-field").hidden = isChat;
+  const created = await ask("new-dialog", values, async ({ name, system, settings }) => {
+    await api.create(name, isChat ? { system: system.trim() ? system : undefined } : parseSettings(settings));
+    if (orphaned !== null && orphaned !== name) pane.outbox.move(orphaned, name);
+    unfoldSessions(false);
+    await select(name);
+  });
+  if (created) pane.focus();
+}
+
+function parseSettings(text) {
+  if (!/^\s*(\{|$)/.test(text)) throw new Error('Settings are a JSON object, such as {"size": 8}.');
+  return JSON.parse(text.trim() || "{}");
+}
+
+function signOut() {
+  if (!pane.outbox.ids().length) return api.signOut();
+  const text = "Messages that no session has yet will be forgotten, along with the key.";
+  confirm({ title: "Sign out?", text, verb: "Forget and sign out" }, api.signOut);
 }
 
 async function readStats() {
   const stats = await api.stats();
   showStats(stats);
-  if (isChat !== stats.chat) {
-    isChat = stats.chat;
-    pane.reload();
-  }
-  byId("new").hidden = !isChat;
+  isChat = stats.chat;
+  byId("new").hidden = false;
+  byId("sign-out").hidden = !api.hasKey();
   const replicas = stats.replicas ? ` · ${stats.replicas} replica${stats.replicas > 1 ? "s" : ""}` : "";
   byId("model").textContent = stats.model + replicas;
   document.title = `${stats.model} · tenuto`;
@@ -84,7 +138,7 @@ async function poll(action, milliseconds) {
     const began = performance.now();
     await action();
     const pause = Math.min(Math.max(milliseconds, 4 * (performance.now() - began)), 8 * milliseconds);
-    await new Promise((resolve) => setTimeout(resolve, pause));
+    await sleep(pause);
   }
 }
 
@@ -92,14 +146,11 @@ byId("more").onclick = () => {
   pages += 1;
   refresh();
 };
-byId("new").onclick = async () => {
-  const before = pane.id;
-  await ask("new-dialog", { name: freeName("chat-") }, async ({ name, system }) => {
-    if (isListed(name)) throw new Error("A session already has this name.");
-    await api.create(name, system.trim() ? system : undefined);
-    await select(name);
-  });
-  if (pane.id !== before) byId("draft").focus();
+byId("new").onclick = createSession;
+byId("sign-out").onclick = signOut;
+byId("unfold").onclick = () => {
+  unfoldSessions(byId("unfold").ariaExpanded !== "true");
+  tree.reveal(pane.id);
 };
 
 const watchServer = () =>
@@ -108,6 +159,9 @@ const watchServer = () =>
     () => showConnection("lost", "Offline, retrying"),
   );
 
-pane.open(new URLSearchParams(location.hash.slice(1)).get("session"));
+const openFromAddress = () => open(new URLSearchParams(location.hash.slice(1)).get("session"));
+
+window.onhashchange = openFromAddress;
+openFromAddress();
 poll(watchServer, 1000);
 poll(refresh, 2000);

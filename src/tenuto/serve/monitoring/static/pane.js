@@ -1,190 +1,230 @@
-// The selected session: its messages, its verbs, and the turns that this page is streaming.
+// The selected session: what it holds, its verbs, and the box for its next message.
 
 import * as api from "./api.js";
-import { ask, byId, count } from "./dom.js";
-import { messageItem, transcriptItems } from "./transcript.js";
+import { ask, byId, confirm, count, element, focusFirst, size } from "./dom.js";
+import { Outbox } from "./outbox.js";
+import { Transcript } from "./transcript.js";
 
 const draft = byId("draft");
-const transcript = byId("transcript");
 
 export class Pane {
   id = null;
+  /** Why the session could not be read, if the last attempt failed. */
+  failure = null;
+  outbox;
   #page;
+  #transcript;
   #session = null;
   #loads = 0;
-  #drafts = new Map();
-  #running = new Map();
+  #notes = new Map();
+  #frame = 0;
 
-  /** `page` has `select(id)`, `refresh()`, `isListed(id)`, `freeName(stem)` and `emptyText(session)`. */
+  /** `page` has `select(id)`, `refresh()`, `showTree()`, `freeName(stem)`, `parentOf(session)` and `origin(session)`. */
   constructor(page) {
     this.#page = page;
+    this.#transcript = new Transcript(byId("messages"), {
+      fork: (at) => this.#fork(at),
+      rewind: (to) => this.#rewind(to),
+    });
+    this.outbox = new Outbox({
+      changed: (id) => this.#changed(id),
+      grew: (id, reply) => {
+        if (id !== this.id) return;
+        cancelAnimationFrame(this.#frame);
+        this.#frame = requestAnimationFrame(() => id === this.id && this.#transcript.grow(reply));
+      },
+      settled: (id, session, note) => {
+        this.#notes.set(id, note);
+        if (id === this.id && session) {
+          [this.#session, this.failure] = [session, null];
+          this.#loads += 1; // A load in flight may be older.
+        }
+        this.#changed(id);
+        page.refresh();
+      },
+    });
     const verbs = {
       fork: () => this.#fork(),
       rewind: () => this.#rewind(this.#session.turns - 1),
-      suspend: () => this.#attempt(() => api.suspend(this.id)),
+      suspend: () => this.#suspend(),
       delete: () => this.#delete(),
+      stop: () => this.#stop(),
     };
     for (const [id, verb] of Object.entries(verbs)) {
       byId(id).onclick = () => byId(id).ariaDisabled === "true" || verb();
     }
-    // Stop takes the place of Send, and so would get the second half of a double click.
-    byId("stop").onclick = (event) => event.detail > 1 || this.#stop();
     byId("composer").onsubmit = (event) => {
       event.preventDefault();
-      if (this.#session && draft.value.trim() && !this.isBusy(this.id)) this.#send();
+      if (byId("send").ariaDisabled !== "true" && draft.value.trim()) this.#send();
     };
+    draft.oninput = () => this.outbox.keep(this.id, { draft: draft.value });
     draft.onkeydown = (event) => {
-      if (event.key === "Escape") this.#stop();
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       byId("composer").requestSubmit();
     };
+    document.onkeydown = (event) => {
+      if (event.key === "Escape" && !event.isComposing && !document.querySelector("dialog[open]")) this.#stop();
+    };
   }
 
-  isBusy = (id) => this.#running.has(id);
+  get isDeleted() {
+    return this.failure?.status === 404;
+  }
+
+  /** What is known of a session that the listing lacks. */
+  unlisted(id) {
+    if (id !== this.#session?.id) return { id };
+    const { turns, resident, forked_at } = this.#session;
+    return { id, turns, resident, forked_at };
+  }
 
   async open(id) {
-    this.#drafts.set(this.id, draft.value);
-    [this.id, this.#session, draft.value] = [id, null, this.#drafts.get(id) ?? ""];
-    byId("problem").textContent = byId("usage").textContent = "";
-    this.#showControls();
+    if (id !== this.id) this.#notes.delete(this.id);
+    [this.id, this.#session, this.failure] = [id, null, null];
+    this.show();
     await this.reload();
-    transcript.scrollTop = transcript.scrollHeight;
   }
 
   async reload() {
-    const load = ++this.#loads;
-    const session = this.id === null ? null : await api.get(this.id).catch((error) => error);
-    const isMissing = session?.status === 404;
-    if (isMissing) await this.#page.refresh();
+    const [id, load] = [this.id, ++this.#loads];
+    if (id === null) return;
+    const found = await read(id).catch((error) => error);
     if (load !== this.#loads) return;
-    if (isMissing && !this.#page.isListed(this.id)) return this.#page.select(null);
-    if (session instanceof Error) byId("problem").textContent = session.message;
-    else this.#session = session;
-    this.#show();
+    this.failure = found instanceof Error ? found : null;
+    if (!this.failure) this.#session = found;
+    if (this.isDeleted) this.#session = null;
+    this.show();
   }
 
-  #show() {
-    const session = this.#session;
-    const turn = this.#running.get(this.id);
-    const actions = (at) => ({
-      "Fork here": () => this.#fork(at),
-      ...(at < session.turns && !turn && { "Rewind to here": () => this.#rewind(at) }),
-    });
-    const items = session?.messages ? transcriptItems(session, actions) : [];
-    // Once it has committed, the turn is among the messages.
-    if (turn && turn.after === session?.turns) items.push(...turn.items);
-    followingTheEnd(() => byId("messages").replaceChildren(...items));
-    byId("empty").hidden = items.length > 0 || (this.id !== null && !session);
-    byId("empty-text").textContent = this.#page.emptyText(session);
-    byId("composer").hidden = !session?.messages;
-    this.#showControls();
-  }
+  show() {
+    const [id, session, outbox] = [this.id, this.#session, this.outbox];
+    const { status = "", problem = "", said = "" } = this.#notes.get(id) ?? {};
+    const [busy, pending] = [outbox.isBusy(id), session ? outbox.pending(session) : []];
+    const origin = session && this.#page.origin(session);
+    const set = (name, text) => byId(name).textContent === text || (byId(name).textContent = text);
 
-  #showControls() {
-    const [session, busy] = [this.#session, this.isBusy(this.id)];
-    byId("pane-header").hidden = this.id === null;
-    byId("title").textContent = this.id;
-    byId("subtitle").textContent = session ? describe(session) : "";
+    byId("pane-header").hidden = id === null;
+    set("title", id ?? "");
+    set("subtitle", session ? describe(session, origin) : "");
+    set("problem", this.#describeFailure() ?? problem);
+    set("usage", busy && !outbox.canStop(id) ? "Asking the server what became of this turn…" : status);
+    set("announcer", said);
     byId("fork").ariaDisabled = !session;
-    byId("rewind").ariaDisabled = busy || !session?.turns;
+    byId("rewind").ariaDisabled = busy || !session || session.turns === session.oldest_turn;
     byId("suspend").ariaDisabled = busy || !session?.resident;
-    byId("delete").ariaDisabled = busy;
-    byId("send").hidden = busy;
-    byId("stop").hidden = !busy;
+    byId("delete").ariaDisabled = busy || this.isDeleted;
+    byId("send").ariaDisabled = busy || !session;
+    byId("send").hidden = outbox.canStop(id);
+    byId("stop").hidden = !outbox.canStop(id);
+    if (draft.value !== outbox.draft(id)) draft.value = outbox.draft(id);
+    // It stays while a session loads, so that moving between chats does not shift the page.
+    if (session || this.failure || id === null) byId("composer").hidden = !session?.messages && !draft.value;
+
+    showObjects(session?.objects);
+    this.#transcript.show(session, pending, origin);
+    byId("empty").hidden = id !== null && (!session || byId("messages").hasChildNodes());
+    set("empty-text", session ? "Nothing has been said yet." : "Start a session, then fork and rewind it.");
   }
 
-  async #send() {
-    const [id, content, controller] = [this.id, draft.value, new AbortController()];
-    const body = {
-      content,
-      temperature: byId("temperature").valueAsNumber,
-      max_tokens: byId("max-tokens").valueAsNumber,
-    };
-    const answer = messageItem("assistant", "");
-    answer.classList.add("streaming");
-    const items = [messageItem("user", content), answer];
-    this.#running.set(id, { after: this.#session.turns, items, controller });
-    draft.value = byId("problem").textContent = byId("usage").textContent = "";
+  /** For when what had the focus has gone. */
+  focus() {
+    focusFirst(draft, this.id !== null && byId("transcript"), byId("new"));
+  }
+
+  #changed(id) {
+    if (id === this.id) this.show();
+    this.#page.showTree();
+  }
+
+  #describeFailure() {
+    if (!this.isDeleted) return this.failure?.message;
+    const kept = this.outbox.draft(this.id) ? " New session will take your message with it." : "";
+    return `This session has been deleted, or has expired.${kept}`;
+  }
+
+  #send() {
+    const given = (id) => (byId(id).value ? byId(id).valueAsNumber : undefined);
+    this.#notes.delete(this.id);
+    this.outbox.send(this.#session, { temperature: given("temperature"), max_tokens: given("max-tokens") });
     draft.focus();
-    this.#show();
-    transcript.scrollTop = transcript.scrollHeight;
-    this.#page.refresh();
-    try {
-      const grow = (text) => followingTheEnd(() => answer.lastChild.append(text));
-      const reply = await api.turn(id, body, controller.signal, grow);
-      if (id === this.id) {
-        byId("usage").textContent = describeUsage(reply);
-        byId("announcer").textContent = reply.text;
-      }
-    } catch (error) {
-      this.#giveBack(id, content);
-      if (controller.signal.aborted) byId("usage").textContent = "Stopped, and rolled back";
-      else byId("problem").textContent = id === this.id ? error.message : `${id}: ${error.message}`;
-    }
-    await this.reload();
-    this.#running.delete(id);
-    this.#show();
-    this.#page.refresh();
+    this.#transcript.scrollToEnd();
   }
 
   #stop() {
-    this.#running.get(this.id)?.controller.abort();
+    if (!this.outbox.canStop(this.id)) return;
+    this.outbox.stop(this.id);
     draft.focus();
   }
 
-  /** A message that was undone returns to the composer, ahead of whatever has been typed since. */
-  #giveBack(id, content) {
-    const joined = (typed) => (typed ? `${content}\n${typed}` : content);
-    if (id === this.id) draft.value = joined(draft.value);
-    else this.#drafts.set(id, joined(this.#drafts.get(id)));
-  }
-
   async #fork(at) {
-    if (!this.#session) return;
     const source = this.id;
-    const values = { source, name: this.#page.freeName(`${source.replace(/-\d+$/, "")}-`) };
-    await ask("fork-dialog", values, async ({ name }) => {
+    const name = await this.#page.freeName(`${source.replace(/-\d+$/, "")}-`);
+    const forked = await ask("fork-dialog", { source, name }, async ({ name }) => {
       await api.fork(source, name, at);
       await this.#page.select(name);
     });
-    if (this.id !== source) draft.focus();
+    if (forked) this.focus();
   }
 
   async #rewind(to) {
-    if (!this.#session) return;
-    await this.#attempt(() => api.rewind(this.id, to));
-    if (document.activeElement === document.body) draft.focus();
+    const { id, turns } = this.#session;
+    const undone = count(turns - to, "turn");
+    const question = {
+      title: `Undo ${undone}?`,
+      text: `${id} goes back to ${to ? `turn ${to}` : "its start"}, for good. To keep what came later, fork it instead.`,
+      verb: `Undo ${undone}`,
+    };
+    const rewind = async () => {
+      await api.rewind(id, to, turns);
+      await this.#changedHere(id);
+    };
+    if (await confirm(question, rewind)) this.focus();
   }
 
-  #delete() {
-    const [source, parent] = [this.id, this.#session?.parent ?? null];
-    ask("delete-dialog", { source }, async () => {
-      await api.remove(source);
-      await this.#page.select(parent);
-    });
+  async #suspend() {
+    const id = this.id;
+    await this.#changedHere(id, await api.suspend(id).then(() => "", ({ message }) => message));
   }
 
-  async #attempt(verb) {
-    byId("problem").textContent = byId("usage").textContent = "";
-    await verb().catch((error) => (byId("problem").textContent = error.message));
+  async #delete() {
+    const [id, parent] = [this.id, this.#session && this.#page.parentOf(this.#session)];
+    const question = {
+      title: "Delete this session?",
+      text: `${id} goes from memory and from the store, for good. Its forks stay.`,
+      verb: "Delete session",
+    };
+    const remove = async () => {
+      await api.remove(id);
+      this.outbox.keep(id, { draft: "" });
+      await this.#page.select(parent?.id ?? null);
+    };
+    if (await confirm(question, remove)) this.focus();
+  }
+
+  async #changedHere(id, problem = "") {
+    this.#notes.set(id, { problem });
     await Promise.all([this.reload(), this.#page.refresh()]);
   }
 }
 
-/** Keep the last line in view through a change, unless the reader has scrolled up. */
-function followingTheEnd(change) {
-  const atEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
-  change();
-  if (atEnd) transcript.scrollTop = transcript.scrollHeight;
+/** A session that has no messages is shown by its state objects. */
+async function read(id) {
+  const session = await api.timeline(id);
+  return session.messages ? session : { ...session, objects: (await api.state(id)).objects };
 }
 
-function describe({ turns, resident, parent, forked_at }) {
-  const origin = parent === null ? [] : [`forked from ${parent} at turn ${forked_at}`];
-  return [count(turns, "turn"), resident ? "in memory" : "suspended", ...origin].join(" · ");
+function showObjects(objects) {
+  const table = byId("objects");
+  if (table.objects === objects) return;
+  const cell = (text, className = "") => element("td", { className }, text);
+  const row = ({ name, kind, nbytes, preview }) =>
+    element("tr", {}, element("th", { scope: "row" }, name), cell(kind), cell(size(nbytes)), cell(preview ?? "", "preview"));
+  Object.assign(table, { objects, hidden: !objects });
+  table.tBodies[0].replaceChildren(...(objects ?? []).map(row));
 }
 
-function describeUsage({ usage, finish_reason }) {
-  const written = count(usage.completion_tokens, "token") + (finish_reason === "length" ? ", cut off" : "");
-  return `${written} · ${usage.cached_tokens.toLocaleString()} of ${count(usage.prompt_tokens, "prompt token")} reused`;
+function describe({ turns, resident, forked_at }, origin) {
+  const fork = origin ? [`forked from ${origin} at turn ${forked_at}`] : [];
+  return [count(turns, "turn"), resident ? "in memory" : "suspended", ...fork].join(" · ");
 }

@@ -11,23 +11,26 @@ export class Tree {
   #onSelect;
   #rows = new Map();
 
+  /** `onSelect(id, byPointer)` */
   constructor(container, onSelect) {
     this.#container = container;
     this.#onSelect = onSelect;
     container.onkeydown = (event) => this.#move(event);
   }
 
-  show(sessions, selected, isBusy) {
+  /** A session with no `turns` is one that the listing lacks. */
+  show(sessions, selected, outbox) {
     const rows = new Map();
     const focusable = sessions.some(({ id }) => id === selected) ? selected : sessions[0]?.id;
     for (const place of arrange(sessions)) {
       const { id, resident } = place.session;
       const row = this.#rows.get(id) ?? element("div", { className: "row", role: "treeitem", title: id });
-      row.onclick = () => this.#onSelect(id);
+      row.onclick = (event) => this.#onSelect(id, event.isTrusted);
       row.ariaSelected = String(id === selected);
       row.tabIndex = id === focusable ? 0 : -1;
       row.classList.toggle("asleep", !resident);
-      row.classList.toggle("busy", isBusy(id));
+      row.classList.toggle("busy", outbox.isBusy(id));
+      place.hasDraft = id !== selected && Boolean(outbox.draft(id));
       const drawing = JSON.stringify(place);
       if (row.drawing !== drawing) draw(Object.assign(row, { drawing }), place);
       rows.set(id, row);
@@ -63,39 +66,44 @@ export class Tree {
   }
 }
 
+/** Its nearest ancestor among `sessions`, a map by id. An id may since have gone to another session. */
+export function parentOf({ ancestors = [] }, sessions) {
+  const [id] = ancestors.find(([id, time]) => sessions.get(id)?.created <= time) ?? [];
+  return sessions.get(id);
+}
+
 /** Parents before their forks. `lines` says, for each level above, whether more forks follow. */
 function arrange(sessions) {
   const sorted = sessions.toSorted((a, b) => byName(a.id, b.id));
-  const forks = Map.groupBy(sorted, (session) => session.parent);
-  const unplaced = new Set(sorted.map((session) => session.id));
+  const byId = new Map(sorted.map((session) => [session.id, session]));
+  const forks = Map.groupBy(sorted, (session) => parentOf(session, byId));
   const places = [];
   const place = (session, lines) => {
-    unplaced.delete(session.id);
-    const children = (forks.get(session.id) ?? []).filter((child) => unplaced.has(child.id));
+    const children = forks.get(session) ?? [];
     places.push({ session, lines, isParent: children.length > 0 });
     children.forEach((child, index) => place(child, [...lines, index < children.length - 1]));
   };
-  // The second pass is for loops, which deleting an id and using it again can make.
-  const roots = sorted.filter((session) => !unplaced.has(session.parent));
-  for (const session of [...roots, ...sorted]) if (unplaced.has(session.id)) place(session, []);
+  for (const root of forks.get(undefined) ?? []) place(root, []);
   return places;
 }
 
-function draw(row, { session, lines, isParent }) {
+function draw(row, { session, lines, isParent, hasDraft }) {
   const cells = lines.slice(-DEEPEST_INDENT).map((passes) => (passes ? "cell passes" : "cell"));
   if (cells.length) cells.push(`${cells.pop()} branch`);
   cells.push(isParent ? "cell node parent" : "cell node");
 
-  const shown = Math.min(session.turns, MOST_MARKS);
+  const shown = Math.min(session.turns ?? 0, MOST_MARKS);
   const marks = Array.from({ length: shown }, (_, index) => {
     const turn = session.turns - shown + index + 1;
     return element("i", { className: turn <= session.forked_at ? "inherited" : "" });
   });
   row.ariaLevel = lines.length + 1;
-  row.ariaLabel = `${session.id}, ${count(session.turns, "turn")}${session.resident ? "" : ", suspended"}`;
+  const facts = "turns" in session ? [count(session.turns, "turn"), !session.resident && "suspended"] : [];
+  row.ariaLabel = [session.id, ...facts, hasDraft && "unsent message"].filter(Boolean).join(", ");
   row.replaceChildren(
     ...cells.map((className) => element("span", { className })),
     element("span", { className: "name" }, session.id),
-    element("span", { className: "turns" }, ...marks, element("span", {}, session.turns)),
+    hasDraft ? element("span", { className: "unsent" }, "unsent") : "",
+    element("span", { className: "turns" }, ...marks, element("span", {}, session.turns ?? "")),
   );
 }
