@@ -82,6 +82,13 @@ def test_a_session_hears_and_speaks(speaking, question):
     assert list(dict.fromkeys(kinds)) == ["transcript", "delta", "audio", "reply"]
 
 
+def test_samples_with_no_header_are_heard_if_their_format_is_named(speaking):
+    part = as_part(read_audio(recorded(QUESTION)).encode("pcm16"))
+    part["input_audio"]["format"] = "pcm16"
+    path = f"/v1/sessions/{speaking.post('/v1/sessions')['id']}/turns"
+    assert "river" in words(speaking.post(path, content=[part], max_tokens=1)["transcript"])
+
+
 def test_the_other_routes_still_work_with_a_voice(speaking, question):
     speaking.direct(say="Yes.")
     with speaking.client.responses.stream(model="m", input=user(question)) as stream:

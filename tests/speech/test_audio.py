@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tenuto import InvalidInput, NotFound
-from tenuto.media.audio import FORMATS, MAX_SECONDS, Audio, read_audio
+from tenuto.media.audio import FORMATS, MAX_SECONDS, RAW_BYTES_A_SECOND, Audio, read_audio, read_raw
 
 KINDS = {
     "wav 8-bit": ("wav", "pcm_u8"),
@@ -189,7 +189,7 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize("format", FORMATS)
 def test_encoded_audio_reads_back(format):
     data = Audio(tone(22_050), 22_050).encode(format)
-    source = (np.frombuffer(data, "<i2"), 24_000) if format == "pcm16" else data
+    source = read_raw(data, format) if format in RAW_BYTES_A_SECOND else data
     assert_is_the_tone(read_audio(source), 0.1)
 
 

@@ -12,11 +12,13 @@ from PIL import Image
 import tenuto
 from tenuto import Audio, InvalidInput, Transcript
 from tenuto.api import load_model
+from tenuto.media.audio import read_audio
+from tenuto.models.speech.microphone import Detection, Sound
 from tenuto.models.speech.model import SpeechModel
 from tenuto.ops.stages import Stage
 from tenuto.state import Payload
 from tests.engine.support import assert_empty, bits, cold
-from tests.speech.support import VOICE, as_part, noise, saying
+from tests.speech.support import VOICE, as_part, noise, recorded, saying
 from tests.tiny_models import CHATML, tiny_checkpoint
 from tests.video.tiny import tiny_smolvlm
 
@@ -106,6 +108,38 @@ def test_plain_iteration_gives_text_and_still_speaks(engine):
     with engine.session().stream(noise(0), **SHORT) as stream:
         assert "".join(stream) == '"Hi. Go."'
     assert stream.reply.audio.seconds > 0.5
+
+
+def test_each_word_ends_somewhere_in_the_sound(engine):
+    text = (
+        "In the end - **I** paid $42.\u00a0... Then " + "we walked and talked, " * 4 + "and slept"
+    )
+    reply = engine.session().send("Hi", **saying(text))
+    said, ends = zip(*reply.audio.words, strict=True)
+    assert "".join(said) == reply.text and said[:4] == ('"In', " the", " end", " - **I**")
+    assert list(ends) == sorted(set(ends)) and ends[-1] == pytest.approx(
+        reply.audio.seconds, abs=0.3
+    )
+    assert ends[5] - ends[4] > 3 * (ends[1] - ends[0])  # The price is three words aloud.
+
+
+def test_speech_is_found_at_the_same_places_however_its_sound_is_cut(engine):
+    spoken, pause = read_audio(recorded("Good morning.")).samples, noise(0, 0.01).samples
+    sound = np.concatenate([pause, spoken, pause, spoken, pause])
+
+    def places(size):
+        found, detection = [], Detection(0.5, 0.3, 0.5)
+        with engine.session().detect_speech.stream() as stream:
+            for start in range(0, len(sound), size):
+                stream.send(Sound(Audio(sound[start : start + size], 16_000), detection))
+                found += (heard := next(stream)).events
+        assert heard.held_seconds < 0.4
+        for start, stop, utterance in (found[:3], found[3:]):
+            first, last = round(start.seconds * 16_000), round(stop.seconds * 16_000)
+            assert np.array_equal(utterance.samples, sound[first:last])
+        return [each.seconds for each in found]
+
+    assert places(333) == places(len(sound))
 
 
 def test_stop_keeps_the_text_and_sound_that_were_read(engine):
@@ -271,6 +305,8 @@ def test_bad_input_is_refused_before_the_turn(engine):
         ([{"type": "input_audio"}], {}, "base64"),
         (noise(0), {"temperature": -1}, "temperature"),
         (noise(0), {"speak": "yes"}, "speak"),
+        (noise(0), {"speed": 0}, "speed"),
+        (noise(0), {"language": "Klingon"}, "language"),
         ([as_part(b"never decoded")] * 129, {}, "128 recordings"),
         (noise(0), {"messages": "text"}, "list"),
         (None, {"messages": [{"role": "system", "content": [as_part(b"")]}]}, "text"),

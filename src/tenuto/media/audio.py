@@ -36,9 +36,13 @@ _ENCODINGS = {
     "opus": ("ogg", "libopus", 24_000),
     "aac": ("adts", "aac", 24_000),
     "pcm16": ("s16le", "pcm_s16le", 24_000),
+    "g711_ulaw": ("mulaw", "pcm_mulaw", 8_000),
+    "g711_alaw": ("alaw", "pcm_alaw", 8_000),
 }
 FORMATS = tuple(_ENCODINGS)
-_SUFFIXES = {f".{name}": name for name in FORMATS} | {".ogg": "opus"}
+RAW_BYTES_A_SECOND = {"pcm16": 48_000, "g711_ulaw": 8_000, "g711_alaw": 8_000}
+"""The formats that are samples with no header."""
+_SUFFIXES = {f".{name}": name for name in FORMATS if "_" not in name} | {".ogg": "opus"}
 
 
 class NotSound(InvalidInput):
@@ -52,6 +56,8 @@ class Audio:
     rate: int
     lost_seconds: float = 0.0
     """How much of its file could not be decoded, and is left out."""
+    words: tuple[tuple[str, float], ...] = ()
+    """If a voice made it: each word, with the spaces before it, and the second at which it ends."""
 
     @property
     def seconds(self) -> float:
@@ -63,7 +69,7 @@ class Audio:
             raise InvalidInput(f"format must be one of {', '.join(FORMATS)}, not {format!r:.80}")
         kind, codec, rate = _ENCODINGS[format]
         samples = self.samples
-        if kind not in ("wav", "s16le"):  # Less than one frame makes a file that nothing opens.
+        if not codec.startswith("pcm"):  # Less than one frame makes a file that nothing opens.
             samples = np.pad(samples, (0, max(self.rate // 10 - len(samples), 0)))
         file = io.BytesIO()
         with _av().open(file, "w", format=kind) as container:
@@ -80,6 +86,33 @@ class Audio:
             Path(path).write_bytes(data)
         except OSError as error:
             raise InvalidInput(f"cannot write {path} ({error.strerror}); choose another") from error
+
+
+class Resampler:
+    """Brings a sound that comes in pieces to `RATE`, with no click between them."""
+
+    def __init__(self) -> None:
+        self._rate = 0
+
+    def convert(self, piece: Audio) -> np.ndarray:
+        if piece.rate != self._rate:
+            self._rate, self._resampler = piece.rate, _av().AudioResampler("flt", rate=RATE)
+        frames = map(self._resampler.resample, _frames(piece.samples, piece.rate))
+        parts = [frame.to_ndarray()[0] for some in frames for frame in some]
+        return np.concatenate([np.zeros(0, np.float32), *parts])
+
+
+def read_raw(data: bytes, format: str) -> Audio:
+    """Samples with no header, at their format's own rate."""
+    _, codec, rate = _ENCODINGS[format]
+    assert rate
+    _check_size("the audio", len(data) / RAW_BYTES_A_SECOND[format], 1)
+    if len(data) % (RAW_BYTES_A_SECOND[format] // rate):
+        raise InvalidInput(f"the audio ends in half a sample; {format} has two bytes for each")
+    decoder = _av().CodecContext.create(codec, "r")
+    decoder.sample_rate, decoder.layout = rate, "mono"
+    parts = [frame.to_ndarray()[0] for frame in decoder.decode(_av().Packet(data))] if data else []
+    return Audio(np.concatenate([np.zeros(0, np.float32), *parts]) / 2**15, rate)
 
 
 def format_for(path: str | os.PathLike[str]) -> str:

@@ -91,9 +91,9 @@ class ChatTurn(TokenTurn):
         return Usage(tokens, max(tokens - work.computed, 0), 0)
 
     def encode(self, transcript: Transcript, prompter: Prompter | None = None) -> Turn[Encoded]:
-        if not transcript.length:
-            raise InvalidInput("there is nothing to answer; send text, or messages=")
         prompter, before, extra = prompter or self._prompter, self._encoded, self._settings_size
+        if not (transcript.length or prompter.system):
+            raise InvalidInput("there is nothing to answer; send text, or messages=")
         extend = partial(prompter.extend, before, transcript)
         size = extra + transcript.size(before.gaps.end)
         encoded = (yield from beside_steps(extend, size)) if before.anchors else None

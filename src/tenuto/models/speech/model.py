@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import LRUCache
@@ -14,13 +16,16 @@ from tenuto.models.chat.model import TYPICAL_REPLY_TOKENS, ChatModel
 from tenuto.models.chat.request import Request
 from tenuto.models.chat.state import ChatState
 from tenuto.models.hub import find_folder
+from tenuto.models.speech.detector import Detector
+from tenuto.models.speech.microphone import Listener
 from tenuto.models.speech.question import Question, Recording, fill_in
 from tenuto.models.speech.reply import SpokenReply, Transcript
 from tenuto.models.speech.speaker import Speaker
 from tenuto.models.speech.voice import Voice
 from tenuto.ops.migration import StoredState
-from tenuto.ops.model import Model, SideEvent, Turn
+from tenuto.ops.model import Model, SideEvent, Turn, prepared_by, verb
 from tenuto.ops.stages import Relay
+from tenuto.ops.work import BackgroundJob, GetScope
 from tenuto.state import IntermediateBuffer, PagePool
 from tenuto.store.keys import key_under
 
@@ -30,6 +35,7 @@ if TYPE_CHECKING:
 KEPT_TRANSCRIPTS = 1024
 SECONDS_PER_TOKEN = 0.35
 """Only for estimating a turn's memory."""
+SLOWEST, FASTEST = 0.25, 4
 
 
 class SpokenRequest(NamedTuple):
@@ -38,6 +44,9 @@ class SpokenRequest(NamedTuple):
     """The recordings that each of its messages has marks for."""
     speak: bool
     lost_seconds: float
+    speed: float
+    language: int | None
+    """Whisper's token for it, unless it is to be detected."""
 
 
 class SpeechModel(Model):
@@ -91,6 +100,8 @@ class SpeechModel(Model):
                 del self._transcripts[key]
 
     def prepare(self, content: Any, /, **options: Any) -> SpokenRequest:
+        speed, language = _parse_speed(options.pop("speed", None)), options.pop("language", None)
+        token = self.whisper.language_token(language) if self.whisper and language else None
         speak = options.pop("speak", None)
         if not isinstance(speak, bool | None):
             raise InvalidInput(f"speak must be True or False, not {speak!r:.80}")
@@ -100,7 +111,7 @@ class SpeechModel(Model):
         question = Question(content, messages, listens=self.listens, sees=self.chat.sees)
         request = self.chat.prepare(question.content, messages=question.messages, **options)
         speaks = self.speaks and speak is not False
-        return SpokenRequest(request, question.spoken, speaks, question.lost_seconds)
+        return SpokenRequest(request, question.spoken, speaks, question.lost_seconds, speed, token)
 
     def priority(self, request: SpokenRequest, /) -> int:
         return self.chat.priority(request.chat)
@@ -109,32 +120,57 @@ class SpeechModel(Model):
         hearing = self.whisper.peak_bytes if self.whisper and request.spoken else 0
         tokens = min(request.chat.options.max_tokens or TYPICAL_REPLY_TOKENS, TYPICAL_REPLY_TOKENS)
         rate = self.voice.rate if self.voice and request.speak else 0
-        speaking = int(4 * rate * SECONDS_PER_TOKEN * tokens)
+        speaking = int(4 * rate * SECONDS_PER_TOKEN * tokens / request.speed)
         return max(hearing, self.chat.turn_bytes(request.chat) + speaking)
 
     def headroom_bytes(self, request: SpokenRequest, settings: Mapping[str, Any], /) -> int:
         return self.chat.headroom_bytes(request.chat, settings)
 
     def turn(self, state: ChatState, request: SpokenRequest, /) -> Turn[SpokenReply]:
-        options = request.chat.options
-        extra = {"voice.repeatable": options.temperature == 0 or options.seed is not None}
-        with (yield from Relay.open(self.buffer, extra=extra)) as relay:
+        with (yield from self._relay(request)) as relay:
             speaker = Speaker(self.voice if request.speak else None, relay)
             transcript, asked = None, request.chat
             if request.spoken:
-                transcript, asked = yield from self._listen(relay, request, relay.namespace)
+                transcript, asked = yield from self._listen(relay, request)
                 yield from speaker.show(SideEvent(Transcript(transcript)))
             reply = yield from self.chat.turn(state, asked, speaker)
             audio = yield from speaker.audio()
         lost = request.lost_seconds
         return SpokenReply(**vars(reply), transcript=transcript, audio=audio, lost_seconds=lost)
 
-    def _listen(
-        self, relay: Relay, request: SpokenRequest, namespace: bytes
-    ) -> Turn[tuple[str, Request]]:
-        texts = {}
+    def _prepare_recording(self, audio: Any, /, language: str | None = None) -> SpokenRequest:
+        request = self.prepare([audio], language=language, speak=False, max_tokens=1)
+        if not request.spoken:
+            raise InvalidInput(f"transcribe takes one recording, not {type(audio).__name__}")
+        return request
+
+    @verb
+    @prepared_by(_prepare_recording)
+    def transcribe(self, state: ChatState, request: SpokenRequest, /, **_: Any) -> Turn[str]:
+        """A recording's text, which is empty if it has no speech. The session stays as it is."""
+        with (yield from self._relay(request)) as relay:
+            return (yield from self._write_down(relay, request.spoken[0][0]))
+
+    @verb
+    def detect_speech(self, state: ChatState, /, start_seconds: float = 0.0) -> Turn[None]:
+        """A stream that answers each `Sound` or `Order` with what it has `Heard`."""
+        detector = yield BackgroundJob(lambda: self._detector)
+        yield from Listener(detector, (yield GetScope()).pool.budget, start_seconds).run()
+
+    @cached_property
+    def _detector(self) -> Detector:
+        return Detector()
+
+    def _relay(self, request: SpokenRequest) -> Turn[Relay]:
+        options = request.chat.options
+        repeatable = options.temperature == 0 or options.seed is not None
+        voice = {"repeatable": repeatable, "speed": request.speed}
+        return Relay.open(self.buffer, extra={"voice": voice, "language": request.language})
+
+    def _listen(self, relay: Relay, request: SpokenRequest) -> Turn[tuple[str, Request]]:
+        texts, salt = {}, request.chat.options.cache_salt
         for recording in (each for message in request.spoken for each in message):
-            key = key_under(namespace, (request.chat.options.cache_salt, recording.mark))
+            key = key_under(relay.namespace, (salt, request.language, recording.mark))
             texts[recording.mark] = yield from self._transcribe(relay, recording, key)
         marked = request.chat.messages
         messages = [fill_in(message, texts) for message in marked]
@@ -147,17 +183,28 @@ class SpeechModel(Model):
         return transcript, request.chat._replace(messages=messages, raw=None)
 
     def _transcribe(self, relay: Relay, recording: Recording, key: bytes) -> Turn[str]:
-        assert self.whisper
         with self._transcripts_lock:
             text = self._transcripts.get(key)
         if text is None:
-            parts = []
-            for window in recording.windows:
-                parts.append((yield from self.whisper.transcribe(relay, window)))
-            text = " ".join(filter(None, parts))
+            text = yield from self._write_down(relay, recording)
         with self._transcripts_lock:
             self._transcripts[key] = text
         return text
+
+    def _write_down(self, relay: Relay, recording: Recording) -> Turn[str]:
+        assert self.whisper
+        parts = []
+        for window in recording.windows:
+            parts.append((yield from self.whisper.transcribe(relay, window)))
+        return " ".join(filter(None, parts))
+
+
+def _parse_speed(speed: Any) -> float:
+    if speed is None:
+        return 1.0
+    if not (isinstance(speed, Real) and SLOWEST <= float(speed) <= FASTEST):
+        raise InvalidInput(f"speed must be from {SLOWEST} to {FASTEST}, not {speed!r:.80}")
+    return float(speed)
 
 
 def load(load_chat: Callable[[], Model], *, listen: Any, voice: Any) -> SpeechModel:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tenuto.errors import InvalidInput
 from tenuto.identity import digest
-from tenuto.media.audio import RATE, Audio, NotSound, read_audio
+from tenuto.media.audio import RATE, RAW_BYTES_A_SECOND, Audio, NotSound, read_audio, read_raw
 from tenuto.media.image import is_image
 from tenuto.media.text import from_base64
 from tenuto.media.video import is_video
@@ -152,8 +152,10 @@ def _is_samples(part: Any) -> bool:
     return False
 
 
-def _from_base64(field: Any) -> bytes:
+def _from_base64(field: Any) -> bytes | Audio:
     try:
-        return from_base64(field["data"])
+        data = from_base64(field["data"])
     except (TypeError, KeyError, AttributeError, ValueError):
         raise InvalidInput("input_audio.data must be a sound file's bytes in base64") from None
+    format = str(field.get("format"))
+    return read_raw(data, format) if format in RAW_BYTES_A_SECOND else data

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import numpy as np
+
 from tenuto.media.audio import Audio
 from tenuto.models.chat.reply import Audience
 from tenuto.models.speech.sentences import Sentences
@@ -18,6 +20,9 @@ class Speaker(Audience):
         self._shown: list[type] = []
         """The kind of each output, to tell how much text and sound a reader who stops has had."""
         self._heard: Counter[type] | None = None
+        self._sounds: list[Audio] = []
+        self._unsaid = ""
+        """What the last sentences end in that is no word. It goes with the next that is."""
 
     def follow(self, work: Work) -> None:
         self._relay.interrupted = work
@@ -36,7 +41,7 @@ class Speaker(Audience):
     def audio(self) -> Turn[Audio | None]:
         """All the sound that the reader took."""
         phrases = (yield from self._finish())[Audio]
-        return self._voice.spoken(self._relay, phrases) if self._voice else None
+        return _joined(self._sounds[:phrases], self._voice.rate) if self._voice else None
 
     def show(self, output: str | SideEvent) -> Turn[None]:
         self._shown.append(type(output.event) if isinstance(output, SideEvent) else str)
@@ -51,8 +56,24 @@ class Speaker(Audience):
 
     def _say(self, sentences: list[str]) -> Turn[None]:
         for sentence in sentences:
-            if self._voice and sentence.strip() and (yield None):
-                for phrase in (yield from self._voice.phrases(self._relay, sentence)):
-                    if (yield None):
-                        audio = yield from self._voice.speak(self._relay, phrase)
-                        yield from self.show(SideEvent(audio))
+            before = self._unsaid
+            self._unsaid += sentence
+            if not (self._voice and sentence.strip() and (yield None)):
+                continue
+            for phrase in (yield from self._voice.phrases(self._relay, sentence)):
+                if phrase.words:
+                    (first, end), *rest = phrase.words
+                    phrase, before = phrase._replace(words=[(before + first, end), *rest]), ""
+                self._unsaid = self._unsaid[sum(len(word) for word, _ in phrase.words) :]
+                if (yield None):
+                    self._sounds.append((yield from self._voice.speak(self._relay, phrase)))
+                    yield from self.show(SideEvent(self._sounds[-1]))
+
+
+def _joined(sounds: list[Audio], rate: int) -> Audio:
+    words, start = [], 0.0
+    for sound in sounds:
+        words += [(word, start + end) for word, end in sound.words]
+        start += sound.seconds
+    samples = np.concatenate([np.zeros(0, np.float32), *(sound.samples for sound in sounds)])
+    return Audio(samples, rate, words=tuple(words))

@@ -5,6 +5,7 @@ import os
 import re
 import textwrap
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from tenuto.media.audio import Audio
 from tenuto.models.hub import read_json
 from tenuto.models.hub_cache import find_snapshot
 from tenuto.models.speech.phonemes import Phonemizer
+from tenuto.models.speech.words import split_words, word_ends
 from tenuto.ops.model import Turn
 from tenuto.ops.stages import Changes, Relay, Stage
 from tenuto.state.intermediate import Entries
@@ -27,6 +29,12 @@ PEAK = 0.9
 QUIETEST_PEAK = 0.01
 
 _NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")
+
+
+class Phrase(NamedTuple):
+    phonemes: str
+    words: list[tuple[str, int]]
+    """The written words that end in it, and after how many of its phonemes each does."""
 
 
 class Voice:
@@ -48,7 +56,8 @@ class Voice:
             if config.get("phoneme_type", "espeak") != "espeak":
                 raise ValueError("its phonemes are not eSpeak's")
             self._phonemize = Phonemizer(str(config["espeak"]["voice"]))
-            self._network = runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            network = _with_durations(path)
+            self._network = runtime.InferenceSession(network, options, ["CPUExecutionProvider"])
         except TenutoError:
             raise
         except Exception as error:
@@ -58,49 +67,87 @@ class Voice:
         self._scales = np.array(scales, np.float32)
         self._spelling = Stage(self._spell, 2)
 
-    def phrases(self, relay: Relay, sentence: str) -> Turn[list[str]]:
-        """The sentence's phonemes, in parts that are short enough for a step."""
+    def phrases(self, relay: Relay, sentence: str) -> Turn[list[Phrase]]:
+        """The sentence in parts that are short enough for a step."""
         relay.update({"voice.sentence": sentence})
-        return list((yield from relay.run(self._spelling))["voice"]["phrases"])
+        spelt = (yield from relay.run(self._spelling))["voice"]
+        return _with_words(spelt["phrases"], split_words(sentence), spelt["words"])
 
-    def speak(self, relay: Relay, phrase: str) -> Turn[Audio]:
+    def speak(self, relay: Relay, phrase: Phrase) -> Turn[Audio]:
         """The phrase's sound, which also stays in the buffer for `spoken`."""
-        relay.update({"voice.phrase": phrase})
-        sounds = (yield from relay.run(Stage(self._synthesize, 2 * len(phrase))))["sounds"]
-        return Audio(sounds[str(len(sounds) - 1)], self.rate)
-
-    def spoken(self, relay: Relay, phrases: int) -> Audio:
-        """The turn's first phrases as one sound."""
-        sounds = [relay.entries["sounds"][str(index)] for index in range(phrases)]
-        return Audio(np.concatenate([np.zeros(0, np.float32), *sounds]), self.rate)
+        relay.update({"voice.phrase": phrase.phonemes})
+        entries = yield from relay.run(Stage(self._synthesize, 2 * len(phrase.phonemes)))
+        sounds, ends = entries["sounds"], entries["voice"]["ends"]
+        words = tuple((word, float(ends[count])) for word, count in phrase.words)
+        return Audio(sounds[str(len(sounds) - 1)], self.rate, words=words)
 
     def _spell(self, batch: list[Entries]) -> list[Changes]:
-        spelt = self._phonemize([each["voice"]["sentence"] for each in batch])
-        return [{"voice.phrases": _pack(clauses)} for clauses in spelt]
+        sentences = [each["voice"]["sentence"] for each in batch]
+        texts = [[sentence, *split_words(sentence)] for sentence in sentences]
+        spelt = iter(self._phonemize([text for some in texts for text in some]))
+        changes: list[Changes] = []
+        for _, *words in texts:
+            phrases = _pack(next(spelt))
+            alone = [" ".join(next(spelt)).rstrip(",;:.!?") for _ in words]
+            changes.append({"voice.phrases": phrases, "voice.words": alone})
+        return changes
 
     def _synthesize(self, batch: list[Entries]) -> list[Changes]:
-        # One by one, since the network does not say where each sound of a padded batch ends.
-        return [
-            {f"sounds.{len(each.get('sounds', ()))}": self._sound(each["voice"])} for each in batch
-        ]
+        # One by one, since a batch would be padded to its longest phrase.
+        changes: list[Changes] = []
+        for each in batch:
+            samples, ends = self._sound(each["voice"])
+            changes.append({f"sounds.{len(each.get('sounds', ()))}": samples, "voice.ends": ends})
+        return changes
 
-    def _sound(self, entries: Entries) -> np.ndarray:
+    def _sound(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+        """The samples, and the second by which each number of phonemes has been said."""
         phrase, ids = entries["phrase"], self._ids
-        symbols = "_".join(["^", *filter(ids.__contains__, phrase), "$"])
-        tokens = np.array([[token for symbol in symbols for token in ids[symbol]]], np.int64)
+        groups = [ids[symbol] + ids["_"] if symbol in ids else [] for symbol in f"^{phrase}"]
+        tokens = np.array([[token for group in (*groups, ids["$"]) for token in group]], np.int64)
         # The network draws its own noise and takes no seed, so to repeat itself it must have none.
         noise = 0 if entries["repeatable"] else 1
         inputs = {
             "input": tokens,
             "input_lengths": np.array([tokens.size], np.int64),
-            "scales": self._scales * np.array([noise, 1, noise], np.float32),
+            "scales": self._scales * np.array([noise, 1 / entries["speed"], noise], np.float32),
         }
         if self._has_speakers:
             inputs["sid"] = np.zeros(1, np.int64)
-        samples = self._network.run(None, inputs)[0].ravel()
+        samples, *_, durations = map(np.ravel, self._network.run(None, inputs))
+        seconds = durations.cumsum() * (len(samples) / durations.sum() / self.rate)
+        ends = seconds[np.cumsum(list(map(len, groups))) - 1]
         samples = samples * (PEAK / max(np.abs(samples).max(), QUIETEST_PEAK))
         pause = PAUSE_SECONDS if phrase[-1] in ".!?" else 0
-        return np.pad(samples, (0, int(pause * self.rate)))
+        return np.pad(samples, (0, int(pause * self.rate))), ends
+
+
+def _with_durations(path: Path) -> Any:
+    """The network, with one more output: how long each token lasts, which is all that it rounds."""
+    onnx = import_extra("onnx", "speech")
+    network = onnx.load(path, "protobuf")
+    rounding = next(node for node in network.graph.node if node.op_type == "Ceil")
+    if rounding.output[0] not in [each.name for each in network.graph.output]:
+        network.graph.output.add(name=rounding.output[0])
+    return network.SerializeToString()
+
+
+def _with_words(phrases: list[str], words: list[str], alone: list[str]) -> list[Phrase]:
+    """What has no sound of its own, such as a dash, goes with the next word that has."""
+    texts, silent = [], ""
+    for word, sounds in zip(words, alone, strict=True):
+        silent += word
+        if sounds:
+            texts.append(silent)
+            silent = ""
+    ends = list(zip(texts, word_ends([*filter(None, alone)], " ".join(phrases)), strict=True))
+    found, start = [], 0
+    for phonemes in phrases:
+        stop = start + len(phonemes) + 1
+        inside = [(text, end - start) for text, end in ends if start <= end < stop]
+        found.append(Phrase(phonemes, inside))
+        start = stop
+    return found
 
 
 def _pack(clauses: list[str]) -> list[str]:

@@ -75,6 +75,17 @@ class Whisper:
         )
         return int(4 * (rows * config.d_model + config.vocab_size))
 
+    def language_token(self, language: object) -> int | None:
+        """For a code such as "de" or "pt-BR". A model that knows only English needs none."""
+        code = str(language).lower().replace("_", "-").partition("-")[0]
+        known: dict[str, int | None] = getattr(self._settings, "lang_to_id", {"<|en|>": None})
+        if f"<|{code}|>" not in known:
+            raise InvalidInput(
+                f"language must be the code of one that this Whisper knows, such as en, not "
+                f"{language!r:.80}"
+            )
+        return known[f"<|{code}|>"]
+
     def transcribe(self, relay: Relay, samples: np.ndarray) -> Turn[str]:
         """The text of at most 30 seconds, decoded greedily unless that loops."""
         relay.update({"features": samples})
@@ -97,7 +108,7 @@ class Whisper:
         no_speech = float(logits.softmax(0)[self._no_speech])
         if no_speech > SURELY_NO_SPEECH:
             return []
-        prompt = self._prompt(logits)
+        prompt = self._prompt(logits, relay.entries.get("language"))
         for token in prompt:
             logits = yield from self._feed(relay, token)
 
@@ -120,13 +131,14 @@ class Whisper:
         made_up = no_speech > NO_SPEECH_PROBABILITY and fmean(logprobs) < DOUBTFUL_LOGPROB
         return [] if made_up else tokens
 
-    def _prompt(self, logits: Tensor) -> list[int]:
+    def _prompt(self, logits: Tensor, language: int | None) -> list[int]:
         """What follows the start token, whose logits tell the language."""
         settings = self._settings
         if not getattr(settings, "is_multilingual", False):
             return [settings.no_timestamps_token_id]
         tuned_for = str(getattr(settings, "language", "")).lower().strip("<|>")
-        language = settings.lang_to_id.get(f"<|{TO_LANGUAGE_CODE.get(tuned_for, tuned_for)}|>")
+        code = TO_LANGUAGE_CODE.get(tuned_for, tuned_for)
+        language = language or settings.lang_to_id.get(f"<|{code}|>")
         language = language or max(settings.lang_to_id.values(), key=lambda token: logits[token])
         return [language, settings.task_to_id["transcribe"], settings.no_timestamps_token_id]
 
