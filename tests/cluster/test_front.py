@@ -27,6 +27,7 @@ from tenuto.serve.http.json_body import MAX_BODY_BYTES
 from tenuto.serve.robot.codec import pack, unpack
 from tenuto.state import LatentBuffer, State
 from tests.cluster.support import Client, at_listener, eventually
+from tests.serve.call import calling
 from tests.serve.support import error_of, events, user
 
 KEYS = ["ada-key", "bob-key"]
@@ -308,3 +309,17 @@ def test_a_robot_comes_back_to_its_replica_where_a_rival_is_refused(tmp_path):
             pair.close_listeners()
             with pytest.raises(ConnectionClosed, match="1012"):
                 call(reading=4.0)
+
+
+def test_a_realtime_call_goes_to_its_sessions_replica(long_model, tmp_path):
+    with replicated(long_model, tmp_path) as pair:
+        client = openai.OpenAI(base_url=f"{pair.http.base_url}/v1", api_key="unused")
+        for id in "abcd" * 2:
+            with calling(client, session=id) as call:
+                call.write("Hello")
+                assert call.respond(max_output_tokens=2, ignore_eos=True).usage.output_tokens == 2
+            assert pair.http.get(f"/v1/sessions/{id}").json()["messages"][0]["content"] == "Hello"
+        assert pair.total("wakes") == 0 and min(pair.turns()) > 0
+        with pytest.raises(InvalidStatus) as refused, calling(client, intent="transcription"):
+            pass
+        assert b"intent is not supported" in refused.value.response.body

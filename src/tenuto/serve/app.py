@@ -25,6 +25,7 @@ from tenuto.serve.monitoring import pages, status
 from tenuto.serve.monitoring.health import Health
 from tenuto.serve.openai import completions, models, text_completions, tokens
 from tenuto.serve.openai.responses import routes as responses
+from tenuto.serve.realtime import routes as realtime
 from tenuto.serve.robot.openpi import OpenPIEndpoint
 from tenuto.serve.service import Service
 from tenuto.serve.sessions import lifecycle, state, streams, turns, verbs
@@ -61,6 +62,7 @@ def create_app(
     app.include_router(responses.routes(service, max_responses))
     app.include_router(text_completions.routes(service))
     app.include_router(tokens.routes(service))
+    app.include_router(realtime.routes(service, max_queue))
     app.include_router(anthropic.routes(service))
     app.include_router(lifecycle.routes(service, app.state.status))
     app.include_router(state.routes(service))
@@ -88,5 +90,9 @@ def create_app(
     return app
 
 
-async def _answer_failure(request: Request, error: Exception) -> Response:
-    return as_refusal(error).response()
+async def _answer_failure(connection: Request | WebSocket, error: Exception) -> Response:
+    refusal = as_refusal(error)
+    if isinstance(connection, Request):
+        return refusal.response()
+    context_of(connection).status = refusal.status_code
+    return refusal.denial()

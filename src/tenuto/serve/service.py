@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from starlette.requests import HTTPConnection
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
+from tenuto.engine.sessions.async_stream import AsyncStream
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.model import ChatModel
 from tenuto.models.speech.model import SpeechModel
@@ -44,8 +45,9 @@ class Service:
             # Building it holds the interpreter's lock, which would later stall every stream.
             with suppress(InvalidInput):  # A request that needs it is told why it cannot be built.
                 _ = chat.grammars.vocabulary
-        self._speaks = bool(self._speech and self._speech.speaks)
-        self.audio_ids = AudioIds(engine.opened_store(), issues=self._speaks)
+        self.listens = bool(self._speech and self._speech.listens)
+        self.speaks = bool(self._speech and self._speech.speaks)
+        self.audio_ids = AudioIds(engine.opened_store(), issues=self.speaks)
         self.metrics = Metrics()
         self._max_queue = max_queue
         self._slots_taken = 0
@@ -80,7 +82,7 @@ class Service:
         self, context: RequestContext, arguments: dict[str, Any], *, speak: bool = False
     ) -> dict[str, Any]:
         """A request's arguments as the model takes them. Its messages are changed in place."""
-        if speak and not self._speaks:
+        if speak and not self.speaks:
             raise invalid("this server has no voice; ask for text, or start it with --voice")
         messages = arguments.get("messages") or ()
         if spoken := await context.off_loop(_spoken_answers, messages):
@@ -116,11 +118,13 @@ class Service:
         session: AsyncSession,
         arguments: Mapping[str, Any],
         on_output: OnOutput,
+        on_begin: Callable[[AsyncStream], None] = lambda stream: None,
     ) -> Reply:
         """Streams whether or not the client does, so that the metrics are the same either way."""
         tokens, first_text_at, counted = self.metrics.tokens[context.tenant], None, 0
         async with session.stream(**arguments) as stream:
             turns = session.turns
+            on_begin(stream)
             async for output in stream.events():
                 is_text = isinstance(output, str | Reasoning)
                 if is_text and first_text_at is None:
@@ -137,7 +141,7 @@ class Service:
         self.count_tokens(context, usage, counted)
         if first_text_at is None:
             self._note_first_text(context)
-        elif counted:
+        elif counted and usage.completion_tokens > 1:
             seconds = time.perf_counter() - first_text_at
             self.metrics.token_rate.observe((usage.completion_tokens - 1) / seconds)
         return reply
@@ -145,7 +149,7 @@ class Service:
     def count_tokens(self, context: RequestContext, usage: Usage, counted: int = 0) -> None:
         """Add a turn to the totals, which have `counted` of its generated tokens already."""
         tokens = self.metrics.tokens[context.tenant]
-        tokens.generated_tokens += usage.completion_tokens - counted
+        tokens.generated_tokens += max(usage.completion_tokens - counted, 0)  # A stop may cut.
         tokens.prompt_tokens += usage.prompt_tokens
         tokens.cached_tokens += usage.cached_tokens
         context.notes |= vars(usage)

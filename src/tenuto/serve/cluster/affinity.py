@@ -48,6 +48,13 @@ def of_path(tenant: str, path: str) -> Affinity:
     return of_id(tenant, found and unquote(found[1]))
 
 
+def of_socket(tenant: str, path: str, session: str | None) -> Affinity | None:
+    """None for a robot's, which has any other path and names its session later."""
+    if path == "/v1/realtime":
+        return of_id(tenant, session)
+    return of_path(tenant, path) if path.startswith("/v1/sessions/") else None
+
+
 def of_body(tenant: str, path: str, data: bytes) -> Affinity:
     """A body that makes no sense goes anywhere, to be refused there."""
     try:

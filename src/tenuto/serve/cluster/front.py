@@ -5,6 +5,7 @@ a slow or departed client is felt as such, and a front that dies leaves nothing 
 """
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import cached_property
@@ -17,11 +18,11 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 from yarl import URL
 
-from tenuto.serve.cluster import affinity, robots
+from tenuto.serve.cluster import affinity, robots, sockets
 from tenuto.serve.cluster.listener import HEADER, Address
 from tenuto.serve.http.access import Access
 from tenuto.serve.http.context import CONTEXT_KEY, RequestContext, context_in
-from tenuto.serve.http.errors import Refusal, shutting_down
+from tenuto.serve.http.errors import REFUSAL_HEADER, Refusal, shutting_down
 from tenuto.serve.http.events import event
 from tenuto.serve.http.json_body import MEDIA_BODY_BYTES
 from tenuto.serve.http.middleware import arrived_at, until_client_leaves
@@ -52,7 +53,7 @@ class Front:
             if scope["type"] == "http":
                 await until_client_leaves(self._relay, scope, receive, send)
             else:
-                await self._relay_robot(scope, receive, send)
+                await self._relay_socket(scope, receive, send)
         except ClientDisconnect:
             pass
         except Refusal as refusal:
@@ -119,24 +120,38 @@ class Front:
             except aiohttp.ClientError as error:
                 raise _lost() from error
 
-    async def _relay_robot(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _relay_socket(self, scope: Scope, receive: Receive, send: Send) -> None:
         @asynccontextmanager
         async def dial(wanted: affinity.Affinity) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
             async def connect(address: Address) -> aiohttp.ClientWebSocketResponse:
                 headers = _headers(address, scope, wanted.key)
-                return await self._client.ws_connect(
-                    _url(address, scope),
-                    headers=[each for each in headers if not each[0].startswith("sec-websocket-")],
-                    max_msg_size=MAX_WEBSOCKET_MESSAGE,
-                )
+                try:
+                    return await self._client.ws_connect(
+                        _url(address, scope),
+                        headers=[each for each in headers if "sec-websocket-" not in each[0]],
+                        protocols=scope.get("subprotocols", ()),
+                        max_msg_size=MAX_WEBSOCKET_MESSAGE,
+                    )
+                except aiohttp.WSServerHandshakeError as error:
+                    if error.headers and REFUSAL_HEADER in error.headers:
+                        raise Refusal(
+                            error.status, **json.loads(error.headers[REFUSAL_HEADER])
+                        ) from None
+                    raise
 
             async with await self._reach(wanted.key, connect) as replica:
                 yield replica
 
-        # A refused handshake would come back from the replica without its reason.
         self._access.check_site(Headers(scope=scope), arrived_at(scope))
         tenant = self._access.identify(Headers(scope=scope))
-        await robots.relay(WebSocket(scope, receive, send), tenant, dial)
+        client = WebSocket(scope, receive, send)
+        wanted = affinity.of_socket(tenant, _path(scope), client.query_params.get("session"))
+        if wanted is None:
+            await robots.relay(client, tenant, dial)
+            return
+        async with dial(wanted) as replica:
+            await client.accept(replica.protocol)
+            await sockets.relay(client, replica)
 
     def _tenant(self, scope: Scope) -> str | None:
         """None for a stranger, whose body is not worth holding. The replica does the refusing."""

@@ -11,6 +11,8 @@ from tenuto.errors import InvalidInput
 from tenuto.serve.http.errors import Refusal
 from tenuto.serve.http.tenants import Tenants
 
+_KEY_AS_PROTOCOL = r"openai-insecure-api-key\.([^,\s]+)"
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -45,7 +47,9 @@ class Access:
             return ""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         keys = key if scheme.lower() in ("bearer", "api-key") else "", headers.get("x-api-key", "")
-        for key in keys:
+        # A browser can give a WebSocket no header, so OpenAI's clients name a protocol instead.
+        offered = re.findall(_KEY_AS_PROTOCOL, headers.get("sec-websocket-protocol", ""))
+        for key in (*keys, *offered[:1]):
             if tenant := self.tenants.of_key(key.strip()):
                 return tenant
         message = "give one of this server's API keys, as `Authorization: Bearer KEY`"

@@ -13,6 +13,9 @@ from tenuto import errors
 
 _log = logging.getLogger("tenuto.serve")
 
+REFUSAL_HEADER = "x-tenuto-refusal"
+"""Why a WebSocket was refused, for a cluster's front, whose client gives it no body."""
+
 _STATUSES: dict[type[errors.TenutoError], int] = {
     errors.NotFound: 404,
     errors.Conflict: 409,
@@ -57,6 +60,11 @@ class Refusal(HTTPException):
 
     def response(self) -> Response:
         return Json(self.body, self.status_code, self.headers)
+
+    def denial(self) -> Response:
+        """The answer to a WebSocket's handshake."""
+        reason = to_json({"code": self.code, "message": self.detail[:500], "param": self.param})
+        return Json(self.body, self.status_code, {**(self.headers or {}), REFUSAL_HEADER: reason})
 
 
 def invalid(message: str, param: str | None = None) -> Refusal:

@@ -62,7 +62,7 @@ class NewResponse(ChatBody):
         return offered
 
     def arguments(self) -> dict[str, Any]:
-        tools = [_function(tool) for tool in _flattened(self.offered_tools)]
+        tools = [as_chat_tool(tool) for tool in _flattened(self.offered_tools)]
         return self.chat_options(tools, _choice(self.tool_choice)) | {
             "messages": as_messages(self.input) if "input" in self.model_fields_set else [],
             "instructions": self.instructions,
@@ -96,7 +96,7 @@ def _flattened(tools: list[Item]) -> Iterator[Item]:
                 yield tool
 
 
-def _function(tool: Any) -> Any:
+def as_chat_tool(tool: Any) -> Any:
     if not isinstance(tool, dict):
         return tool
     fields = {name: value for name, value in tool.items() if name != "namespace"}
@@ -106,9 +106,9 @@ def _function(tool: Any) -> Any:
 def _choice(given: object) -> object:
     match given:
         case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            functions = [_function(tool) for tool in tools if not _is_hosted(tool)]
+            functions = [as_chat_tool(tool) for tool in tools if not _is_hosted(tool)]
             return {"allowed_tools": {"mode": mode, "tools": functions}}
-    return _function(given)
+    return as_chat_tool(given)
 
 
 def _nested(flat: dict[str, Any], kind: str) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""OpenAI's Realtime protocol: a spoken or typed conversation over a WebSocket."""
