@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tenuto.errors import InvalidInput
 from tenuto.media.audio import MAX_SECONDS, RATE, Audio, Resampler
 from tenuto.memory.budget import Budget
 from tenuto.models.speech.detector import FRAME, Detector, Memory
@@ -71,10 +72,12 @@ class Listener:
             while (given := (yield Receive())) is not None:
                 if isinstance(given, Sound):
                     events = yield from self._hear(given)
-                else:
+                elif isinstance(given, Order):
                     taken = self._take(self._end)
                     self._begin_again()
                     events = [taken] if given is Order.TAKE else []
+                else:
+                    raise InvalidInput("detect_speech takes a Sound or an Order; use /v1/realtime")
                 yield Heard(events, len(self._held) / RATE)
         finally:
             self._take(self._end)

@@ -8,9 +8,7 @@ from tenuto.engine.aio import AsyncSession
 from tenuto.errors import Conflict, InvalidInput
 from tenuto.models.chat.messages import Message
 from tenuto.serve.http.errors import Refusal, invalid, to_json
-from tenuto.serve.realtime.items import Item, messages_of
-
-MAX_ITEMS = 4096
+from tenuto.serve.realtime.items import MAX_ITEMS, Item, messages_of
 
 
 class Conversation:
@@ -21,6 +19,7 @@ class Conversation:
         self.start = start
         """A fork of the session as the connection found it."""
         self.items: list[Item] = []
+        self._by_id: dict[str, Item] = {}
         self._sizes: dict[str, int] = {}
         self.max_bytes = max_bytes
         self._held: list[Message] = []
@@ -29,9 +28,8 @@ class Conversation:
         """How many it had after each of its turns."""
 
     def find(self, id: str, param: str = "item_id") -> Item:
-        for item in reversed(self.items):
-            if item.id == id:
-                return item
+        if id in self._by_id:
+            return self._by_id[id]
         raise Refusal(404, "item_not_found", f"there is no item {id!r:.80}", param=param)
 
     def before(self, item: Item) -> str | None:
@@ -39,7 +37,7 @@ class Conversation:
         return self.items[index - 1].id if index else None
 
     def require_room(self, item: Item | None = None) -> None:
-        if item and item.id in self._sizes:
+        if item and item.id in self._by_id:
             raise invalid(f"there is an item {item.id!r} already; give another id", "item")
         size = sum(self._sizes.values()) + (len(to_json(item.fields)) if item else 0)
         if len(self.items) >= MAX_ITEMS or size > self.max_bytes:
@@ -51,11 +49,11 @@ class Conversation:
         if after not in (None, "root"):
             index = self.items.index(self.find(str(after), "previous_item_id")) + 1
         self.items.insert(index, item)
-        self._sizes[item.id] = len(to_json(item.fields))
+        self._by_id[item.id], self._sizes[item.id] = item, len(to_json(item.fields))
 
     def remove(self, item: Item) -> None:
         self.items.remove(item)
-        del self._sizes[item.id]
+        del self._by_id[item.id], self._sizes[item.id]
 
     def messages(self, without: Collection[Item] = ()) -> list[Message]:
         return messages_of(item for item in self.items if item not in without)

@@ -12,6 +12,9 @@ from tenuto.serve.http.errors import invalid
 from tenuto.serve.openai.responses.items import as_messages
 from tenuto.serve.realtime.channel import new_id
 
+MAX_ITEMS = 4096
+MAX_PARTS = 128
+
 _NEEDED = {
     "message": ("role", "content"),
     "function_call": ("name", "arguments"),
@@ -32,7 +35,7 @@ class NewItem(Body):
     type: Literal["message", "function_call", "function_call_output"] = "message"
     id: str | None = Field(None, min_length=1, max_length=255)
     role: Literal["system", "user", "assistant"] | None = None
-    content: ListOf[Part] | None = None
+    content: ListOf[Part] | None = Field(None, max_length=MAX_PARTS)
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None

@@ -7,6 +7,7 @@ from pydantic import Field
 from tenuto.models.speech.microphone import Detection
 from tenuto.serve.http.bodies import Body, DictOf, ListOf, Sampling, hint
 from tenuto.serve.openai.responses.request import as_chat_tool
+from tenuto.serve.realtime.items import MAX_ITEMS
 
 _FORMATS = {"audio/pcm": "pcm16", "audio/pcmu": "g711_ulaw", "audio/pcma": "g711_alaw"}
 _SILENCE_MS = {"low": 1500, "medium": 800, "auto": 800, "high": 400}
@@ -135,7 +136,7 @@ class Settings(Sampling):
 
 class ResponseSettings(Settings):
     conversation: Literal["auto", "none"] = "auto"
-    input: ListOf[dict[str, Any]] | None = None
+    input: ListOf[dict[str, Any]] | None = Field(None, max_length=MAX_ITEMS)
     metadata: DictOf[str] | None = None
 
 
