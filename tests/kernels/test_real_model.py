@@ -1,11 +1,15 @@
 from pydoc_data.topics import topics
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tenuto.models.fused import load_decoder
+from tenuto.kernels.batch import Segment
+from tenuto.kernels.cpu.decoder import FusedDecoder
+from tenuto.kernels.quantised import Quantised
+from tenuto.models.fused import Weights, load_decoder
 from tenuto.models.hub import find_folder
 from tests.kernels.harness import Pages
 
@@ -41,19 +45,34 @@ def test_logits_match_transformers(folder, passages, expected, kv_dtype, worst, 
     assert np.median(errors) < median
 
 
-def test_int8_perplexity_is_within_one_percent(folder, passages):
-    def perplexity(weights):
-        decoder, _ = load_decoder(folder, kv_dtype=torch.float16, weights=weights)
-        losses = [
-            row.log_total - row.values[following]
-            for tokens in passages
-            for row, following in zip(
-                Pages(decoder, 16).every(tokens[:-1]), tokens[1:], strict=True
-            )
-        ]
-        return np.exp(np.mean(losses))
+def perplexity(decoder, passages):
+    losses = []
+    for *tokens, last in passages:
+        pages = Pages(decoder, 16)
+        segment = Segment(tokens, 0, pages.tables(len(tokens)), len(tokens))
+        rows = zip(decoder.step(pages.arenas, [segment]), [*tokens[1:], last], strict=True)
+        losses += [row.log_total - row.values[following] for row, following in rows]
+    return np.exp(np.mean(losses))
 
-    exact, quantised = perplexity("auto"), perplexity("int8")
-    print(f"perplexity: {exact:.3f}, with int8 {quantised:.3f}")
+
+def test_int8_perplexity_is_within_one_percent(folder, passages):
+    exact, quantised = (
+        perplexity(load_decoder(folder, kv_dtype=torch.float16, weights=weights)[0], passages)
+        for weights in ("auto", "int8")
+    )
     assert exact < 40
     assert quantised == pytest.approx(exact, rel=0.01)
+
+
+def test_int4_is_no_worse_than_q4_0(folder, passages):
+    checkpoint = Weights(folder)
+
+    def as_llama_cpp_rounds(role, layer):
+        type = gguf.GGMLQuantizationType["Q8_0" if role == "embedding" else "Q4_0"]
+        blocks = gguf.quantize(checkpoint.read(role, layer).float().numpy(), type)
+        return Quantised(torch.from_numpy(blocks), type)
+
+    shape, read = checkpoint.architecture, checkpoint.read
+    theirs = FusedDecoder(shape, read, torch.float16, stored=as_llama_cpp_rounds)
+    ours, _ = load_decoder(folder, kv_dtype=torch.float16, weights="int4")
+    assert perplexity(ours, passages) < perplexity(theirs, passages) < 40

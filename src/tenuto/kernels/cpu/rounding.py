@@ -11,17 +11,15 @@ from numpy.typing import NDArray
 from tenuto.kernels.cpu import emit
 from tenuto.kernels.cpu.blocks import LAYOUTS
 from tenuto.kernels.cpu.compiler import kernel
-from tenuto.kernels.cpu.emit import FLOAT16, I8, I32, ROUNDER, Value, retype
+from tenuto.kernels.cpu.emit import FLOAT16, FLOAT32, I8, I32, ROUNDER, Value, retype
 from tenuto.kernels.cpu.int8 import GROUP
-from tenuto.kernels.cpu.packing import Part
+from tenuto.kernels.cpu.packing import FORMATS, Part
 from tenuto.kernels.cpu.team import Member, TeamFunction, deal
 from tenuto.kernels.cpu.vectors import (
     LANES,
     address,
     lane_max,
-    lane_sum,
     load,
-    magnitude,
     maximum,
     read_number,
     spread,
@@ -32,6 +30,8 @@ from tenuto.kernels.quantised import Quantised
 
 _WEIGHTS_AT_ONCE = 1 << 22
 _SMALLEST_SCALE = 2.0**-24
+_EXTREME_CODES = np.linspace(-7.125, -9, LANES, dtype=np.float32)
+"""Each lane tries one."""
 
 
 def at_most(type: Type | None, matrix: Part) -> Part:
@@ -49,16 +49,16 @@ def _rounded(matrix: Part, type: Type) -> Quantised:
     *experts, outputs, inputs = matrix.shape
     groups, each = -(-inputs // GROUP), max(1, _WEIGHTS_AT_ONCE // inputs)
     out = np.empty((*experts, outputs, groups, GGML_QUANT_SIZES[type][1]), np.uint8)
-    floats = np.zeros((min(each, outputs), groups * GROUP), np.float32)
+    scratch = np.zeros((torch.get_num_threads(), groups * GROUP), np.float32)
     for expert in np.ndindex(*experts):
         for first in range(0, outputs, each):
             rows = *expert, slice(first, first + each)
             if isinstance(matrix, Quantised):
                 given = Quantised(matrix.data[rows], matrix.type).dequantised()
             else:
-                given = matrix[rows].detach()
-            torch.from_numpy(floats)[: len(given), :inputs].copy_(given)
-            _rounding.run(torch.get_num_threads(), floats, type == Type.Q4_0, out[rows])
+                given = matrix[rows].contiguous()
+            source = given.data_ptr(), FORMATS[given.dtype], inputs
+            _rounding.run(len(scratch), source, scratch, type == Type.Q4_0, out[rows])
     return Quantised(torch.from_numpy(out).flatten(-2), type)
 
 
@@ -70,39 +70,56 @@ def _write_bytes(builder: ir.IRBuilder, at: Value, whole: Value) -> None:
 
 
 @kernel
-def _nearest(x: Value, inverse: float, least: float, most: float) -> Value:
+def _nearest(x: Value, inverse: Value, least: float, most: float) -> Value:
     return 0 - maximum(0 - maximum(x * inverse + ROUNDER - ROUNDER, least), -most)
 
 
+@emit.primitive(types.float32(vector, vector, vector))
+def _first_where_equal(builder: ir.IRBuilder, left: Value, right: Value, values: Value) -> Value:
+    chosen = builder.extract_element(values, I32(LANES - 1))
+    for lane in reversed(range(LANES - 1)):
+        a, b, value = (builder.extract_element(v, I32(lane)) for v in (left, right, values))
+        chosen = builder.select(builder.fcmp_ordered("==", a, b), value, chosen)
+    return chosen
+
+
 @kernel
-def _four_bit_scale(low: Value, high: Value, extreme: float) -> float:
+def _four_bit_scale(weights: NDArray[np.float32], extreme: float) -> float:
     """Of those that make the extreme weight about -8, the scale with the least squared error.
 
     Each error counts by its weight's size, which keeps a model nearer to its own predictions.
     """
-    best, most_explained = extreme / np.float32(-8), np.float32(0)
-    for quarters in range(29, 37):
-        inverse, products, squares = np.float32(quarters / -4) / extreme, spread(0), spread(0)
-        for weights in (low, high):
-            codes = _nearest(weights, inverse, -8, 7)
-            products = products + codes * magnitude(weights) * weights
-            squares = squares + codes * magnitude(weights) * codes
-        product = lane_sum(products)
-        scale = product / lane_sum(squares)
-        if product * scale > most_explained:
-            best, most_explained = scale, product * scale
-    return best
+    inverses, products, squares = load(_EXTREME_CODES, 0) / extreme, spread(0), spread(0)
+    for weight in weights:
+        codes = _nearest(spread(weight), inverses, -8, 7)
+        products = products + codes * (abs(weight) * weight)
+        squares = squares + codes * codes * abs(weight)
+    scales = products / squares
+    explained = products * scales
+    return _first_where_equal(explained, lane_max(explained), scales)  # type: ignore[no-any-return]
 
 
 @TeamFunction
-def _rounding(team: Member, x: NDArray[np.float32], is_four: bool, out: NDArray[np.uint8]) -> None:
+def _rounding(
+    team: Member,
+    source: tuple[int, int, int],
+    scratch: NDArray[np.float32],
+    is_four: bool,
+    out: NDArray[np.uint8],
+) -> None:
+    (start, format, inputs), x = source, scratch[team.number]
+    size = 4 if format == FLOAT32 else 2
     for row in deal(team, len(out)):
+        for i in range(inputs):
+            x[i] = read_number(start + (row * inputs + i) * size, format)
         for group in range(out.shape[1]):
-            low, high = load(x, row, group * GROUP), load(x, row, group * GROUP + LANES)
+            low, high = load(x, group * GROUP), load(x, group * GROUP + LANES)
             top, bottom = lane_max(maximum(low, high)), lane_max(maximum(0 - low, 0 - high))
             block, scale = address(out, row, group, 0), max(top, bottom) / np.float32(127)
             if is_four and scale > 0:
-                scale = _four_bit_scale(low, high, top if top > bottom else -bottom)
+                scale = _four_bit_scale(
+                    x[group * GROUP :][:GROUP], top if top > bottom else -bottom
+                )
             write_number(block, FLOAT16, scale if abs(scale) > _SMALLEST_SCALE else _SMALLEST_SCALE)
             inverse = np.float32(1) / read_number(block, FLOAT16)
             if is_four:
