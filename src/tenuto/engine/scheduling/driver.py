@@ -4,7 +4,7 @@ import asyncio
 import signal
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from tenuto.engine.scheduling.workers import Workers
 
 Result = TypeVar("Result")
 Until = Callable[[], object]
+Waiters = list[asyncio.Future[None]]
 
 
 class interrupts_deferred:
@@ -43,8 +44,8 @@ class Driver:
         """Threads begin, run and await steps inside `on_device()`, which orders a GPU's work."""
         self.runs_unattended = False
         """Whether steps run while no thread waits for them, as an event loop needs."""
-        self.wakeups: list[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = []
-        """Events to set once the step ends, with one call for each loop."""
+        self.wakeups: list[tuple[asyncio.AbstractEventLoop, Waiters]] = []
+        """Futures to finish once the step ends, with one call for each loop."""
         self.workers = Workers("step", width=64)
         self._scheduler, self._on_device = scheduler, on_device
         scheduler.jobs.on_mail = self._poke
@@ -203,18 +204,22 @@ class Driver:
             waiter[1].release()
 
     def _wake_loops(self) -> None:
-        events: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}
-        for loop, event in self.wakeups:
-            events.setdefault(loop, []).append(event)
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[Waiters]] = defaultdict(list)
+        for loop, waiters in self.wakeups:
+            by_loop[loop].append(waiters)
         self.wakeups.clear()
-        for loop, its_events in events.items():
+        for loop, streams in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed, so no one is waiting.
-                loop.call_soon_threadsafe(_set_all, its_events)
+                loop.call_soon_threadsafe(wake, *streams)
 
 
-def _set_all(events: list[asyncio.Event]) -> None:
-    for event in events:
-        event.set()
+def wake(*streams: Waiters) -> None:
+    """Call it on their loop. An `asyncio.Event` would cost a reader more for each token."""
+    for waiters in streams:
+        for waiter in waiters:
+            if not waiter.done():  # Or its task was cancelled.
+                waiter.set_result(None)
+        waiters.clear()
 
 
 def _held_lock() -> threading.Lock:

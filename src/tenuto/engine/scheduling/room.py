@@ -28,7 +28,7 @@ class Room:
         self.holders: set[Task] = set()
         """Turns that may have something to give up."""
         self.spill: Spill = lambda nbytes: budget.resident
-        self.last_spill = self.spill
+        self.last_spill: Spill = self.spill
         """It also waits for the calls that hold state outside any turn, such as a fork."""
         self.is_short: Callable[[int], bool] = lambda nbytes: nbytes > budget.available
         """Whether allocating this much would mean writing something out."""

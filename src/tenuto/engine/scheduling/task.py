@@ -108,7 +108,7 @@ class Task(Demand):
         generator, outbox = self.generator, self.outbox
         try:
             yielded = generator.throw(error) if error else generator.send(value)
-            while not isinstance(yielded, Awaited):
+            while type(yielded) is str or not isinstance(yielded, Awaited):
                 committed = None
                 if type(yielded) is Commit:
                     yielded, committed = yielded.output, self.commit_state()

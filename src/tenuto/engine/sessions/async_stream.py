@@ -2,13 +2,14 @@
 
 import asyncio
 import contextvars
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from tenuto.cancellation import is_cancelled
+from tenuto.engine.scheduling.driver import Waiters, wake
 from tenuto.engine.scheduling.workers import Workers
 from tenuto.engine.sessions.session import Session
 from tenuto.engine.sessions.stream import END, PASSED_OVER, StreamBase
@@ -25,7 +26,7 @@ class AsyncStream(StreamBase):
         super().__init__()
         self._session, self._runtime = session, session._runtime
         self._make_turn = make_turn
-        self._changed = asyncio.Event()
+        self._waiters: Waiters = []
         self._finishing = asyncio.Lock()  # `stop` may come while another task reads.
         self._commit: asyncio.Future[Any] | None = None
         self._previewed = 0
@@ -33,8 +34,8 @@ class AsyncStream(StreamBase):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Any:
-        return await self._next(events=False)
+    def __anext__(self) -> Coroutine[Any, Any, Any]:
+        return self._next(events=False)
 
     async def events(self) -> AsyncIterator[Any]:
         """Iterate over all output as it comes: the text, and such things as audio beside it."""
@@ -49,7 +50,10 @@ class AsyncStream(StreamBase):
         try:
             transaction = self._transaction or await self._begin()
             while output is PASSED_OVER:
-                await self._wait(self._pull(transaction))
+                if not self._outbox.unread:
+                    is_ready = self._pull(transaction)
+                    while not is_ready():  # As `_wait`, with one coroutine less for each token.
+                        await self._change()
                 output = self._take(transaction, events)
         except BaseException:
             await self.close()
@@ -99,7 +103,7 @@ class AsyncStream(StreamBase):
         """The reader has read all that it was given, and is waiting."""
         assert self._transaction
         self._pull(self._transaction)
-        self._changed.set()
+        wake(self._waiters)
 
     def acknowledge(self, *, events: bool) -> bool:
         """Count the oldest previewed output as read, and say whether that was a commit."""
@@ -144,7 +148,7 @@ class AsyncStream(StreamBase):
         if self._transaction is None:
             self._runtime.require_own_process()
             transaction = await in_thread(self._runtime.scheduler.jobs.model, self._make_turn)
-            wakeup = asyncio.get_running_loop(), self._changed
+            wakeup = asyncio.get_running_loop(), self._waiters
             transaction.task.notify = partial(self._runtime.driver.wakeups.append, wakeup)
             async with self._session_lock():
                 if self._transaction is None:
@@ -175,9 +179,14 @@ class AsyncStream(StreamBase):
 
     async def _wait(self, until: Callable[[], object]) -> None:
         while not until():
-            self._runtime.require_own_process()
-            await self._changed.wait()
-            self._changed.clear()
+            await self._change()
+
+    def _change(self) -> asyncio.Future[None]:
+        """It is done after the next step that has news of the turn."""
+        self._runtime.require_own_process()
+        waiter: asyncio.Future[None] = asyncio.Future()
+        self._waiters.append(waiter)
+        return waiter
 
     @asynccontextmanager
     async def _session_lock(self) -> AsyncIterator[None]:

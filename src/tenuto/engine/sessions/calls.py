@@ -12,7 +12,9 @@ from tenuto.engine.scheduling.task import drop_locals
 LONGEST_CALL = 60
 """Seconds, after which no one waits for it: its store may have stalled."""
 
-Owner, Result, Arguments = TypeVar("Owner"), TypeVar("Result"), ParamSpec("Arguments")
+Owner = TypeVar("Owner")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 
 
 class OutsideCalls:

@@ -1,6 +1,5 @@
 """A reply in the making: tokens in, pieces of text out."""
 
-from collections import deque
 from collections.abc import Sequence
 
 from tenuto.identity import digest
@@ -48,13 +47,16 @@ class ReplyBuilder:
 
     def run(self, audience: Audience, prompt_tokens: int) -> Turn[Reply]:
         audience.follow(self._generate)
-        goes_on, tokens = True, deque[int]()
+        goes_on = True
+        tokens: Sequence[int] = ()
         while goes_on and not self._finished:
             if not tokens:
-                tokens += yield self._generate
-            # One at a time, so that the pieces are the same however many tokens a step gave.
-            count = min(len(tokens), 1) if self._generate.eager else len(tokens)
-            text = self._extend([tokens.popleft() for _ in range(count)])
+                tokens = yield self._generate
+            if len(tokens) > 1 and self._generate.eager:
+                # One at a time, so that the pieces are the same however many tokens a step gave.
+                text, tokens = self._extend(tokens[:1]), tokens[1:]
+            else:
+                text, tokens = self._extend(tokens), ()
             thought = self._add_thought() if self._thought else None
             piece = self._add_text(text) if text else None
             if thought:
