@@ -11,8 +11,9 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from tenuto import Engine
 from tenuto.errors import InvalidInput, NotFound
-from tenuto.models.hub import find_folder
+from tenuto.models.hub import find_folder, find_model
 from tenuto.models.speech import voice
+from tests.gguf_files import write_gguf
 
 NAME, OLD, NEW, UNSERVED = "maker/model", "a" * 40, "b" * 40, "c" * 40
 SHARDS = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
@@ -34,7 +35,11 @@ def hub(tmp_path, monkeypatch):
             revision, _, name = self.path.partition("/resolve/")[2].partition("/")
             commit = hub.main if revision == "main" else revision
             body = hub.commits.get(commit, {}).get(name)
-            if self.path.startswith("/api/"):
+            if listed := self.path.partition("?")[0].partition("/tree/")[2]:
+                files = hub.commits[hub.main if listed == "main" else listed]
+                entries = [{"type": "file", "path": each, "size": 1, "oid": ""} for each in files]
+                body = json.dumps(entries).encode()
+            elif self.path.startswith("/api/"):
                 commit, body = UNSERVED, json.dumps({"id": NAME, "sha": UNSERVED}).encode()
             self.send_response(403 if hub.gated else 404 if body is None else 200)
             if hub.gated:
@@ -76,6 +81,58 @@ def test_a_model_comes_from_a_lagging_mirror_and_then_needs_no_network(hub, tiny
         assert engine.session().send("Hi", max_tokens=2).token_ids
     hub.asked.clear()
     assert find_folder(NAME).name == OLD and not hub.asked
+
+
+GGUF = [
+    *("M-Q4_K_M.gguf", "M-Q4_K.gguf", "m.bf16.gguf", "m.f16.gguf", "mmproj-F16.gguf"),
+    *(f"UD-Q8_K_XL/M-UD-Q8_K_XL-0000{number}-of-00002.gguf" for number in (1, 2)),
+    *("M-Q4_0.gguf", "M-qat-Q4_0.gguf"),
+]
+
+
+def test_a_tag_gives_a_gguf_model_and_then_needs_no_network(hub, tiny_folder, tmp_path):
+    (folder := tmp_path / "made").mkdir()
+    write_gguf(tiny_folder, folder / "tiny-F32.gguf", part=12)
+    hub.commits[OLD] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with Engine(f"{NAME}:F32") as engine:
+        assert engine.session().send("Hi", max_tokens=2).token_ids
+    hub.asked.clear()
+    assert find_model(f"{NAME}:f32").name == "tiny-F32-00001-of-00002.gguf" and not hub.asked
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [("q4_k", GGUF[1:2]), ("F16", GGUF[3:4]), ("Q8_K_XL", GGUF[5:7]), (GGUF[7], GGUF[7:8])],
+)
+def test_a_tag_fetches_only_its_own_files_which_serve_offline(hub, tmp_path, tag, files):
+    hub.commits[OLD] = {name: name.encode() for name in GGUF}
+    assert find_model(f"{NAME}:{tag}").read_text() == files[0]
+    assert sorted(path.read_text() for path in tmp_path.rglob("snapshots/**/*.gguf")) == files
+    hub.offline()
+    assert find_model(f"{NAME}:{tag}").read_text() == files[0]
+    with pytest.raises(NotFound, match="would not give it"):
+        find_model(f"{NAME}:Q4_K_M")
+
+
+@pytest.mark.parametrize("config", [{}, {"config.json": b"{}"}])
+def test_a_repository_of_gguf_files_says_which_tags_it_has(hub, config):
+    hub.commits[OLD] = dict.fromkeys(GGUF, b"old") | config
+    tags = "It has BF16, F16, Q4_0, Q4_K, Q4_K_M, UD-Q8_K_XL$"
+    with pytest.raises(InvalidInput, match=f"as in {NAME}:Q4_K_M. {tags}"):
+        find_model(NAME)
+    with pytest.raises(NotFound, match=tags):
+        find_model(f"{NAME}:Q5_K_M")
+    with pytest.raises(InvalidInput, match=r"several files.*M-Q4_0\.gguf, M-qat-Q4_0\.gguf"):
+        find_model(f"{NAME}:Q4_0")
+
+
+def test_a_tag_keeps_its_commit_until_a_revision_says_otherwise(hub):
+    hub.commits[OLD], hub.commits[NEW] = {GGUF[0]: b"old"}, {GGUF[0]: b"new"}
+    find_model(f"{NAME}:Q4_K_M")
+    hub.main = NEW
+    hf_hub_download(NAME, GGUF[0])
+    found = [find_model(f"{NAME}:Q4_K_M", each).read_text() for each in (None, "main", OLD, None)]
+    assert found == ["old", "new", "old", "old"]
 
 
 def test_only_what_is_needed_is_fetched_and_what_goes_missing_is_fetched_again(hub):

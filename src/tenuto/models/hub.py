@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.models.gguf import finding
-from tenuto.models.gguf.names import is_gguf, models_among
+from tenuto.models.gguf.names import is_gguf, model_name, models_among
 
 Kind = Literal["model", "adapter"]
 
@@ -84,6 +84,16 @@ def find_folder(
     if not (folder / _CONFIGS[kind]).is_file():
         raise NotFound(f"{os.fspath(name)!r} is not {_ONE[kind]}: it has no {_CONFIGS[kind]}")
     return folder
+
+
+def short_name(name: str) -> str:
+    """What to call a model: its hub name, or its own without the folders that it lies in."""
+    path, (place, _, tag) = Path(name).expanduser(), name.rpartition(":")
+    if path.is_dir():
+        return path.resolve().name
+    if path.is_file():
+        return model_name(path.name) if path.suffix.lower() == ".gguf" else path.name
+    return f"{short_name(place)}:{tag}" if place else name
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, list_repo_files
+from huggingface_hub import HfApi, constants, get_cached_repo_tree, hf_hub_download
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, GatedRepoError, HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -54,7 +54,7 @@ def find_snapshot(
 
 def list_files(repository: str, revision: str | None) -> list[str]:
     with _asking(repository, revision):
-        return list_repo_files(repository, revision=revision)
+        return HfApi().list_repo_files(repository, revision=revision)
 
 
 def cached_files(repository: str, revision: str | None) -> list[str]:

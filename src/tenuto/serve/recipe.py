@@ -6,9 +6,9 @@ import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tenuto.models.hub import short_name
 from tenuto.serve.http.access import Access
 from tenuto.serve.own_model import OwnModel
 from tenuto.startup import uncollected
@@ -66,5 +66,4 @@ class Recipe:
     def _name(self) -> str:
         if own := OwnModel.named_by(self.model):
             return self.app.get("name") or own.name
-        folder = Path(self.model)
-        return self.app.get("name") or (folder.resolve().name if folder.is_dir() else self.model)
+        return self.app.get("name") or short_name(self.model)
