@@ -7,10 +7,12 @@ import subprocess
 import av
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 from PIL import Image
 from safetensors.torch import save_file
 
 from tests.dreamzero import checkpoints
+from tests.gguf_files import write_gguf
 
 
 def photo(path, request):
@@ -64,7 +66,12 @@ def served_model(path, request):
     shutil.copy(request.config.rootpath / "examples" / path.name, path)
 
 
+def gguf_file(path, request):
+    write_gguf(request.getfixturevalue("tiny_folder"), path, type=GGMLQuantizationType.Q4_0)
+
+
 FILES = {
+    "model-Q4_0.gguf": gguf_file,
     "examples/served_model.py": served_model,
     "photo.jpg": photo,
     "clip.mp4": clip,

@@ -1,6 +1,7 @@
 """The tokenizer, the template and the defaults that a GGUF file brings."""
 
 import json
+from pathlib import Path
 
 import pytest
 from gguf import TokenType
@@ -54,7 +55,8 @@ def spelled(tokenizer, text):
 def test_a_published_tokenizer_is_the_same_from_either_kind_of_file(tokenizer_of):
     folder = find_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     ours, theirs = tokenizer_of(tokenizer_keys(folder)), ChatTokenizer(folder)
-    assert (ours.identity, ours.special_tokens) == (theirs.identity, theirs.special_tokens)
+    text = Path(__file__).read_text() + "\t 1234 caf\u00e9 \u4f60\u597d \U0001f3bb\r\n<|im_end|>"
+    assert (ours.encode(text), ours.special_tokens) == (theirs.encode(text), theirs.special_tokens)
     messages = [{"role": "user", "content": "Hi"}]
     assert (ours.render(messages), ours.opening) == (theirs.render(messages), [])
 
@@ -93,6 +95,15 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(tokenizer_of):
     assert set(map(tokenizer.spelling, tokenizer.end_tokens)) == {"</s>", "<end_of_turn>"}
     bare = tokenizer_of(sentencepiece(add_space_prefix=False, add_bos_token=False))
     assert (spelled(bare, "a a<b>a"), bare.opening) == ("a _a <b> a", [])
+
+
+def test_a_tokenizer_is_known_by_what_decides_its_tokens(tokenizer_of):
+    changes = [{}, {"add_space_prefix": False}, {"scores": [0.0] * len(SENTENCEPIECE)}]
+    identities = [tokenizer_of(sentencepiece(**each)).identity for each in changes]
+    assert len(set(identities)) == len(changes)
+    assert (
+        tokenizer_of(sentencepiece() | {"tokenizer.chat_template": "a"}).identity == identities[0]
+    )
 
 
 def test_gemma_4_merges_by_its_list(tokenizer_of):

@@ -6,11 +6,13 @@ from itertools import product
 
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType
 
 import tenuto
 from tenuto.errors import InvalidInput
 from tenuto.kernels.batch import Carry, Segment
 from tenuto.models.fused import Weights
+from tests.gguf_files import write_gguf
 from tests.gpu.support import GREEDY, SIMULATED, new_folder
 from tests.gpu.twins import TOLERANCE, Twins, bits, prompt
 from tests.kernels.extended import FULL, LINEAR, SLIDING, quantise_fp8, tiny_extended
@@ -126,6 +128,15 @@ class Checks:
 class Qwen35(Checks, unittest.TestCase):
     kind = "qwen3_5_moe"
     test_through_an_engine = Checks.through_an_engine
+
+    def test_a_gguf_file_runs_in_bfloat16_with_its_own_order_of_heads(self):
+        heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "hidden_size": 64}
+        folder = tiny_extended(new_folder(), "qwen3_5", **_TWO, layer_types=[LINEAR, FULL], **heads)
+        path = write_gguf(folder, folder / "model.gguf", type=GGMLQuantizationType.Q8_0)
+        with tenuto.Engine(path, device="cuda", memory="16MiB") as engine:
+            reply = engine.session(raw=True).send(prompt(6), max_tokens=1, top_logprobs=20)
+        want = Pages(reference(folder)).last(prompt(6))
+        self.assertLess(max(abs(p - want.logprob(t)) for t, p in reply.top_logprobs[0]), 0.15)
 
     def test_slots_that_the_kernels_would_overrun_are_refused(self):
         pair = family(self.kind)

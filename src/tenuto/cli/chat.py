@@ -29,7 +29,7 @@ SAMPLING = "Sampling"
 
 
 def chat(
-    model: Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.")],
     system: System = None,
     store: Store = None,
     session: SessionId = "main",

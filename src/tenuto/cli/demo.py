@@ -50,7 +50,7 @@ WIDTH = 100
 
 def demo(
     model: Annotated[
-        str, typer.Argument(help="A Hugging Face name or a folder.")
+        str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
 ) -> None:
     """Run a crowd of chats, fork and rewind one, and resume it in a new engine."""

@@ -13,7 +13,7 @@ from tenuto.errors import InvalidInput, import_extra
 
 def serve(
     model: Annotated[
-        str, Argument(help="A name on the Hugging Face hub, a folder, or your own FILE.py:NAME.")
+        str, Argument(help="A Hugging Face name, a folder, a GGUF file, or your own FILE.py:NAME.")
     ],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,

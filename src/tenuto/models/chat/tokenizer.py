@@ -40,6 +40,7 @@ class Parts(NamedTuple):
 
     backend: Any
     """A `tokenizers.Tokenizer`."""
+    identity: str
     templates: str | Mapping[str, str] | None
     named_tokens: Mapping[str, Any]
     """Such as `eos_token`, for templates."""
@@ -66,7 +67,7 @@ class ChatTokenizer:
         self.vocab_size = max(vocabulary.values()) + 1
         """A model may score more tokens, as padding, or fewer, as Gemma 3 1B does."""
         self.end_tokens, self.sampling_defaults = parts.end_tokens, parts.sampling_defaults
-        self.identity = identify(self._backend)
+        self.identity = parts.identity
 
     @cached_property
     def former_identity(self) -> str:
@@ -169,6 +170,7 @@ def _read_folder(folder: Path) -> Parts:
     file = folder / "generation_config.json"
     return Parts(
         backend,
+        identify(backend),
         tokenizer.chat_template,
         tokenizer.special_tokens_map,
         _end_tokens(folder) | {tokenizer.eos_token_id} - {None},

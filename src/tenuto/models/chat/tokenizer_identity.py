@@ -21,6 +21,12 @@ def identify(backend: Any) -> str:
     return digest(json.dumps([backend.get_vocab(), merges, probed], sort_keys=True)).hex()
 
 
+def identify_by_source(source: object, backend: Any) -> str:
+    """For one that was built from this plain data, which is seconds quicker to digest."""
+    probed = backend.encode(_PROBE, add_special_tokens=False).ids
+    return digest(json.dumps([source, probed])).hex()
+
+
 def identify_by_file(folder: Path, backend: Any) -> str:
     """As release 0.1.0 did."""
     file = folder / "tokenizer.json"

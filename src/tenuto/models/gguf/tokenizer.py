@@ -10,6 +10,7 @@ from tokenizers.processors import TemplateProcessing
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.options import sampling_defaults
 from tenuto.models.chat.tokenizer import Parts
+from tenuto.models.chat.tokenizer_identity import identify_by_source
 from tenuto.models.gguf.file import GGUFFile
 from tenuto.models.gguf.header import damaged
 from tenuto.models.gguf.splits import SPLITS, Split
@@ -42,8 +43,8 @@ def read_tokenizer(file: GGUFFile) -> Parts:
     vocabulary = {token: id for id, token in enumerate(tokens)}
     if len(vocabulary) < len(tokens):
         raise damaged(file.path, "its vocabulary has a token twice")
-    defaults = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
-    ids = defaults | _special_ids(file, len(tokens))
+    usual = {"unknown": 0, "bos": 1, "eos": 2} if model == "llama" else {}
+    ids = usual | _special_ids(file, len(tokens))
     named = {name: tokens[ids[key]] for name, key in _NAMED.items() if key in ids}
     ends = {ids[key] for key in ("eos", "eot", "eom") if key in ids}
     ends.update(vocabulary[token] for token in _ENDS if token in vocabulary)
@@ -66,9 +67,10 @@ def read_tokenizer(file: GGUFFile) -> Parts:
         backend.post_processor = TemplateProcessing("bos $A", special_tokens=[opening])
 
     sampling = {name: file.raw(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
-    return Parts(
-        backend, _templates(file, bos), named, ends, sampling_defaults(sampling, file.path)
-    )
+    defaults = sampling_defaults(sampling, file.path)
+    source = [tokens, kinds, file.raw(_KEY + ("scores" if model == "llama" else "merges"))]
+    identity = identify_by_source(source, backend)
+    return Parts(backend, identity, _templates(file, bos), named, ends, defaults)
 
 
 def _tokens(file: GGUFFile) -> tuple[list[str], list[int]]:
