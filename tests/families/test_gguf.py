@@ -8,6 +8,7 @@ import struct
 from functools import cache
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -21,7 +22,7 @@ from tenuto.kernels.reference import ReferenceDecoder
 from tenuto.models.fused import Weights, load_decoder
 from tenuto.models.gguf.file import GGUFFile
 from tenuto.models.gguf.tokenizer import read_tokenizer
-from tenuto.models.gguf.weights import GGUFWeights
+from tenuto.models.gguf.weights import GGUFWeights, is_finite
 from tenuto.models.hub import short_name
 from tests.gguf_files import write_gguf
 from tests.kernels.extended import EXTENDED, tiny_extended
@@ -241,6 +242,16 @@ def test_what_is_unknown_is_refused_by_name(write, keys, cause):
 def test_wrong_tensors_are_refused_by_name(write, edit, cause):
     with pytest.raises(InvalidInput, match=cause):
         load_model(write(type=Type.Q8_0, edit=edit))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_no_type_has_sound_blocks_taken_for_damaged():
+    generator = torch.Generator().manual_seed(0)
+    for type in gguf.quants._type_traits.keys() - {Type.BF16}:
+        sizes = 256, gguf.GGML_QUANT_SIZES[type][1]
+        blocks = torch.randint(256, sizes, generator=generator, dtype=torch.uint8)
+        sound = Quantised(blocks, type).dequantised().isfinite().all(1)
+        assert is_finite(Quantised(blocks[sound], type)), type
 
 
 def with_type(data, number):

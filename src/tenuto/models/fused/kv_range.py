@@ -67,8 +67,9 @@ class KVRange:
 def in_rows(matrix: Tensor | Quantised) -> Iterator[Tensor]:
     """A quantised matrix comes a few rows at a time, since it is many times larger as floats."""
     if isinstance(matrix, Quantised):
-        for rows in matrix.data.flatten(0, -2).split(256):
-            yield Quantised(rows, matrix.type).dequantised()
+        for rows in matrix.data.flatten(0, -2).split(64):
+            # As one long row, since gguf takes sixteen at a time and spends most of it on calls.
+            yield Quantised(rows.reshape(1, -1), matrix.type).dequantised().view(len(rows), -1)
     else:
         yield matrix
 

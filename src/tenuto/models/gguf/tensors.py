@@ -82,7 +82,9 @@ def tensor_name(family: Family, role: Role, layer: int, *, bias: bool = False) -
 
 def locate(file: GGUFFile, family: Family, shape: Architecture) -> dict[Weight, Place]:
     """Every weight's place. The file must have each in its shape, and nothing else that counts."""
-    ends: list[Role] = ["embedding", "final_norm"] + ([] if shape.tied else ["head"])
+    ends: list[Role] = ["embedding", "final_norm"]
+    if not shape.tied:
+        ends.append("head")
     weights: list[Weight] = [(role, 0, False) for role in ends]
     for layer in range(shape.layers):
         weights += [(role, layer, False) for role in shape.roles(layer)]

@@ -27,6 +27,8 @@ _INTERLEAVING = ("llama", "mistral3")
 """In these, RoPE's pairs are neighbours, and not one from each half of a head."""
 _SCALE_AT = {Type.Q2_K: -2, Type.Q3_K: -1, Type.Q6_K: -1, Type.TQ1_0: -1, Type.TQ2_0: -1}
 """Which float16 of a block is its scale, where that is not the first."""
+_EXPONENT = 0x7C00
+"""Of a float16. It is all ones in infinities and NaN."""
 _NO_FLOAT16 = (Type.IQ1_M, Type.MXFP4, Type.NVFP4)
 
 
@@ -109,7 +111,7 @@ class GGUFWeights(Checkpoint):
             path, _, _, kind, shape = self._file.entry(name)
             data = tensor_bytes(stored.data if isinstance(stored, Quantised) else stored)
             # GGUF has no checksums, but garbage nearly always shows in these ways.
-            if not _is_finite(stored):
+            if not is_finite(stored):
                 raise damaged(path, f"{name} has numbers that are not finite")
             if role in ("attention_norm", "mlp_norm", "final_norm") and not data.any():
                 raise damaged(path, f"{name} is all zeros, as in a download that has not ended")
@@ -120,14 +122,15 @@ class GGUFWeights(Checkpoint):
 
 def _tiled(rows: Tensor, net: DeltaNet) -> Tensor:
     """Rows for each value head, from Hugging Face's order of heads to the file's."""
-    by_key = rows.unflatten(0, (net.key_heads, net.value_heads // net.key_heads, -1))
+    by_key: Tensor = rows.unflatten(0, (net.key_heads, net.value_heads // net.key_heads, -1))
     return by_key.transpose(0, 1).flatten(0, 2)
 
 
-def _is_finite(stored: Tensor | Quantised) -> bool:
+def is_finite(stored: Tensor | Quantised) -> bool:
     if not isinstance(stored, Quantised):
         return all(map(math.isfinite, stored.aminmax()))
     if stored.type in _NO_FLOAT16:
         return True
-    blocks = stored.data.numpy().view(np.float16).reshape(-1, GGML_QUANT_SIZES[stored.type][1] // 2)
-    return bool(np.isfinite(blocks[:, _SCALE_AT.get(stored.type, 0)]).all())
+    blocks = stored.data.numpy().view(np.uint16).reshape(-1, GGML_QUANT_SIZES[stored.type][1] // 2)
+    exponents = blocks[:, _SCALE_AT.get(stored.type, 0)] & _EXPONENT
+    return bool(exponents.max() < _EXPONENT)
