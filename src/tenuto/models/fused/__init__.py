@@ -1,10 +1,11 @@
-"""From a checkpoint in Hugging Face's layout to a fused decoder, without transformers' help."""
+"""From a checkpoint to a fused decoder, without transformers' help."""
 
 from pathlib import Path
 
 import torch
 
 from tenuto.errors import InvalidInput, import_extra
+from tenuto.kernels.roles import ReadStored
 from tenuto.kernels.runner import Decoder
 from tenuto.memory.devices import CPU, choose_device
 from tenuto.models.fused.checkpoint import Checkpoint, Weights
@@ -28,7 +29,8 @@ def load_decoder(
         raise InvalidInput(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
     checkpoint = source if isinstance(source, Checkpoint) else Weights(source)
     chosen = choose_device(device)
-    shape, read, stored = checkpoint.architecture, checkpoint.read, checkpoint.read_stored
+    shape, read = checkpoint.architecture, checkpoint.read
+    stored: ReadStored = checkpoint.read_stored
     decoder: Decoder
     # Each device's compiler is slow to import, so only the one in use is.
     if chosen == CPU:
