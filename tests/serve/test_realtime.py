@@ -134,6 +134,20 @@ def test_an_unnamed_conversation_leaves_nothing(server):
     eventually(lambda: server.get("/v1/stats")["resident_sessions"] <= before)
 
 
+def test_a_client_that_reads_nothing_is_dropped(server):
+    server.direct(delay=0.05, patience=0.3)
+    url = f"{server.url.replace('http', 'ws')}/v1/realtime"
+    with connect(url, proxy=None, max_queue=1, close_timeout=0) as socket:
+        socket.send(json.dumps({"type": "conversation.item.create", "item": typed("Go on.")}))
+        socket.send(json.dumps({"type": "response.create", "response": ENDLESS}))
+        server.wait_for(running=1)
+        echoed = json.dumps({"type": "session.update", "session": {"tracing": "x" * 2**20}})
+        socket.send(echoed)
+        for _ in range(40):
+            socket.send(json.dumps({"type": "session.update", "session": {}}))
+        server.wait_for(running=0)
+
+
 def test_a_response_out_of_band_leaves_the_conversation_alone(server):
     with calling(server.client, session="call") as call:
         call.update(**GREEDY)

@@ -22,8 +22,9 @@ from tenuto.serve.realtime.response import Response
 from tenuto.serve.realtime.settings import ResponseSettings, Settings
 from tenuto.serve.service import Service
 
-GATHERED_BYTES = 2**18
-"""The most sound that waits for the appends behind it."""
+LEAST_SECONDS, MOST_SECONDS = 0.05, 5
+"""How much sound waits for more: with no event behind it, and with some. Waking the engine for
+each 20 ms would cost more than the detector does."""
 _APPEND = "input_audio_buffer.append"
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
@@ -86,7 +87,8 @@ class Connection:
     async def _handle_all(self) -> None:
         while (frame := await self._channel.receive()) is not None:
             await self._handle(frame)
-            if not self._channel.has_more or self._microphone.waiting_bytes > GATHERED_BYTES:
+            enough = MOST_SECONDS if self._channel.has_more else LEAST_SECONDS
+            if self._microphone.waiting_seconds(self._settings.audio.input) >= enough:
                 await self._hear()
             await self._channel.room()
             await asyncio.sleep(0)  # Or a flood of refused events would hold up other clients.

@@ -24,12 +24,13 @@ class Microphone:
         self._seconds = self._held_seconds = 0.0
         """All that the stream was given, and the part that it still has."""
 
-    @property
-    def waiting_bytes(self) -> int:
-        return len(self._waiting)
+    def waiting_seconds(self, settings: AudioInput) -> float:
+        return len(self._waiting) / RAW_BYTES_A_SECOND[settings.format.name]
 
     def append(self, data: bytes, settings: AudioInput) -> None:
-        seconds = (len(self._waiting) + len(data)) / RAW_BYTES_A_SECOND[settings.format.name]
+        seconds = (
+            self.waiting_seconds(settings) + len(data) / RAW_BYTES_A_SECOND[settings.format.name]
+        )
         if seconds + (0 if settings.turn_detection else self._held_seconds) > MAX_SECONDS:
             message = f"the input buffer holds {MAX_SECONDS} seconds at most; commit or clear it"
             raise Refusal(413, "input_audio_buffer_full", message, param="audio")
