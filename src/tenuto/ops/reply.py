@@ -31,6 +31,9 @@ class Reply:
     """The thought that came before the text, without its markers."""
     dropped_tokens: int = field(default=0, kw_only=True)
     """How many tokens of the session its `window` has left behind so far."""
+    accepted_drafts: int = field(default=0, kw_only=True, compare=False)
+    rejected_drafts: int = field(default=0, kw_only=True, compare=False)
+    """How many tokens speculation guessed rightly, and wrongly."""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def _parse_message(message: object, where: str, read: ReadMedia) -> Message:
         read = _refuse_outside_user_message
     content = parse_content(content, f"{where}.content", read)
     parsed: Message = {"role": _ROLES[role], "content": content}
-    for name in ("name", "tool_call_id"):
+    for name in ("name", "tool_call_id", "label"):
         if message.get(name) is not None:
             parsed[name] = parse_text(message[name], f"{where}.{name}")
     # vLLM's and OpenRouter's clients know a thought as `reasoning`.
@@ -69,6 +69,13 @@ def _parse_call(call: object, where: str) -> dict[str, Any]:
             arguments = json.dumps(as_json(given, where), ensure_ascii=False)
             return tool_call(parse_text(id, where), parse_text(name, where), arguments)
     raise InvalidInput(f"each of {where} needs an id, and a function's name and arguments")
+
+
+def unlabelled(message: Message) -> Message:
+    """A `label` is the caller's name for a message, which the model never sees."""
+    if "label" not in message:
+        return message
+    return {name: value for name, value in message.items() if name != "label"}
 
 
 def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from tenuto.models.chat.dialects.families import dialect_of
 from tenuto.models.chat.dialects.markers import Marks
 from tenuto.models.chat.grammar import Grammars
 from tenuto.models.chat.media import Media
-from tenuto.models.chat.messages import parse_content, parse_messages, parse_text
+from tenuto.models.chat.messages import Message, parse_content, parse_messages, parse_text
 from tenuto.models.chat.options import Options
 from tenuto.models.chat.prompts import Encoded, Prompter
 from tenuto.models.chat.raw import RawTurn
@@ -205,7 +205,7 @@ class ChatModel(Model):
         adapter = self.find_adapter(parsed) if parsed.adapter else None
         request = Request(messages, parsed, receipt, adapter, read, raw, caller=copy_context())
         least = sum(map(len, request.texts)) // self.tokenizer.longest_token
-        if least > self.max_context:
+        if least > self.max_context and not parsed.truncate_to:
             raise overflow(f"over {least} tokens", self.max_context)
         # A bad schema is refused before the turn waits for anything.
         tools = [] if parsed.tools is None else parsed.offered_tools([])
@@ -305,6 +305,24 @@ class ChatModel(Model):
         if request.receipt:
             request.receipt.keep(state, Reply("", [], [], "stop", usage))
         return usage
+
+    def _prepare_edit(self, old: Any, new: Any) -> Request:
+        if not (isinstance(old, list | tuple) and isinstance(new, list | tuple)):
+            raise InvalidInput("edit takes two lists of messages: the chat's last, and new ones")
+        self.media.survey(new, None)
+        messages = parse_messages(new, read := self.media.reader())
+        options = Options(max_tokens=0)
+        return Request(messages, options, media=read, caller=copy_context(), replaced=list(old))
+
+    @verb
+    @prepared_by(_prepare_edit)
+    def edit(self, state: ChatState, request: Request, /, **_: Any) -> Turn[list[Message]]:
+        """Put `new` in place of the last messages, which must be `old`, and give them as stored."""
+        turn = yield from self._begin(state, request)
+        if not isinstance(turn, ChatTurn):
+            raise InvalidInput("a raw session has no messages to edit; rewind it")
+        yield from turn.edit()
+        return request.messages
 
     def _prepare_frames(self, media: Any, /, **options: Any) -> Request:
         if not self.sees:

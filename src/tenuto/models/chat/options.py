@@ -120,6 +120,10 @@ class Options(BaseModel):
     top_logprobs: Integer | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     priority: Integer = Field(default=0, ge=-(2**31), lt=2**31)
     continue_final_message: bool = False
+    truncate_to: Integer | None = Field(default=None, ge=1)
+    """The oldest messages stay out of a prompt that would have more tokens than this."""
+    label: str | None = Field(default=None, max_length=255)
+    """For the reply's message."""
     instructions: Annotated[
         str | None, BeforeValidator(lambda text: parse_text(text, "instructions"))
     ] = None

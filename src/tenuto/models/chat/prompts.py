@@ -14,7 +14,7 @@ from blake3 import blake3
 
 from tenuto.identity import digest
 from tenuto.models.chat.gaps import Gaps
-from tenuto.models.chat.messages import Message
+from tenuto.models.chat.messages import Message, unlabelled
 from tenuto.models.chat.template import ChatTemplate
 from tenuto.models.chat.template.locality import left_out
 from tenuto.models.chat.tools import Tool
@@ -68,7 +68,8 @@ class Prompter(NamedTuple):
 
     def render(self, messages: list[Message]) -> str:
         render = self.template.render_unfinished if self.unfinished else self.template.render
-        return render(self.system + messages, self.tools, self.variables, self.today)
+        shown = [*self.system, *map(unlabelled, messages)]
+        return render(shown, self.tools, self.variables, self.today)
 
     def extend(self, before: Encoded, transcript: Transcript) -> Encoded | None:
         """None if the prompt differs from the one `before` ahead of all its anchors."""

@@ -24,6 +24,8 @@ class RawTurn(TokenTurn):
             raise InvalidInput(
                 "a raw session has no template; leave out reasoning_effort and chat_template_kwargs"
             )
+        if options.truncate_to or options.label:
+            raise InvalidInput("a raw session has no messages; leave out truncate_to and label")
         if isinstance(given, str):
             encode = partial(self.model.encode_text, given, opens=not self.held)
             given = yield from beside_steps(encode, len(given))

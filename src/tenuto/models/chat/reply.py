@@ -136,6 +136,8 @@ class ReplyBuilder:
             ),
             tool_calls=calls,
             top_logprobs=[list(each.top_logprobs) for each in ranked],
+            accepted_drafts=generate.accepted_drafts,
+            rejected_drafts=generate.rejected_drafts,
         )
 
     def _said(self) -> bytes:

@@ -28,6 +28,8 @@ class Request(NamedTuple):
     """To score."""
     caller: Context | None = None
     """Where it was made, which says whether the session's adapter may be a path."""
+    replaced: Sequence[Message] = ()
+    """In an edit, the last messages of the chat, whose place `messages` take."""
 
     @property
     def texts(self) -> list[str]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tenuto.errors import InvalidInput
+from tenuto.errors import Conflict, ContextOverflow, InvalidInput
 from tenuto.memory.prefix import common_prefix
 from tenuto.models.chat.dialects.description import Stage
 from tenuto.models.chat.dialects.parser import ReplyParser
@@ -20,7 +21,8 @@ from tenuto.models.chat.state import ChatState, Context
 from tenuto.models.chat.template import is_mid_thought
 from tenuto.models.chat.token_turn import TokenTurn, beside_steps
 from tenuto.models.chat.transcript import Transcript, opening
-from tenuto.models.chat.window import shorten
+from tenuto.models.chat.truncation import truncate
+from tenuto.models.chat.window import Cut, from_cut, shorten
 from tenuto.models.text.forward import Forward, TokenSequence
 from tenuto.ops.model import Turn
 from tenuto.ops.reply import Reply, Usage
@@ -43,6 +45,8 @@ class ChatTurn(TokenTurn):
         self._template = self._grammars.template
         self._prompter = prompter = model.prompter(self._template, state, self.options, self.tools)
         self._settings_size = len(str((prompter.system, prompter.tools, prompter.variables)))
+        self._cut: Cut | None = None
+        """Where a truncated prompt goes on after its system messages."""
 
     def prompt(self) -> Turn[array[int]]:
         if self.request.raw and not isinstance(self.request.raw, str):
@@ -53,7 +57,9 @@ class ChatTurn(TokenTurn):
         if self.options.continue_final_message:
             self.transcript = self.transcript.with_last(self._unfinished())
             prompter = prompter._replace(unfinished=True)
-        self._encoded = yield from self.encode((yield from self.model.media.show(self)), prompter)
+        self._encoded = yield from self._within_limit(
+            (yield from self.model.media.show(self)), prompter
+        )
         yield from self._mark_opening()
         return self._encoded.tokens
 
@@ -68,7 +74,7 @@ class ChatTurn(TokenTurn):
         work, reply = yield from self._generate(
             sequence, audience, parser, ends, message["content"]
         )
-        message = _with_reply(message, reply)
+        message = _with_reply(message, reply) | ({"label": options.label} if options.label else {})
         if begun:
             self.transcript = self.transcript.with_last(message)
         else:
@@ -90,6 +96,19 @@ class ChatTurn(TokenTurn):
         yield from self._finish_turn(sequence, work)
         return Usage(tokens, max(tokens - work.computed, 0), 0)
 
+    def edit(self) -> Turn[None]:
+        """Leaves the cache alone: the next prompt keeps of it what still agrees."""
+        old, stored = self.request.replaced, self.state.messages.handles()
+        kept = max(len(stored) - len(old), 0)
+        ending = Transcript(stored[kept:])
+        if (yield from beside_steps(ending.read, ending.size())) != old:
+            raise Conflict("the chat does not end with the messages to replace; read them again")
+        self.transcript = Transcript(stored[:kept], self.request.messages)
+        yield from self.model.media.encode(self)
+        yield from self._commit_messages()
+        if old:  # Its anchors and gaps take it that messages are only added.
+            self._commit_tokens(Encoded(self.held))
+
     def encode(self, transcript: Transcript, prompter: Prompter | None = None) -> Turn[Encoded]:
         prompter, before, extra = prompter or self._prompter, self._encoded, self._settings_size
         if not (transcript.length or prompter.system):
@@ -102,6 +121,19 @@ class ChatTurn(TokenTurn):
             encoded = yield from beside_steps(whole, extra + transcript.size())
         self.model.require_known(encoded.tokens)
         return encoded
+
+    def _within_limit(self, transcript: Transcript, prompter: Prompter) -> Turn[Encoded]:
+        if self.window or not self.options.truncate_to:
+            return (yield from self.encode(transcript, prompter))
+        limit = min(self.options.truncate_to, self.model.max_context - 1)
+        with suppress(ContextOverflow):
+            whole = yield from self.encode(transcript, prompter)
+            if len(whole.tokens) <= limit:
+                return whole
+        cutting = partial(truncate, transcript, lambda each: prompter.encode(each).tokens, limit)
+        self._cut, tokens = yield BackgroundJob(cutting)
+        self.model.require_known(tokens)
+        return Encoded(tokens)
 
     def _mark_opening(self) -> Turn[None]:
         """What comes before a first question is the same in other chats with these settings."""
@@ -130,7 +162,7 @@ class ChatTurn(TokenTurn):
         return ReplyParser(template.marks, stage, self.tools, stops, goes_on=True)
 
     def _refuse_if_hopeless(self) -> Turn[None]:
-        if not self.window:
+        if not (self.window or self.options.truncate_to):
             check = partial(self.model.refuse_if_hopeless, self.request.texts)
             yield from beside_steps(check, Transcript((), self.request.messages).size())
 
@@ -143,20 +175,26 @@ class ChatTurn(TokenTurn):
         else:
             work.close()
             dropped, self._encoded = 0, self._encoded._replace(tokens=work.tokens)
+        yield from self._commit_messages()
+        self._commit_tokens(self._encoded)
+        return dropped
+
+    def _commit_messages(self) -> Turn[None]:
         transcript, messages = self.transcript, self.state.messages
         if len(transcript.new) > INLINE_MESSAGES:
             transcript = yield BackgroundJob(partial(transcript.copied_in, messages.budget))
         transcript.commit(messages)
         self.model.media.prune(self.state, transcript)
-        self._commit_tokens(self._encoded)
-        return dropped
 
     def _cut_ahead(self, sequence: TokenSequence, work: Forward) -> Turn[int]:
         """The next prompt differs from these tokens somewhere, if only in how a reply is spelt.
 
         By then a window may have freed what a cut at that place needs, so the cut is made now.
         """
-        coming = yield from self.encode(self.transcript.continued())
+        following = self.transcript.continued()
+        if self._cut:
+            following = Transcript((), from_cut(following.read(), *self._cut))
+        coming = yield from self.encode(following)
         agreed = common_prefix(work.tokens, coming.tokens)
         if sequence.skipped and agreed < sequence.reusable:
             # The template has rewritten what cannot be computed again, so the stream starts anew.

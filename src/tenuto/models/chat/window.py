@@ -17,6 +17,8 @@ from tenuto.models.chat.transcript import Transcript, opening
 from tenuto.state import PagedKV, State
 
 Encode = Callable[[Transcript], Sequence[int]]
+Cut = tuple[int, int]
+"""The index of a message, and of a part in it."""
 
 MIN_WINDOW = 2 * PAGE_TOKENS
 
@@ -100,10 +102,10 @@ def shorten(
 ) -> tuple[Transcript, Sequence[int]]:
     """Without the oldest messages that the last `tail` of its `tokens` can do without."""
     messages, wanted = transcript.read(), tokens[: -tail - 1 : -1]
-    cuts = list(_cuts(messages))
-    encoded = cache(lambda cut: encode(Transcript((), _from(messages, *cut))))
+    cuts = list(cuts_of(messages))
+    encoded = cache(lambda cut: encode(Transcript((), from_cut(messages, *cut))))
 
-    def too_late(cut: tuple[int, int]) -> bool:
+    def too_late(cut: Cut) -> bool:
         return common_prefix(encoded(cut)[::-1], wanted) < tail
 
     # Encoding is slow, and nearly always one of the first few cuts is the last that serves.
@@ -113,10 +115,10 @@ def shorten(
     count = bisect_left(cuts, True, bound // 2, min(bound - 1, len(cuts)), key=too_late)
     if not count or len(encoded(cut := cuts[count - 1])) > len(tokens):
         return transcript, tokens
-    return transcript.keeping(messages, _from(messages, *cut)), encoded(cut)
+    return transcript.keeping(messages, from_cut(messages, *cut)), encoded(cut)
 
 
-def _cuts(messages: list[Message]) -> Iterator[tuple[int, int]]:
+def cuts_of(messages: list[Message]) -> Iterator[Cut]:
     """Each message and part with which a conversation could go on after its system messages."""
     first = len(opening(messages))
     for index, message in enumerate(messages[first:], first):
@@ -126,7 +128,7 @@ def _cuts(messages: list[Message]) -> Iterator[tuple[int, int]]:
             yield index, 0
 
 
-def _from(messages: list[Message], index: int, part: int) -> list[Message]:
+def from_cut(messages: list[Message], index: int, part: int) -> list[Message]:
     message = messages[index]
     if part:
         message = message | {"content": content_of(parts_of(message)[part:])}

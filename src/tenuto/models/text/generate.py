@@ -40,7 +40,8 @@ class Generate(Forward):
 
     __slots__ = (
         "_constraint", "_drafter", "_keeps_rows", "_last_end", "_prompt_computed", "_sampler",
-        "_taken", "eager", "finished", "outputs", "params", "stopped",
+        "_taken", "accepted_drafts", "eager", "finished", "outputs", "params", "rejected_drafts",
+        "stopped",
     )  # fmt: skip
 
     def __init__(
@@ -59,6 +60,7 @@ class Generate(Forward):
         self.finished = False
         self.stopped = False
         """Whether a stop token or the constraint ended it, as against `max_tokens`."""
+        self.accepted_drafts = self.rejected_drafts = 0
         self._prompt_computed: int | None = None
         self.params, self._constraint = params, constraint
         self.eager, self._keeps_rows = eager, keeps_rows
@@ -131,7 +133,9 @@ class Generate(Forward):
             *right, result = outputs
             for output in right:
                 self._accept(output)
+            self.accepted_drafts += len(right)
             if wrong := len(segment.drafts) - len(right):
+                self.rejected_drafts += wrong
                 self._cache.reject_drafts()
                 self._segment = segment._replace(tokens=segment.tokens[:-wrong])
         Forward.finish(self, result)

@@ -106,7 +106,7 @@ class Images(Media):
     def encode(self, turn: ChatTurn) -> Turn[None]:
         state, model, ids = _own(turn.state), turn.model, image_ids(turn.transcript.read())
         tokens = len(ids) * self.tokenizer.image_length
-        if tokens >= model.max_context and not turn.window:
+        if tokens >= model.max_context and not (turn.window or turn.options.truncate_to):
             raise overflow(f"{len(ids)} images of {tokens} tokens", model.max_context)
         recalls = turn.window and state.frames.resident
         held = {image["id"]: image for image in state.images.view()}
