@@ -23,9 +23,10 @@ from tenuto.serve.http.middleware import AccessMiddleware
 from tenuto.serve.http.remote_images import RemoteImages
 from tenuto.serve.monitoring import pages, status
 from tenuto.serve.monitoring.health import Health
-from tenuto.serve.openai import completions, models, text_completions, tokens
+from tenuto.serve.openai import completions, conversations, models, text_completions, tokens
 from tenuto.serve.openai.responses import routes as responses
 from tenuto.serve.realtime import routes as realtime
+from tenuto.serve.openai.responses.store import ResponseStore
 from tenuto.serve.robot.openpi import OpenPIEndpoint
 from tenuto.serve.service import Service
 from tenuto.serve.sessions import lifecycle, state, streams, turns, verbs
@@ -59,7 +60,9 @@ def create_app(
     app.state.max_body_bytes = MEDIA_BODY_BYTES if service.takes_media else MAX_BODY_BYTES
     app.state.status = status.Status(service, health)
     app.include_router(completions.routes(service))
-    app.include_router(responses.routes(service, max_responses))
+    stored_responses = ResponseStore(engine, max_responses)
+    app.include_router(responses.routes(service, stored_responses))
+    app.include_router(conversations.routes(service, stored_responses))
     app.include_router(text_completions.routes(service))
     app.include_router(tokens.routes(service))
     app.include_router(realtime.routes(service, max_queue))

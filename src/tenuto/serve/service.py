@@ -102,7 +102,7 @@ class Service:
         if not any_model:
             self.require_chat()
         if turns > self._max_queue:
-            raise invalid(f"n is over this server's queue of {self._max_queue} turns", "n")
+            raise invalid(f"{turns} choices are over the queue of {self._max_queue} turns", "n")
         if self._slots_taken + turns > self._max_queue:
             message = f"the queue of {self._max_queue} turns is full; try again shortly"
             raise Refusal(429, "queue_full", message, headers={"Retry-After": "1"})
@@ -154,14 +154,26 @@ class Service:
         tokens.cached_tokens += usage.cached_tokens
         context.notes |= vars(usage)
 
+    async def answer(
+        self,
+        context: RequestContext,
+        arguments: Mapping[str, Any],
+        on_output: OnOutput,
+        **settings: Any,
+    ) -> Reply:
+        """A request that brings all its history is one turn of a temporary session."""
+        async with await self.engine.session(tenant=context.tenant, **settings) as session:
+            return await self.turn(context, session, arguments, on_output)
+
     async def tokenize(
-        self, context: RequestContext, session: AsyncSession, arguments: dict[str, Any]
+        self, context: RequestContext, arguments: dict[str, Any], copy: AsyncSession | None = None
     ) -> list[int]:
-        """The prompt that a turn with these arguments would have."""
-        with self.queue_slots():
-            prepared = await self.prepare(context, arguments)
-            prepared.pop("speak", None)
-            tokens: list[int] = await session.tokenize(**prepared)
+        """The prompt of a turn in a new session, or in a temporary `copy`, which this deletes."""
+        async with copy or await self.engine.session(tenant=context.tenant) as session:
+            with self.queue_slots():
+                prepared = await self.prepare(context, arguments)
+                prepared.pop("speak", None)
+                tokens: list[int] = await session.tokenize(**prepared)
         return tokens
 
     async def count_thought(self, reply: Reply) -> int:

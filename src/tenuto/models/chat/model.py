@@ -380,10 +380,8 @@ class ChatModel(Model):
         return adapter
 
     def encode_text(self, text: str, *, opens: bool = False) -> "array[int]":
-        """If it `opens` a sequence, it gets the tokens that the tokenizer starts one with."""
         self.refuse_if_hopeless([text])
-        tokens, opening = self.tokenizer.encode(text), self.tokenizer.opening if opens else []
-        ids = array("q", tokens if tokens[: len(opening)] == opening else opening + tokens)
+        ids = array("q", self.tokenizer.encode_text(text, opens=opens))
         if ids:
             self.require_known(ids)
         return ids

@@ -59,7 +59,7 @@ class ChatTokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self.added_tokens = {token.content: id for id, token in self._added.items()}
         self.special_tokens = {token.content for token in self._added.values() if token.special}
-        self._named_tokens = parts.named_tokens
+        self.named_tokens = parts.named_tokens
         self._backend.no_truncation()
         self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
@@ -86,7 +86,7 @@ class ChatTokenizer:
 
         if source in (None, self.template):
             source = self._templates.get("tool_use" if tools else "default", self.template)
-        given = {"add_generation_prompt": True, "documents": None, **self._named_tokens}
+        given = {"add_generation_prompt": True, "documents": None, **self.named_tokens}
         given |= {**variables, "messages": messages, "tools": tools or None}
         try:
             return str(_compile_jinja_template(source).render(given))
@@ -104,6 +104,11 @@ class ChatTokenizer:
             for piece, led in zip(rest, encoded, strict=True):
                 tokens += led[len(lead) :] if led[: len(lead)] == lead else self._encode([piece])[0]
         return tokens
+
+    def encode_text(self, text: str, *, opens: bool) -> list[int]:
+        """If it `opens` a sequence, it gets the tokens that the tokenizer starts one with."""
+        tokens, opening = self.encode(text), self.opening if opens else []
+        return tokens if tokens[: len(opening)] == opening else opening + tokens
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         # Unlike the backend's `encode`, this lets other threads run.
@@ -128,7 +133,7 @@ class ChatTokenizer:
         return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
 
     def boundaries(self, template: str) -> Boundaries:
-        added, written = self._added.values(), f"{template} {self._named_tokens.get('eos_token')}"
+        added, written = self._added.values(), f"{template} {self.named_tokens.get('eos_token')}"
         found = [
             token.content
             for token in added

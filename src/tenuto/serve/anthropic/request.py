@@ -1,15 +1,13 @@
 """A request for one of Anthropic's messages, as a chat turn."""
 
-from collections.abc import Iterator
+import json
 from typing import Any, Literal
 
 from pydantic import Field
 
-from tenuto.models.chat.messages import Message, tool_call
+from tenuto.serve.anthropic.history import Block, as_messages, forget_thoughts, tool_changes
 from tenuto.serve.http.bodies import Adapted, Body, ListOf, Modelled, Sampling, example, hint
 from tenuto.serve.http.errors import invalid
-
-Block = dict[str, Any]
 
 
 class Thinking(Body):
@@ -29,6 +27,20 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
+class ThinkingTurns(Body):
+    type: Literal["thinking_turns", "all"] = "thinking_turns"
+    value: int = Field(1, ge=1)
+
+
+class ClearThinking(Body):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | ThinkingTurns = ThinkingTurns()
+
+
+class ContextManagement(Body):
+    edits: ListOf[ClearThinking] = Field([], max_length=1)
+
+
 class Prompt(Modelled):
     model_config = example(messages=[{"role": "user", "content": "Name a river."}])
 
@@ -40,7 +52,7 @@ class Prompt(Modelled):
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: dict[str, Any] | None = None
     cache_control: dict[str, Any] | None = hint()
-    context_management: dict[str, Any] | None = hint()
+    context_management: ContextManagement = ContextManagement()
     speed: str | None = hint()
 
     @property
@@ -48,34 +60,57 @@ class Prompt(Modelled):
         return self.thinking.type != "disabled"
 
     def arguments(self) -> dict[str, Any]:
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        messages = [each for message in self.messages for each in _messages(message)]
+        messages = as_messages(self.system, self.messages)
+        for edit in self.context_management.edits:
+            if isinstance(edit.keep, ThinkingTurns) and edit.keep.type != "all":
+                forget_thoughts(messages, edit.keep.value)
+        efforts = [self.output_config.effort, *map(_effort_of, self.messages)]
+        effort = next(filter(None, reversed(efforts)), "medium")
         choice, form = self.tool_choice, self.output_config.format
         named = {"type": "function", "function": {"name": choice.name}}
         return self.given(Adapted) | {
-            "messages": system + messages,
+            "messages": messages,
             "continue_final_message": self.messages[-1].get("role") == "assistant",
-            "tools": list(map(_tool, self.tools)),
+            "tools": self._offered_tools(),
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
             "response_format": form and {"type": form.get("type"), "json_schema": form},
-            "reasoning_effort": (self.output_config.effort or "medium") if self.thinks else "none",
+            "reasoning_effort": effort if self.thinks else "none",
             "chat_template_kwargs": self.chat_template_kwargs,
         }
+
+    def _offered_tools(self) -> list[dict[str, Any]]:
+        """A deferred tool stays out of the prompt until a message brings it in."""
+        changes = {str(name): is_added for name, is_added in tool_changes(self.messages)}
+        changes[str(self.tool_choice.name)] = True
+        return [
+            _tool(tool)
+            for tool in self.tools
+            if changes.get(str(tool.get("name")), not tool.get("defer_loading"))
+        ]
 
 
 class NewMessage(Prompt, Sampling):
     model_config = example(messages=[{"role": "user", "content": "Name a river."}], max_tokens=32)
 
-    max_tokens: int = Field(ge=1)
+    max_tokens: int = Field(ge=0, description="0 only fills the cache")
     stop_sequences: ListOf[str] = Field([])
     stream: bool = False
     metadata: dict[str, Any] | None = hint()
     service_tier: str | None = hint()
+    inference_geo: str | None = hint()
+    diagnostics: dict[str, Any] | None = hint()
 
     def arguments(self) -> dict[str, Any]:
-        limits = {"max_tokens": self.max_tokens, "stop": self.stop_sequences or self.stop}
+        limits = {"max_tokens": max(self.max_tokens, 1), "stop": self.stop_sequences or self.stop}
         return super().arguments() | self.given(Sampling) | limits
+
+
+def _effort_of(message: Block) -> object:
+    match message:
+        case {"role": "system", "output_config": {"effort": effort}}:
+            return effort
+    return None
 
 
 def _tool(tool: Block) -> dict[str, Any]:
@@ -83,47 +118,7 @@ def _tool(tool: Block) -> dict[str, Any]:
         kind = f"{tool['type']!r:.80}"
         raise invalid(f"this server has no tool of type {kind}; give an input_schema", "tools")
     function = {name: tool.get(name) for name in ("name", "description", "strict")}
+    if examples := tool.get("input_examples"):
+        shown = json.dumps(examples, ensure_ascii=False)
+        function["description"] = f"{function['description'] or ''}\nExample inputs: {shown}"
     return {"type": "function", "function": function | {"parameters": tool.get("input_schema")}}
-
-
-def _messages(given: Block) -> Iterator[Message]:
-    """Each tool's result is a message of its own, before the rest."""
-    role, content = given.get("role"), given.get("content")
-    if not isinstance(content, list):
-        yield {"role": role, "content": content}
-        return
-    parts, thoughts, calls, results = [], [], [], 0
-    for block in content:
-        match block:
-            case {"type": "tool_result", "tool_use_id": id}:
-                results += 1
-                yield {"role": "tool", "tool_call_id": id, "content": _result(block)}
-            case {"type": "tool_use", "id": id, "name": name, "input": arguments}:
-                calls.append(tool_call(id, name, arguments))
-            case {"type": "thinking", "thinking": thought}:
-                thoughts.append(thought)
-            case {"type": "redacted_thinking"}:
-                pass
-            case _:
-                parts.append(_part(block))
-    if parts or calls or not results:
-        thought = thoughts or None
-        yield {"role": role, "content": parts, "tool_calls": calls, "reasoning_content": thought}
-
-
-def _result(block: Block) -> list[object]:
-    content = block.get("content") or []
-    parts = list(map(_part, content)) if isinstance(content, list) else [content]
-    return ["Error:", *parts] if block.get("is_error") else parts
-
-
-def _part(block: object) -> object:
-    """What this does not know, the model refuses by its type."""
-    match block:
-        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
-            return {"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}}
-        case {"type": "image", "source": {"type": "url", "url": url}}:
-            return {"type": "image_url", "image_url": {"url": url}}
-        case {"type": "document", "source": {"type": "text", "data": text}}:
-            return {"type": "text", "text": text}
-    return block

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from dataclasses import replace
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -9,7 +10,8 @@ from starlette.responses import Response
 
 from tenuto.models.chat.model import ChatModel
 from tenuto.ops.reply import Reasoning, Reply
-from tenuto.serve.anthropic.request import Block, NewMessage, Prompt
+from tenuto.serve.anthropic.history import Block
+from tenuto.serve.anthropic.request import NewMessage, Prompt
 from tenuto.serve.http.context import context_of
 from tenuto.serve.http.errors import Json
 from tenuto.serve.http.events import Emit, EventStream, named_event
@@ -36,12 +38,11 @@ def routes(service: Service) -> APIRouter:
 
             with service.queue_slots():
                 arguments = await service.prepare(context, await context.off_loop(body.arguments))
-                async with await service.engine.session(tenant=context.tenant) as session:
-                    reply = await service.turn(context, session, arguments, on_output)
+                reply = await service.answer(context, arguments, on_output)
             return head | _finished(service.require_chat(), body, reply)
 
         async def produce(emit: Emit) -> None:
-            await emit(events.ending(await answer(emit)))
+            await emit(events.ending(await answer(emit if body.max_tokens else None)))
 
         if body.stream:
             return EventStream(produce, lambda refusal: named_event(refusal.body))
@@ -52,8 +53,7 @@ def routes(service: Service) -> APIRouter:
         context = context_of(request)
         service.choose_model(body)
         arguments = await context.off_loop(body.arguments)
-        async with await service.engine.session(tenant=context.tenant) as session:
-            return Json({"input_tokens": len(await service.tokenize(context, session, arguments))})
+        return Json({"input_tokens": len(await service.tokenize(context, arguments))})
 
     return router
 
@@ -72,15 +72,20 @@ def _begun(model: str) -> dict[str, Any]:
 
 
 def _finished(chat: ChatModel, body: NewMessage, reply: Reply) -> dict[str, Any]:
+    if not body.max_tokens:  # A chat's turn makes one token at least.
+        reply = Reply("", [], [], "length", replace(reply.usage, completion_tokens=0))
     said = {"thinking": reply.reasoning if body.thinks else "", "text": reply.text}
     content = [_block(kind, text) for kind, text in said.items() if text]
     for call in reply.tool_calls:
         name, given = call["function"]["name"], json.loads(call["function"]["arguments"])
         content.append({"type": "tool_use", "id": call["id"], "name": name, "input": given})
     stop, usage = _stop_sequence(chat, body.stop_sequences, reply), reply.usage
+    reason = "stop_sequence" if stop else _STOP_REASONS[reply.finish_reason]
+    if reason == "max_tokens" and usage.completion_tokens < body.max_tokens:
+        reason = "model_context_window_exceeded"
     return {
         "content": content,
-        "stop_reason": "stop_sequence" if stop else _STOP_REASONS[reply.finish_reason],
+        "stop_reason": reason,
         "stop_sequence": stop,
         "usage": {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,

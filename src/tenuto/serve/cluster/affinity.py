@@ -16,9 +16,13 @@ from tenuto.serve.http.json_body import parse
 CROWD = 32
 """More requests than this at once for one prefix spread to other replicas, which compute it too."""
 
-_ID_IN_PATH = re.compile(r"/v1/(?:sessions|responses)/([^/]+)")
-_MADE_ID = re.compile(r"(?:sess|resp)_([0-9a-f]{8})[0-9a-f]{16,}")  # See `RequestContext.new_id`.
-_ROUTED_BY_BODY = ("/v1/sessions", "/v1/responses", "/v1/chat/completions", "/v1/messages")
+_ID_IN_PATH = re.compile(r"/v1/(?:sessions|responses|conversations)/([^/]+)")
+_MADE_ID = re.compile(r"(?:sess|resp|conv)_([0-9a-f]{8})[0-9a-f]{16,}")
+"""See `RequestContext.new_id`."""
+_ROUTED_BY_BODY = (
+    *("/v1/sessions", "/v1/chat/completions", "/v1/messages"),
+    *("/v1/responses", "/v1/responses/input_tokens"),
+)
 
 
 class Affinity(NamedTuple):
@@ -61,6 +65,9 @@ def of_body(tenant: str, path: str, data: bytes) -> Affinity:
         body = parse(data)
         if path == "/v1/sessions":
             return of_id(tenant, body.get("id"))
+        match body.get("conversation"):
+            case str(id) | {"id": id}:
+                return of_id(tenant, id)
         if previous := body.get("previous_response_id"):
             return Affinity(of_id(tenant, previous).key, is_shared=True)
         opening = _opening(body.get("messages") or body["input"])

@@ -1,8 +1,10 @@
 """What OpenAI's routes take in common."""
 
-from typing import Any
+from typing import Any, Literal
 
-from tenuto.serve.http.bodies import Body, DictOf, ListOf, Modelled, Sampling, Templating, hint
+from pydantic import Field
+
+from tenuto.serve.http.bodies import Body, DictOf, ListOf, Modelled, Sampling, Templating, Tool, hint
 from tenuto.serve.http.errors import invalid
 
 
@@ -11,10 +13,29 @@ class StreamOptions(Body):
     include_obfuscation: bool | None = hint()
 
 
+class CacheOptions(Body):
+    mode: str | None = hint()
+    ttl: str | None = hint()
+    comparison_response_id: str | None = hint()
+    prewarm: Literal[False] = False
+
+
 class OpenAIBody(Sampling, Modelled):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = hint()
+
+
+class Prompted(Templating):
+    """A whole prompt, in the shapes of chat completions."""
+
+    tools: ListOf[Tool] | None = None
+    add_generation_prompt: bool | None = Field(None, description="False when continuing a message")
+
+    def check_ending(self) -> None:
+        if self.add_generation_prompt == bool(self.continue_final_message):
+            message = "add_generation_prompt must be the opposite of continue_final_message"
+            raise invalid(message, "add_generation_prompt")
 
 
 class ChatBody(OpenAIBody, Templating):
@@ -27,7 +48,7 @@ class ChatBody(OpenAIBody, Templating):
     safety_identifier: str | None = hint()
     prompt_cache_key: str | None = hint()
     prompt_cache_retention: str | None = hint()
-    prompt_cache_options: dict[str, Any] | None = hint()
+    prompt_cache_options: CacheOptions | None = hint()
 
     def chat_options(self, tools: list[dict[str, Any]] | None, choice: object) -> dict[str, Any]:
         """Takes the tools and the choice in the shapes of chat completions."""

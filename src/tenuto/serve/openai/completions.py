@@ -9,25 +9,24 @@ from starlette.responses import Response
 from tenuto.media.audio import Audio
 from tenuto.models.speech.reply import SpokenReply
 from tenuto.ops.reply import Piece, Reasoning, Reply
-from tenuto.serve.http.bodies import ListOf, Message, Tool, example, hint
+from tenuto.serve.http.bodies import ListOf, Message, example, hint
 from tenuto.serve.http.context import RequestContext, context_of
 from tenuto.serve.http.errors import invalid, to_json
 from tenuto.serve.http.events import Emit, EventStream
 from tenuto.serve.http.json_body import JsonRoute
 from tenuto.serve.openai import choices
 from tenuto.serve.openai.audio import AudioOptions
-from tenuto.serve.openai.bodies import ChatBody
+from tenuto.serve.openai.bodies import ChatBody, Prompted
 from tenuto.serve.openai.logprobs import LogprobWriter
 from tenuto.serve.service import Service
 
 _GOES_ON = '"finish_reason":null'
 
 
-class NewCompletion(ChatBody):
+class NewCompletion(Prompted, ChatBody):
     model_config = example(messages=[{"role": "user", "content": "Name a river."}], max_tokens=32)
 
     messages: ListOf[Message] = Field(min_length=1)
-    tools: ListOf[Tool] | None = None
     max_tokens: int | None = Field(None, description="-1 means no limit")
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=choices.MAX_CHOICES)
@@ -35,10 +34,9 @@ class NewCompletion(ChatBody):
     response_format: dict[str, Any] | None = None
     modalities: ListOf[Literal["text", "audio"]] = Field(["text"])
     audio: AudioOptions | None = None
-    add_generation_prompt: bool | None = Field(None, description="False when continuing a message")
     store: bool | None = hint()
     verbosity: str | None = hint()
-    prediction: dict[str, Any] | None = hint()
+    prediction: dict[str, Any] | None = Field(None, description="Text that the reply may repeat")
 
     @property
     def speech(self) -> AudioOptions | None:
@@ -51,15 +49,14 @@ class NewCompletion(ChatBody):
             raise invalid('modalities needs audio too, such as {"format": "wav"}', "audio")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
-        if self.add_generation_prompt == bool(self.continue_final_message):
-            message = "add_generation_prompt must be the opposite of continue_final_message"
-            raise invalid(message, "add_generation_prompt")
+        self.check_ending()
         limit = self.max_completion_tokens or self.max_tokens
         return self.chat_options(self.tools, self.tool_choice) | {
             "messages": self.messages,
             "max_tokens": None if limit == -1 else limit,
             "top_logprobs": (self.top_logprobs or 0) if self.logprobs else None,
             "response_format": self.response_format,
+            "prediction": self.prediction,
         }
 
 
@@ -85,7 +82,15 @@ class _Completion:
     async def whole(self) -> Response:
         replies = await self._all_choices(None)
         encoded = [to_json(await self._described(*each)) for each in enumerate(replies)]
-        return choices.whole_answer(self._head, encoded, choices.usage_of(replies, self._body.n))
+        return choices.whole_answer(self._head, encoded, await self._usage(replies))
+
+    async def _usage(self, replies: list[Reply]) -> dict[str, Any]:
+        thoughts = [await self._service.count_thought(reply) for reply in replies]
+        details = {"reasoning_tokens": sum(thoughts)}
+        if self._body.prediction:
+            details["accepted_prediction_tokens"] = sum(each.accepted_drafts for each in replies)
+            details["rejected_prediction_tokens"] = sum(each.rejected_drafts for each in replies)
+        return choices.usage_of(replies, self._body.n) | {"completion_tokens_details": details}
 
     async def _described(self, index: int, reply: Reply) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": reply.text}
@@ -113,7 +118,7 @@ class _Completion:
             unopened, self._unopened = self._unopened, []
             await emit("".join(each.opening for each in unopened) + text)
 
-        usage = choices.usage_of(await self._all_choices(emit_after_openings), self._body.n)
+        usage = await self._usage(await self._all_choices(emit_after_openings))
         await emit(choices.last_events(self._head, self._body, usage))
 
     async def _all_choices(self, emit: Emit | None) -> list[Reply]:
@@ -146,10 +151,9 @@ class _Completion:
             elif emit and speech and isinstance(output, Audio):
                 await emit(chunks.audio(data=await speech.encode(output)))
 
-        async with await service.engine.session(tenant=context.tenant) as session:
-            reply = await service.turn(context, session, arguments, on_output)
-            if emit:
-                await emit(await chunks.ending(reply, self._reference_to(reply) if speech else {}))
+        reply = await service.answer(context, arguments, on_output)
+        if emit:
+            await emit(await chunks.ending(reply, self._reference_to(reply) if speech else {}))
         return reply
 
 

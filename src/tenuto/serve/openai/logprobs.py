@@ -24,16 +24,18 @@ class LogprobWriter:
         return await asyncio.to_thread(self.of_tokens, list(tokens)[start:])
 
     def in_columns(
-        self, tokens: Sequence[int], scores: Sequence[Scored | None], offset: int
+        self, echoed: list[int], said: list[int], scores: Sequence[Scored | None], offset: int
     ) -> dict[str, Any]:
-        """The shape of text completions. `offset` is where in the text these tokens begin."""
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        """The shape of text completions. `offset` is where in the text what was `said` begins."""
+        decoder, tokens = codecs.getincrementaldecoder("utf-8")("replace"), echoed + said
         lengths = [len(decoder.decode(self._bytes_of([token]))) for token in tokens]
+        # A prompt's tokens may spell more than its text, such as BOS or a first space.
+        starts = accumulate(lengths, initial=offset - sum(lengths[: len(echoed)]))
         return {
             "tokens": list(map(self._name, tokens)),
             "token_logprobs": [each and each.logprob for each in scores],
             "top_logprobs": [each and self._with_likeliest(each) for each in scores],
-            "text_offset": list(accumulate(lengths, initial=offset))[:-1],
+            "text_offset": [max(start, 0) for start in starts][:-1],
         }
 
     def _with_likeliest(self, scored: Scored) -> dict[str, float]:

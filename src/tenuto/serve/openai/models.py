@@ -1,6 +1,6 @@
 """OpenAI's list of models: the server's one, and each of its adapters."""
 
-import time
+from datetime import UTC, datetime
 from urllib.parse import unquote
 
 from fastapi import APIRouter
@@ -12,12 +12,16 @@ from tenuto.serve.service import Service
 
 def routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1/models", tags=["OpenAI"])
-    common = {"object": "model", "created": int(time.time()), "owned_by": "tenuto"}
-    if service.is_chat:  # By vLLM's name for it, and by OpenRouter's.
-        lengths = ("max_model_len", "context_length")
+    now = datetime.now(UTC)
+    common = {"object": "model", "created": int(now.timestamp()), "owned_by": "tenuto"}
+    common |= {"type": "model", "created_at": now.isoformat(), "lifecycle": "active"}  # Anthropic's
+    if service.is_chat:  # By vLLM's name for it, OpenRouter's and Anthropic's.
+        lengths = ("max_model_len", "context_length", "max_input_tokens")
         common |= dict.fromkeys(lengths, service.require_chat().max_context)
-    models = {service.name: {"id": service.name, **common}}
-    models |= {name: {"id": name, **common, "parent": service.name} for name in service.adapters}
+    names = [service.name, *service.adapters]
+    models = {name: {"id": name, "display_name": name, **common} for name in names}
+    for name in service.adapters:
+        models[name]["parent"] = service.name
 
     @router.get("")
     async def list_models() -> Response:
@@ -26,8 +30,8 @@ def routes(service: Service) -> APIRouter:
     @router.get("/{name:path}")
     async def get_model(name: str) -> Response:
         if (model := models.get(unquote(name))) is None:
-            names = ", ".join(map(repr, models))
-            raise Refusal(404, "model_not_found", f"this server has only {names}")
+            known = ", ".join(map(repr, models))
+            raise Refusal(404, "model_not_found", f"this server has only {known}")
         return Json(model)
 
     return router

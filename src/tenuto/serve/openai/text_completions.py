@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request
 from pydantic import Field
 from starlette.responses import Response
 
+from tenuto.models.chat.options import MAX_TOP_LOGPROBS
 from tenuto.models.chat.request import parse_token_ids
 from tenuto.ops.reply import Reply, Scored, Scores
 from tenuto.serve.http.bodies import ListOf, Sampling, example
@@ -28,9 +29,10 @@ class NewTextCompletion(OpenAIBody):
     prompt: str | ListOf[int] | ListOf[str] | ListOf[ListOf[int]]
     max_tokens: int = Field(16, ge=-1, description="0 only reads the prompt; -1 means no limit")
     n: int = Field(1, ge=1, le=choices.MAX_CHOICES)
-    best_of: Literal[1] = 1
+    best_of: int | None = Field(None, description="Only the same as n")
+    suffix: Literal[""] = ""
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     response_format: dict[str, Any] | None = None
     add_special_tokens: bool = True
     return_token_ids: bool = False
@@ -46,6 +48,8 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/completions")
     async def create_completion(request: Request, body: NewTextCompletion) -> Response:
+        if body.best_of not in (None, body.n):
+            raise invalid("best_of must equal n; ask for that many, with logprobs", "best_of")
         completion = _TextCompletion(service, context_of(request), body)
         return EventStream(completion.stream) if body.stream else await completion.whole()
 
@@ -128,7 +132,7 @@ class _TextCompletion:
             nonlocal unsent, offset, tokens_sent, characters_sent
             before, unsent, tokens = unsent, _Span("", [], []), [each.token for each in scores]
             logprobs = self._logprobs and self._logprobs.in_columns(
-                before.tokens + tokens, before.scores + scores, offset
+                before.tokens, tokens, before.scores + scores, offset + len(before.text)
             )
             choice = {"index": index, "text": before.text + text, "logprobs": logprobs}
             if body.return_token_ids:
@@ -143,9 +147,8 @@ class _TextCompletion:
                 choice = describe(output, getattr(output, "tokens", []), None)
                 await emit(event(self._head | {"choices": [choice]}))
 
-        async with await service.engine.session(raw=True, tenant=context.tenant) as session:
-            arguments = await service.prepare(context, arguments)
-            reply = await service.turn(context, session, arguments, on_output)
+        arguments = await service.prepare(context, arguments)
+        reply = await service.answer(context, arguments, on_output, raw=True)
         rest = reply.text[characters_sent:], _scores_of(reply)[tokens_sent:], reply.finish_reason
         last = await asyncio.to_thread(describe, *rest)
         if emit:

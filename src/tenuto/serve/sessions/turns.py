@@ -40,6 +40,9 @@ class TurnOptions(Sampling, Templating):
     parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
     instructions: str | None = None
+    prediction: str | dict[str, Any] | None = None
+    truncate_to: int | None = None
+    label: str | None = None
 
 
 class NewTurn(TurnOptions):

@@ -1,23 +1,32 @@
-"""The Responses API's items, to and from a chat's messages."""
+"""The Responses API's items, and the messages that they make."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
-from tenuto.models.chat.messages import Message, parts_of, tool_call
+from tenuto.identity import digest
+from tenuto.models.chat.messages import Message, tool_call
+from tenuto.models.chat.template import is_mid_thought
 from tenuto.serve.http.errors import invalid
 
 Item = dict[str, Any]
 
-_OUTPUT_ID = re.compile(r"(?:msg|rs|fc)_([0-9a-f]+)(?:_\d+)?")
+_OUTPUT_ID = re.compile(r"(?:msg|rs|fc)_([0-9a-f]+)(?:_[0-9a-f]+)?")
 
 
-def as_messages(given: str | list[Item]) -> list[Message]:
-    """A thought, the text after it and the calls after that are one assistant message."""
+def as_messages(
+    given: str | list[Item], field: str = "input", begun: Message | None = None
+) -> list[Message]:
+    """A thought, the text after it and the calls after that are one assistant message.
+
+    `begun` is such a message that the first item `continues`.
+    """
     if isinstance(given, str):
         return [{"role": "user", "content": given}]
-    messages: list[Message] = []
-    thought: Message | None = None
+    thought = deepcopy(begun)
+    messages = [thought] if thought else []
     for index, item in enumerate(given):
         before, thought = thought, None
         match item:
@@ -38,13 +47,21 @@ def as_messages(given: str | list[Item]) -> list[Message]:
                 messages.append({"role": role, "content": _parts(content)})
             case _:
                 kinds = "a message, reasoning, a function_call or a function_call_output"
-                raise invalid(f"input[{index}] must be {kinds}, with all its fields", "input")
+                fault = f"(type {item.get('type')!r:.40}) must be {kinds}, with all its fields"
+                raise invalid(f"{field}[{index}] {fault}", field)
     # A thought that is only another server's encrypted one leaves nothing.
     for message in messages:
         if message.get("reasoning_content") == []:
             del message["reasoning_content"]
             message["is_blank"] = not (message["content"] or "tool_calls" in message)
     return [message for message in messages if not message.pop("is_blank", False)]
+
+
+def continues(item: Item, message: Message) -> bool:
+    if item.get("type") == "function_call":
+        return bool(message["role"] == "assistant")
+    is_only_thought = is_mid_thought(message) and "tool_calls" not in message
+    return is_only_thought and item.get("role") == "assistant"
 
 
 def full_name(function: Item) -> Any:
@@ -58,8 +75,13 @@ def referenced_id(item: Item) -> str | None:
     return str(item.get("id")) if is_reference else None
 
 
+def label_of(response_id: str) -> str:
+    """That of its reply's message, whose items then have the ids of its output."""
+    return response_id.removeprefix("resp_")
+
+
 def output_id(kind: str, response_id: str) -> str:
-    return response_id.replace("resp", kind, 1)
+    return f"{kind}_{label_of(response_id)}"
 
 
 def response_id_of(item_id: str) -> str | None:
@@ -83,36 +105,14 @@ def reasoning_part(text: str) -> Item:
     return {"type": "reasoning_text", "text": text}
 
 
-def call_item(id: str, call: dict[str, Any]) -> Item:
-    named = {"type": "function_call", "id": id, "call_id": call["id"], "status": "completed"}
-    return named | dict(call["function"])
-
-
-def as_items(messages: list[Message]) -> list[Item]:
-    items = (item for message in messages for item in _items_of(message))
-    return [item | {"id": f"item_{number}"} for number, item in enumerate(items)]
-
-
-def _items_of(message: Message) -> Iterator[Item]:
-    role, content = message["role"], message["content"]
-    if role == "assistant":
-        if thought := message.get("reasoning_content"):
-            yield reasoning_item("", thought)
-        if content or "tool_calls" not in message:
-            yield message_item("", "completed", [text_part(content, [])])
-        yield from (call_item("", call) for call in message.get("tool_calls", ()))
-        return
-    parts = [
-        {"type": "input_text", "text": part["text"]}
-        if "text" in part
-        else {"type": "input_image", "file_id": part["id"], "detail": "auto"}
-        for part in parts_of(message)
-    ]
-    if role == "tool":
-        result = {"call_id": message.get("tool_call_id", ""), "status": "completed"}
-        yield {"type": "function_call_output", **result, "output": parts}
-    else:
-        yield message_item("", "completed", parts, role)
+def call_items(label: str, calls: list[dict[str, Any]]) -> Iterator[Item]:
+    """Their ids do not go by place, so deleting one renames no other."""
+    repeats: Counter[str] = Counter()
+    for call in calls:
+        repeats[call["id"]] += 1
+        id = f"fc_{label}_{digest((call['id'], repeats[call['id']])).hex()[:8]}"
+        named = {"type": "function_call", "id": id, "call_id": call["id"], "status": "completed"}
+        yield named | call["function"]
 
 
 def _thought_texts(item: Item) -> list[object]:

@@ -27,6 +27,7 @@ def begun(id: str, body: NewResponse, model: str, defaults: Mapping[str, Any]) -
         "usage": None,
         "instructions": body.instructions,
         "previous_response_id": body.previous_response_id,
+        "conversation": None if body.conversation is None else {"id": body.conversation_id},
         "max_output_tokens": body.max_output_tokens,
         "temperature": sampling["temperature"],
         "top_p": sampling["top_p"],
@@ -35,7 +36,7 @@ def begun(id: str, body: NewResponse, model: str, defaults: Mapping[str, Any]) -
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "text": {"format": body.text.format},
         "reasoning": {"effort": body.reasoning.effort},
-        "truncation": body.truncation,
+        "truncation": "auto" if body.context_management else body.truncation,
         "store": body.store,
         "metadata": body.metadata or {},
     }
@@ -52,8 +53,7 @@ def finished(
         part = items.text_part(reply.text, logprobs)
         output.append(items.message_item(output_id("msg", id), status, [part]))
     namespaced = body.namespaced()
-    for number, call in enumerate(reply.tool_calls):
-        item = items.call_item(f"{output_id('fc', id)}_{number}", call)
+    for item in items.call_items(items.label_of(id), reply.tool_calls):
         output.append(item | namespaced.get(item["name"], {}))
     return response | {
         "status": status,

@@ -9,6 +9,7 @@ from tenuto.serve.http.bodies import Body, ListOf, example, hint
 from tenuto.serve.http.errors import invalid
 from tenuto.serve.openai.bodies import ChatBody
 from tenuto.serve.openai.responses.items import Item, as_messages, full_name
+from tenuto.serve.openai.responses.listing import labelled
 
 # OpenAI runs these itself. Here the model is not told of them, and so never calls them.
 _HOSTED = (
@@ -19,7 +20,8 @@ _HOSTED = (
     "mcp",
     "tool_search",
 )
-_AT_OVERFLOW = "A prompt past the context is refused all the same"
+_REPLY_SHARE = 4
+"""A truncated prompt leaves the reply its limit, or else the context over this."""
 
 
 class Text(Body):
@@ -32,6 +34,16 @@ class ReasoningOptions(Body):
     summary: str | None = hint()
     generate_summary: str | None = hint()
     context: str | None = hint()
+    mode: Literal["standard"] = "standard"
+
+
+class Conversation(Body):
+    id: str
+
+
+class Compaction(Body):
+    type: Literal["compaction"]
+    compact_threshold: int | None = Field(None, ge=1)
 
 
 class NewResponse(ChatBody):
@@ -40,15 +52,23 @@ class NewResponse(ChatBody):
     input: str | ListOf[Item] = ""
     instructions: str | None = None
     previous_response_id: str | None = None
+    conversation: str | Conversation | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     text: Text = Text()
     reasoning: ReasoningOptions = ReasoningOptions()
     store: bool = True
     include: ListOf[str] = Field([])
     background: Literal[False] = False
-    truncation: Literal["auto", "disabled"] = Field("disabled", description=_AT_OVERFLOW)
-    context_management: ListOf[dict[str, Any]] | None = Field(None, description=_AT_OVERFLOW)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    context_management: ListOf[Compaction] = Field([], description="Truncates; writes no summary")
     max_tool_calls: int | None = Field(None, description="Limits hosted tools, which never run")
+    client_metadata: dict[str, Any] | None = hint()
+    storage_routing: dict[str, Any] | None = hint()
+
+    @property
+    def conversation_id(self) -> str | None:
+        given = self.conversation
+        return given.id if isinstance(given, Conversation) else given
 
     @property
     def wants_logprobs(self) -> bool:
@@ -61,16 +81,27 @@ class NewResponse(ChatBody):
             raise invalid("this server runs no hosted tools; give functions instead", "tools")
         return offered
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, max_context: int) -> dict[str, Any]:
+        if None not in (self.conversation, self.previous_response_id):
+            raise invalid("give either conversation or previous_response_id", "conversation")
+        messages = as_messages(self.input) if "input" in self.model_fields_set else []
         tools = [as_chat_tool(tool) for tool in _flattened(self.offered_tools)]
         return self.chat_options(tools, _choice(self.tool_choice)) | {
-            "messages": as_messages(self.input) if "input" in self.model_fields_set else [],
+            "messages": labelled(messages),
+            "truncate_to": self._prompt_limit(max_context),
             "instructions": self.instructions,
             "max_tokens": self.max_output_tokens,
             "top_logprobs": (self.top_logprobs or 0) if self.wants_logprobs else None,
             "response_format": _nested(self.text.format, "json_schema"),
             "reasoning_effort": self.reasoning.effort or self.reasoning_effort,
         }
+
+    def _prompt_limit(self, max_context: int) -> int | None:
+        if self.truncation == "disabled" and not self.context_management:
+            return None
+        reply = min(self.max_output_tokens or max_context, max_context // _REPLY_SHARE)
+        thresholds = (each.compact_threshold for each in self.context_management)
+        return min([max_context - reply, *filter(None, thresholds)])
 
     def namespaced(self) -> dict[str, dict[str, str]]:
         """The namespace and name of each function that is in one, by the model's name for it."""

@@ -1,31 +1,36 @@
 """The routes of OpenAI's Responses API."""
 
 import asyncio
-from typing import Annotated, Any, Literal, cast
+from typing import Any, cast
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Request
 from starlette.responses import Response
 
+from tenuto.engine.aio import AsyncSession
+from tenuto.errors import NotFound
 from tenuto.ops.reply import Piece, Reasoning
 from tenuto.serve.http.context import RequestContext, context_of
 from tenuto.serve.http.errors import Json, invalid
 from tenuto.serve.http.events import Emit, EventStream
 from tenuto.serve.http.json_body import JsonRoute
-from tenuto.serve.openai.responses import items
+from tenuto.serve.openai.responses import listing
+from tenuto.serve.openai.responses.items import label_of
 from tenuto.serve.openai.responses.output import Events, begun, finished
 from tenuto.serve.openai.responses.request import NewResponse
 from tenuto.serve.openai.responses.store import ResponseStore
 from tenuto.serve.service import Service
 
 
-def routes(service: Service, limit: int | None) -> APIRouter:
+def routes(service: Service, store: ResponseStore) -> APIRouter:
     router = APIRouter(prefix="/v1/responses", tags=["OpenAI"], route_class=JsonRoute)
-    store = ResponseStore(service.engine, limit)
 
     async def arguments_of(context: RequestContext, body: NewResponse) -> dict[str, Any]:
         if isinstance(body.input, list):
-            await _follow_references(store, context, body.input)
-        return await context.off_loop(body.arguments)
+            await store.follow_references(context, body.input, "input")
+        return await context.off_loop(body.arguments, service.require_chat().max_context)
+
+    async def conversation(context: RequestContext, id: str) -> AsyncSession:
+        return await service.engine.session(id, create=False, tenant=context.tenant)
 
     async def respond(
         context: RequestContext,
@@ -36,6 +41,7 @@ def routes(service: Service, limit: int | None) -> APIRouter:
     ) -> dict[str, Any]:
         with service.queue_slots():
             arguments = await service.prepare(context, await arguments_of(context, body))
+            arguments["label"] = label_of(response["id"])
             scores = await service.logprob_writer() if body.wants_logprobs else None
 
             async def on_piece(piece: Any) -> None:
@@ -45,15 +51,15 @@ def routes(service: Service, limit: int | None) -> APIRouter:
                 elif emit and isinstance(piece, Reasoning):
                     await emit(events.thought(piece.text))
 
-            async with await store.working_copy(
-                context.tenant, body.previous_response_id
-            ) as session:
+            async with await store.working_copy(context.tenant, body.previous_response_id) as own:
+                id = body.conversation_id
+                session = own if id is None else await conversation(context, id)
                 reply = await service.turn(context, session, arguments, on_piece)
                 logprobs = await scores.of_reply(reply) if scores else []
                 thought = await service.count_thought(reply)
                 response = finished(response, body, reply, logprobs, thought)
                 if body.store:
-                    await store.keep(context.tenant, session, response)
+                    await store.keep(context.tenant, own, response)
         return response
 
     @router.post("")
@@ -74,8 +80,11 @@ def routes(service: Service, limit: int | None) -> APIRouter:
         context = context_of(request)
         service.choose_model(body)
         arguments = await arguments_of(context, body)
-        async with await store.working_copy(context.tenant, body.previous_response_id) as session:
-            tokens = await service.tokenize(context, session, arguments)
+        if body.conversation_id is None:
+            session = await store.working_copy(context.tenant, body.previous_response_id)
+        else:
+            session = await (await conversation(context, body.conversation_id)).fork()
+        tokens = await service.tokenize(context, arguments, session)
         return Json({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
     @router.get("/{id}")
@@ -85,24 +94,17 @@ def routes(service: Service, limit: int | None) -> APIRouter:
         return Json(await store.read(context_of(request).tenant, id))
 
     @router.get("/{id}/input_items")
-    async def list_input_items(
-        request: Request,
-        id: str,
-        after: str | None = None,
-        limit: Annotated[int, Query(ge=1, le=100)] = 20,
-        order: Literal["asc", "desc"] = "desc",
-    ) -> Response:
+    async def list_input_items(request: Request, id: str, page: listing.Page) -> Response:
         """All that the response answered, those before it included."""
-        messages = await store.read(context_of(request).tenant, id, "messages")
-        found = await asyncio.to_thread(items.as_items, messages[:-1])
-        found = found if order == "asc" else found[::-1]
-        ids = [None, *(each["id"] for each in found)]
-        if after not in ids:
-            raise invalid("after must be the id of one of this response's items", "after")
-        rest = found[ids.index(after) :]
-        page = rest[:limit]
-        ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {}
-        return Json({"object": "list", "data": page, "has_more": len(rest) > limit, **ends})
+        context = context_of(request)
+        if not (owner := (await store.read(context.tenant, id)).get("conversation")):
+            messages = await store.read(context.tenant, id, "messages")
+            return Json(await asyncio.to_thread(page.of, messages[:-1]))
+        messages = await (await conversation(context, owner["id"])).view("messages")
+        labels = [message.get("label") for message in messages]
+        if label_of(id) not in labels:
+            raise NotFound("this response is no longer in its conversation; list that one's items")
+        return Json(await asyncio.to_thread(page.of, messages[: labels.index(label_of(id))]))
 
     @router.post("/{id}/cancel")
     async def cancel_response(request: Request, id: str) -> Response:
@@ -115,22 +117,3 @@ def routes(service: Service, limit: int | None) -> APIRouter:
         return Json({"id": id, "object": "response", "deleted": True})
 
     return router
-
-
-async def _follow_references(
-    store: ResponseStore, context: RequestContext, given: list[items.Item]
-) -> None:
-    """Put each stored item in the place of the reference to it."""
-    stored: dict[str, items.Item] = {}
-    ids = await context.off_loop(lambda: list(map(items.referenced_id, given)))
-    if len(named := list(filter(None, ids))) != len(set(named)):
-        raise invalid("input refers to one item twice", "input")
-    for index, id in enumerate(ids):
-        if id is None:
-            continue
-        if id not in stored and (owner := items.response_id_of(id)):
-            response = await store.read(context.tenant, owner)
-            stored |= {item["id"]: item for item in response["output"]}
-        if id not in stored:
-            raise invalid(f"input[{index}] names no stored output; send the item itself", "input")
-        given[index] = stored[id]

@@ -1,4 +1,7 @@
-"""Stored responses. Each is a session that never changes; continuing one is a fork."""
+"""Stored responses. Each is a session that never changes; continuing one is a fork.
+
+One that was made in a conversation leaves its messages there, and holds only itself.
+"""
 
 import asyncio
 from collections import Counter
@@ -9,6 +12,9 @@ from typing import Any
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.engine.sessions.registry import MAX_NAME
 from tenuto.errors import CorruptSnapshot, NotFound
+from tenuto.serve.http.context import RequestContext
+from tenuto.serve.http.errors import invalid
+from tenuto.serve.openai.responses.items import Item, referenced_id, response_id_of
 
 WITHOUT_A_STORE = 1000
 """The default limit where responses would otherwise fill the temporary folder."""
@@ -30,7 +36,12 @@ class ResponseStore:
         if previous is None:
             return await self._engine.session(tenant=_namespace(tenant))
         with self._explained(previous):
-            return await (await self._find(tenant, previous)).fork()
+            session = await self._find(tenant, previous)
+            if owner := (await session.view("note")).get("conversation"):
+                advice = f"give conversation={owner['id']!r} in place of previous_response_id"
+                message = f"that response's history is in a conversation; {advice}"
+                raise invalid(message, "previous_response_id")
+            return await session.fork()
 
     async def keep(self, tenant: str, session: AsyncSession, response: dict[str, Any]) -> None:
         await session.annotate(response)
@@ -41,6 +52,24 @@ class ResponseStore:
         """The response itself, or another of its session's objects."""
         with self._explained(id):
             return await (await self._find(tenant, id)).view(name)
+
+    async def follow_references(
+        self, context: RequestContext, given: list[Item], field: str
+    ) -> None:
+        """Put each stored item in the place of the reference to it."""
+        stored: dict[str, Item] = {}
+        ids = await context.off_loop(lambda: list(map(referenced_id, given)))
+        if len(named := list(filter(None, ids))) != len(set(named)):
+            raise invalid(f"{field} refers to one item twice", field)
+        for index, id in enumerate(ids):
+            if id is None:
+                continue
+            if id not in stored and (owner := response_id_of(id)):
+                response = await self.read(context.tenant, owner)
+                stored |= {item["id"]: item for item in response["output"]}
+            if id not in stored:
+                raise invalid(f"{field}[{index}] names no stored output; send the item", field)
+            given[index] = stored[id]
 
     async def delete(self, tenant: str, id: str, *, erase: bool = False) -> None:
         try:
