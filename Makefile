@@ -15,12 +15,16 @@ setup: .venv/ready
 	$(BIN)/pip install --constraint constraints.txt --no-deps openpi-client
 	touch $@
 
+.venv/clients: tests/serve/clients/requirements.txt | .venv/ready
+	rm -rf $@
+	$(BIN)/pip install --no-deps --target $@ --requirement $<
+
 demo: setup
 	$(BIN)/tenuto demo
 
 # Tests about threads set their own number. Even on two cores a third worker pays, since the
 # others often wait for a server to start.
-test: setup
+test: setup .venv/clients
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
 		--durations 15
 

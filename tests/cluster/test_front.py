@@ -149,6 +149,15 @@ def test_a_chain_of_responses_stays_on_one_replica(pair, client):
     ] == [404] * 2
 
 
+def test_a_conversation_goes_to_its_sessions_replica(pair, client):
+    for _ in range(6):
+        id = client.conversations.create(items=[{"role": "user", "content": "Hi"}]).id
+        client.responses.create(input="And?", conversation={"id": id}, max_output_tokens=2)
+        client.conversations.items.create(id, items=[{"role": "user", "content": "So?"}])
+        assert pair.call(f"/v1/sessions/{id}/turns", max_tokens=1)["usage"]["cached_tokens"]
+        assert len(pair.holders(id)) == 1
+
+
 def test_a_stale_replica_catches_up_before_it_reads_even_in_mid_turn(pair):
     stale, fresh = pair.listeners
     stale.turn(stale.create("stale"), "One.").raise_for_status()

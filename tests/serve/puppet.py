@@ -19,17 +19,19 @@ PROGRAM = "from tests.serve.puppet import main; main()"
 class Puppet(HostDecoder):
     def __init__(self, model):
         self._decoder, self._tokenizer = model.decoder, model.tokenizer
-        model.speculates = False  # The script has one token for each step.
+        self._model = model
         self._running, self.storing = threading.Event(), threading.Event()
         self.direct()
 
     def __getattr__(self, name):
         return getattr(self._decoder, name)
 
-    def direct(self, say=None, delay=0, hold=False, fail_after=None, patience=60, hold_store=False):
-        """The next tokens spell `say` and then end. With no arguments, all is as usual."""
+    def direct(self, say=None, delay=0, hold=False, fail_after=None, patience=60, hold_store=False, speculates=False):
+        """The next tokens spell `say`, or each in a list, and end. By default all is as usual."""
+        self._model.speculates = speculates  # A script has one token for each step.
         end = min(self._tokenizer.end_tokens)
-        self._script = deque([] if say is None else [*self._tokenizer.encode(say), end])
+        replies = [say] if isinstance(say, str) else say or []
+        self._script = deque(token for text in replies for token in [*self._tokenizer.encode(text), end])
         self._delay, self._fail_after = delay, fail_after
         tenuto.serve.http.middleware.PATIENCE_SECONDS = patience
         (self._running.clear if hold else self._running.set)()

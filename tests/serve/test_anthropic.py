@@ -3,7 +3,7 @@ import base64
 import anthropic
 import pytest
 
-from tests.serve.support import CALL, CONTEXT, WEATHER, data_url, image_part, picture, user
+from tests.serve.support import CALL, CONTEXT, WEATHER, data_url, error_of, image_part, picture, user
 
 TOOL = {"name": "weather", "description": "The weather in a city"} | {
     "input_schema": WEATHER["function"]["parameters"]
@@ -91,3 +91,58 @@ def test_failures_are_the_clients_own_errors(server, keyed):
     stream = messages_of(server).create(model="tiny", max_tokens=9, messages=user("?"), stream=True)
     with pytest.raises(anthropic.APIStatusError, match="server's log"):
         list(stream)
+
+
+def test_claude_codes_blocks_and_deferred_tools_make_the_plain_prompt(server):
+    def count(messages, **options):
+        return server.post("/v1/messages/count_tokens?beta=true", messages=messages, **options)
+
+    def system(*texts):
+        return [{"type": "text", "text": text} for text in texts]
+
+    billed = system("x-anthropic-billing-header: cc_version=2.1.358.79a;", "Be brief.")
+    assert count(user("Hi"), system=billed) == count(user("Hi"), system="Be brief.")
+    passing = {"role": "system", "content": "For now", "clear_at": "next_user_message"}
+    assert count([*user("Hi"), passing, *user("So?")]) == count(user("Hi") + user("So?"))
+    assert count([*user("Hi"), passing]) != count(user("Hi"))
+
+    deferred = [TOOL | {"defer_loading": True}]
+    assert count(user("Hi"), tools=deferred) == count(user("Hi"))
+    change = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "weather"}}
+    added = [*user("Hi"), {"role": "system", "content": [change]}]
+    assert count(added, tools=deferred) == count(user("Hi"), tools=[TOOL])
+    removed = [*added, {"role": "system", "content": [change | {"type": "tool_removal"}]}]
+    assert count(removed, tools=[TOOL]) == count(user("Hi"))
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    searched = user([{"type": "tool_result", "tool_use_id": "a", "content": found}])
+    assert ask(server, searched, CALL, tools=deferred).stop_reason == "tool_use"
+
+    source = {"type": "text", "media_type": "text/plain", "data": "Body"}
+    document = {"type": "document", "title": "Title", "source": source}
+    assert count(user([document])) == count(user("Title\nBody"))
+
+
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("citations", {"messages": user([{"type": "document", "citations": {"enabled": True}}])}),
+        ("context_management", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
+        ("container", {"container": "a"}),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, name, body):
+    answer = server.http.post("/v1/messages", json={"messages": user("Hi"), "max_tokens": 1} | body)
+    assert name in error_of(answer, 400)["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_tokens_only_fills_the_cache(server, stream):
+    question = user(f"{stream} " * 20)
+    warm = ask(server, question, "Hi", max_tokens=0, stream=stream)
+    assert (warm.content, warm.stop_reason, warm.usage.output_tokens) == ([], "max_tokens", 0)
+    assert ask(server, question, "Hi").usage.input_tokens <= 1
+
+
+def test_the_model_is_listed_with_its_context(server):
+    client = messages_of(server)._client
+    assert {model.max_input_tokens for model in client.models.list()} == {CONTEXT}

@@ -278,3 +278,20 @@ def test_a_failure_in_mid_stream_is_raised_by_the_client(server):
         for chunk in server.chat("hi", stream=True):
             heard.append(chunk.choices[0].delta.content)
     assert "".join(heard) == "abc"
+
+
+def test_a_prediction_saves_steps_and_is_counted(server):
+    def answer(**options):
+        before = server.get("/v1/stats")["steps"]
+        letters = dict.fromkeys(server.post("/tokenize", prompt="abcdefghijkl")["tokens"], 100)
+        reply = server.chat("hi", temperature=1, seed=1, max_tokens=60, logit_bias=letters, **options)
+        return reply, server.get("/v1/stats")["steps"] - before
+
+    server.direct(speculates=True)
+    plain, steps = answer()
+    text = plain.choices[0].message.content
+    predicted, fewer = answer(prediction={"type": "content", "content": text[:40] + "!" * 20})
+    assert predicted.choices == plain.choices
+    details = predicted.usage.completion_tokens_details
+    assert details.rejected_prediction_tokens > 0 and 25 < details.accepted_prediction_tokens < 50
+    assert fewer < steps - 20

@@ -186,7 +186,8 @@ def test_memory_and_disk_level_off_as_responses_are_stored(tiny_model, tmp_path,
     ("name", "value"),
     [
         ("background", True),
-        ("conversation", "conv_1"),
+        ("context_management", [{"type": "summary"}]),
+        ("prompt_cache_options", {"prewarm": True}),
         ("input", [{"type": "item_reference", "id": "x"}]),
         ("reasoning", {"effort": "extreme"}),
         ("tools", [{"type": "web_search"}]),
@@ -205,6 +206,7 @@ def test_an_agents_hints_hosted_tools_and_namespaces_are_taken(server):
         "text": {"verbosity": "low"},
         "truncation": "auto",
         "max_tool_calls": 1,
+        "extra_body": {"client_metadata": {"thread_id": "as Codex sends it"}},
         "context_management": [{"type": "compaction"}],
         "reasoning": {"effort": "low", "summary": "auto"},
     }

@@ -74,6 +74,12 @@ def test_tokenize_gives_the_prompt_of_a_chat(server):
     assert text.endswith("Hi<|im_end|>\n<|im_start|>assistant\n")
 
 
+def test_a_text_past_the_context_is_tokenised_for_its_client_to_cut(server):
+    text = "x" * 7 * CONTEXT
+    tokens = server.post("/tokenize", prompt=text)["tokens"]
+    assert server.post("/detokenize", tokens=tokens) == {"prompt": text}
+
+
 @pytest.mark.parametrize(
     ("path", "body", "cause"),
     [
@@ -81,6 +87,8 @@ def test_tokenize_gives_the_prompt_of_a_chat(server):
         ("/v1/completions", {"prompt": [99999]}, "token ids"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": ["a"] * 300}, "queue"),
+        ("/v1/completions", {"prompt": "a", "best_of": 2}, "best_of"),
+        ("/tokenize", {"prompt": "x" * 2**21}, "too long"),
         ("/tokenize", {}, "prompt or messages"),
         ("/detokenize", {"tokens": [-1]}, "token ids"),
     ],
