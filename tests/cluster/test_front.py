@@ -150,12 +150,14 @@ def test_a_chain_of_responses_stays_on_one_replica(pair, client):
 
 
 def test_a_conversation_goes_to_its_sessions_replica(pair, client):
+    wakes = pair.total("wakes")
     for _ in range(6):
         id = client.conversations.create(items=[{"role": "user", "content": "Hi"}]).id
         client.responses.create(input="And?", conversation={"id": id}, max_output_tokens=2)
         client.conversations.items.create(id, items=[{"role": "user", "content": "So?"}])
-        assert pair.call(f"/v1/sessions/{id}/turns", max_tokens=1)["usage"]["cached_tokens"]
-        assert len(pair.holders(id)) == 1
+        pair.http.call(f"/v1/sessions/{id}/turns", max_tokens=1)
+        assert pair.http.said(id) == ["Hi", "And?", "So?"]
+    assert pair.total("wakes") == wakes
 
 
 def test_a_stale_replica_catches_up_before_it_reads_even_in_mid_turn(pair):

@@ -26,12 +26,23 @@ class Puppet(HostDecoder):
     def __getattr__(self, name):
         return getattr(self._decoder, name)
 
-    def direct(self, say=None, delay=0, hold=False, fail_after=None, patience=60, hold_store=False, speculates=False):
+    def direct(
+        self,
+        say=None,
+        delay=0,
+        hold=False,
+        fail_after=None,
+        patience=60,
+        hold_store=False,
+        speculates=False,
+    ):
         """The next tokens spell `say`, or each in a list, and end. By default all is as usual."""
         self._model.speculates = speculates  # A script has one token for each step.
         end = min(self._tokenizer.end_tokens)
         replies = [say] if isinstance(say, str) else say or []
-        self._script = deque(token for text in replies for token in [*self._tokenizer.encode(text), end])
+        self._script = deque(
+            token for text in replies for token in [*self._tokenizer.encode(text), end]
+        )
         self._delay, self._fail_after = delay, fail_after
         tenuto.serve.http.middleware.PATIENCE_SECONDS = patience
         (self._running.clear if hold else self._running.set)()

@@ -3,7 +3,16 @@ import base64
 import anthropic
 import pytest
 
-from tests.serve.support import CALL, CONTEXT, WEATHER, data_url, error_of, image_part, picture, user
+from tests.serve.support import (
+    CALL,
+    CONTEXT,
+    WEATHER,
+    data_url,
+    error_of,
+    image_part,
+    picture,
+    user,
+)
 
 TOOL = {"name": "weather", "description": "The weather in a city"} | {
     "input_schema": WEATHER["function"]["parameters"]

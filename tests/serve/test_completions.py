@@ -284,7 +284,9 @@ def test_a_prediction_saves_steps_and_is_counted(server):
     def answer(**options):
         before = server.get("/v1/stats")["steps"]
         letters = dict.fromkeys(server.post("/tokenize", prompt="abcdefghijkl")["tokens"], 100)
-        reply = server.chat("hi", temperature=1, seed=1, max_tokens=60, logit_bias=letters, **options)
+        reply = server.chat(
+            "hi", temperature=1, seed=1, max_tokens=60, logit_bias=letters, **options
+        )
         return reply, server.get("/v1/stats")["steps"] - before
 
     server.direct(speculates=True)

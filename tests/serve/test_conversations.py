@@ -4,7 +4,11 @@ import pytest
 from tests.serve.support import CALL, CONTEXT, WEATHER, data_url, error_of, picture, user
 from tests.serve.test_responses import TOOL, assert_continues_as, respond
 
-THOUGHT = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]}
+THOUGHT = {
+    "type": "reasoning",
+    "summary": [],
+    "content": [{"type": "reasoning_text", "text": "Hm"}],
+}
 
 
 def assistant(text):
@@ -52,7 +56,9 @@ def test_a_response_reads_its_conversation_and_adds_to_it(server):
         {"role": "tool", "tool_call_id": "a", "content": "Snow"},
     ]
     output = [{"type": "function_call_output", "call_id": made.call_id, "output": "Snow"}]
-    counted = server.client.responses.input_tokens.count(conversation=id, input=output, tools=[TOOL])
+    counted = server.client.responses.input_tokens.count(
+        conversation=id, input=output, tools=[TOOL]
+    )
     second = assert_continues_as(server, messages, output, [WEATHER], conversation={"id": id})
     assert counted.input_tokens == second.usage.input_tokens
     answered = server.client.responses.input_items.list(second.id, order="asc")
@@ -79,9 +85,9 @@ def test_a_conversation_is_a_session_and_a_session_a_conversation(server):
 def test_items_that_come_one_by_one_make_one_reply_and_go_one_by_one(server):
     items, id = server.client.conversations.items, server.client.conversations.create().id
     given = [*user("Hi"), THOUGHT, *assistant("Wait"), call("a"), call("b")]
-    steps = server.get("/v1/stats")["computed_tokens"]
+    steps = server.get("/v1/stats")["computed"]
     added = [item for each in given for item in items.create(id, items=[each]).data]
-    assert server.get("/v1/stats")["computed_tokens"] == steps
+    assert server.get("/v1/stats")["computed"] == steps
     assert items_of(server, id) == added and len(added) == len(given)
     assert len(server.get(f"/v1/sessions/{id}")["messages"]) == 2
     for index in (3, 2, 0, 0, 0):
@@ -111,7 +117,10 @@ def test_an_image_among_the_items_is_seen(seeing):
     id = seeing.client.conversations.create(items=items).id
     kept = respond(seeing, "Sure?", conversation=id, max_output_tokens=6)
     whole = respond(seeing, items + user("Sure?"), max_output_tokens=6)
-    assert (kept.output_text, kept.usage.total_tokens) == (whole.output_text, whole.usage.total_tokens)
+    assert (kept.output_text, kept.usage.total_tokens) == (
+        whole.output_text,
+        whole.usage.total_tokens,
+    )
 
 
 def test_a_failure_adds_nothing_and_a_tenant_sees_only_its_own(keyed):

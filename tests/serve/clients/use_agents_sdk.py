@@ -56,7 +56,10 @@ async def tools_and_streams(model):
     raw = [event.data for event in events if event.type == "raw_response_event"]
     assert "".join(e.delta for e in raw if e.type == "response.output_text.delta") == "It snows."
     steps = [event.name for event in events if event.type == "run_item_stream_event"]
-    assert (steps, asked.pop()) == (["tool_called", "tool_output", "message_output_created"], "Oslo")
+    assert (steps, asked.pop()) == (
+        ["tool_called", "tool_output", "message_output_created"],
+        "Oslo",
+    )
 
 
 async def handoff_to_a_typed_answer():

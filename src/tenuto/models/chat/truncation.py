@@ -1,4 +1,4 @@
-"""A prompt without its oldest messages, for a chat that has outgrown a limit. The chat keeps them."""
+"""A prompt without the oldest messages, for a chat that has outgrown a limit and keeps them."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from tenuto.models.chat.window import Cut, Encode, cuts_of, from_cut
 def truncate(
     transcript: Transcript, encode: Encode, limit: int
 ) -> tuple[Cut | None, Sequence[int]]:
-    """Where to cut for a prompt of at most `limit` tokens, or else for the shortest; and that prompt.
+    """Where to cut for at most `limit` tokens, or else for the fewest; and the prompt then.
 
     A cut that moves makes the whole prompt new to the cache. So it is made at marks that depend
     only on what comes before them, and then stays for several turns, even with no session.

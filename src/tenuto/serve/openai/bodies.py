@@ -4,7 +4,16 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from tenuto.serve.http.bodies import Body, DictOf, ListOf, Modelled, Sampling, Templating, Tool, hint
+from tenuto.serve.http.bodies import (
+    Body,
+    DictOf,
+    ListOf,
+    Modelled,
+    Sampling,
+    Templating,
+    Tool,
+    hint,
+)
 from tenuto.serve.http.errors import invalid
 
 
