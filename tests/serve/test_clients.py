@@ -29,7 +29,7 @@ def run(tmp_path):
 
 
 def test_the_agents_sdk_runs_tools_streams_handoffs_and_sessions(run, keyed):
-    run("use_agents_sdk.py", keyed)
+    run("use_agents_sdk.py", keyed)  # It has no adapters, and so takes the SDK's default model.
 
 
 def test_litellm_calls_tools_and_knows_an_overflow_by_each_protocol(run, server):

@@ -7,7 +7,7 @@ import sys
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
-URL = sys.argv[1]
+URL, KEY = sys.argv[1], "bob-key"
 CALL = '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>'
 
 _server, _strays = urlsplit(URL), []
@@ -15,7 +15,8 @@ _server, _strays = urlsplit(URL), []
 
 def say(*replies):
     """The model's next replies."""
-    urlopen(Request(f"{URL}/puppet", json.dumps({"say": replies}).encode())).close()
+    body = json.dumps({"say": replies}).encode()
+    urlopen(Request(f"{URL}/puppet", body, {"X-Api-Key": KEY})).close()
 
 
 def _allow_only_the_server(event, arguments):

@@ -1,9 +1,9 @@
 import asyncio
 import os
 
-from target import CALL, URL, say
+from target import CALL, KEY, URL, say
 
-os.environ |= {"OPENAI_BASE_URL": f"{URL}/v1", "OPENAI_API_KEY": "bob-key"}
+os.environ |= {"OPENAI_BASE_URL": f"{URL}/v1", "OPENAI_API_KEY": KEY}
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 
 from agents import (
