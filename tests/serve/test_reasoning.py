@@ -121,3 +121,24 @@ def test_a_sessions_turn_streams_its_thought(thinking):
     )
     assert "".join(each.get("reasoning", "") for each in pieces) == THOUGHT
     assert last["reply"]["reasoning"] == thinking.get(path)["messages"][1]["reasoning_content"]
+
+
+def test_an_edit_clears_the_thoughts_of_all_but_the_latest_turns(thinking):
+    def count(*thoughts, **edit):
+        messages = user("Hi")
+        for thought in thoughts:
+            blocks = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "Yes."}]
+            messages += [{"role": "assistant", "content": blocks}, *user("So?")]
+        edits = {"edits": [{"type": "clear_thinking_20251015", **edit}]}
+        return thinking.post(
+            "/v1/messages/count_tokens", messages=messages, context_management=edits
+        )
+
+    two = {"type": "thinking_turns", "value": 2}
+    assert count("a", "bb", "ccc") == count("", "", "ccc", keep="all")
+    assert count("a", "bb", "ccc", keep=two) == count("", "bb", "ccc", keep="all")
+
+
+def test_a_message_that_reaches_the_end_of_the_context_says_so(thinking):
+    message = ask(thinking, user("x" * 4040), "y" * 99, max_tokens=99)
+    assert message.stop_reason == "model_context_window_exceeded"

@@ -1,6 +1,7 @@
 import pytest
 
 import tenuto
+from tenuto.serve.openai.logprobs import LogprobWriter
 from tests.serve.support import CONTEXT, WEATHER, error_of, user
 
 PROMPT = "Once upon é"
@@ -49,6 +50,12 @@ def test_an_echo_scores_a_prompt_as_its_tokens_were_scored_when_sampled(complete
     assert scores.top_logprobs[-6:] == first.logprobs.top_logprobs
     assert scores.text_offset[9:13] == [9, 10, 10, 11]  # "é" is two tokens.
     assert complete(prompt="a", echo=True, logprobs=0, max_tokens=0).choices[0].text == "a"
+
+
+def test_offsets_pass_over_an_opening_token_that_the_text_lacks():
+    spelt = {1: b"<s>", 2: b" A", 3: b"b", 4: b" c"}
+    writer = LogprobWriter(lambda tokens: spelt[tokens[0]])
+    assert writer.in_columns([1, 2, 3], [4], [None] * 4, len("Ab"))["text_offset"] == [0, 0, 1, 2]
 
 
 def test_a_stream_adds_up_to_the_whole(server, complete):

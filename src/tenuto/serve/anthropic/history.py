@@ -53,7 +53,8 @@ def _blocks(holder: object) -> list[Any]:
 
 def _messages(given: Block) -> Iterator[Message]:
     """Each tool's result is a message of its own, before the rest."""
-    role, content = given.get("role"), given.get("content", [])
+    role = given.get("role")
+    content = given.get("content", [] if role == "system" else None)  # It may only set an effort.
     if not isinstance(content, list):
         yield {"role": role, "content": content}
         return

@@ -9,6 +9,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from tenuto.engine.aio import AsyncSession
+from tenuto.errors import NotFound
 from tenuto.models.chat.messages import Message
 from tenuto.serve.http.bodies import Body, DictOf, ListOf, example, hint
 from tenuto.serve.http.context import RequestContext, context_of
@@ -84,7 +85,12 @@ def routes(service: Service, store: ResponseStore) -> APIRouter:
 
     @router.delete("/{id}")
     async def delete_conversation(request: Request, id: str, erase: bool = False) -> Response:
-        session = await find(request, id)
+        try:
+            session = await find(request, id)
+        except NotFound:
+            if erase:  # An earlier erase may have failed midway.
+                await service.engine.erase(unquote(id), tenant=context_of(request).tenant)
+            raise
         await session.delete(erase=erase)
         return Json({"id": session.id, "object": "conversation.deleted", "deleted": True})
 
