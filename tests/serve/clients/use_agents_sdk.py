@@ -64,9 +64,10 @@ async def tools_and_streams(model):
 
 async def handoff_to_a_typed_answer():
     expert = Agent(name="Expert", model="tiny", output_type=Verdict)
-    say(CALL.format("transfer_to_expert", "{}"), '{"is_cold":true}')
+    say(CALL.format("transfer_to_expert", "{}"), '{"is_cold": true}')
     result = await Runner.run(assistant(model="tiny", handoffs=[expert]), "Is Oslo cold?")
-    assert (result.last_agent.name, result.final_output) == ("Expert", Verdict(is_cold=True))
+    assert result.last_agent is expert
+    assert result.final_output == Verdict(is_cold=True)
 
 
 async def memory(client):

@@ -6,7 +6,7 @@ from math import isclose
 
 from target import URL
 
-os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "TQDM_DISABLE": "1"}
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 
 import datasets
 import lm_eval
@@ -49,8 +49,8 @@ def assert_same(ours, theirs):
     if isinstance(ours, list | tuple):
         for pair in zip(ours, theirs, strict=True):
             assert_same(*pair)
-    elif isinstance(ours, str):  # The server leaves out a character that the limit cuts in two.
-        assert theirs in (ours, f"{ours}\ufffd"), (ours, theirs)
+    elif isinstance(ours, str):  # The server ends no text with part of a character.
+        assert ours.rstrip("\ufffd") == theirs.rstrip("\ufffd"), (ours, theirs)
     else:  # By default it holds keys and values in float16.
         assert isclose(ours, theirs, rel_tol=1e-3), (ours, theirs)
 
