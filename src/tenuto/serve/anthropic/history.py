@@ -95,8 +95,12 @@ def _parts(block: object) -> list[object]:
             return [{"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}}]
         case {"type": "image", "source": {"type": "url", "url": url}}:
             return [{"type": "image_url", "image_url": {"url": url}}]
-        case {"type": "document", "source": {"type": "text", "data": body} | {"content": body}}:
-            return _parts([*filter(None, map(block.get, ("title", "context"))), body])
+        case {
+            "type": "document",
+            "source": {"type": "text", "data": body} | {"content": body},
+            **rest,
+        }:
+            return _parts([*filter(None, map(rest.get, ("title", "context"))), body])
         case {"type": "search_result", "title": title, "source": source, "content": body}:
             return _parts([title, source, body])
         case {"type": "tool_reference", "tool_name": str(name)}:

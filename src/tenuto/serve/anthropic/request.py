@@ -29,7 +29,7 @@ class ToolChoice(Body):
 
 class ThinkingTurns(Body):
     type: Literal["thinking_turns", "all"] = "thinking_turns"
-    value: int = Field(1, ge=1)
+    value: int = Field(default=1, ge=1)
 
 
 class ClearThinking(Body):
@@ -38,7 +38,7 @@ class ClearThinking(Body):
 
 
 class ContextManagement(Body):
-    edits: ListOf[ClearThinking] = Field([], max_length=1)
+    edits: ListOf[ClearThinking] = Field(default=[], max_length=1)
 
 
 class Prompt(Modelled):

@@ -24,13 +24,13 @@ _EXAMPLE = example(items=[{"role": "user", "content": "My name is Ada."}])
 
 
 class Metadata(Body):
-    metadata: DictOf[str] = Field({})
+    metadata: DictOf[str] = Field(default={})
 
 
 class NewConversation(Metadata):
     model_config = _EXAMPLE
 
-    items: ListOf[Item] = Field([])
+    items: ListOf[Item] = Field(default=[])
     safety_identifier: str | None = hint()
 
 

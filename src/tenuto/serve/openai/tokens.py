@@ -67,6 +67,6 @@ def routes(service: Service) -> APIRouter:
     async def describe_tokenizer() -> Response:
         """With this, lm-eval needs no copy of the tokenizer."""
         tokenizer = service.require_chat().tokenizer
-        return Json(tokenizer.named_tokens | {"chat_template": tokenizer.template})
+        return Json({**tokenizer.named_tokens, "chat_template": tokenizer.template})
 
     return router
