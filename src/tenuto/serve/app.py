@@ -25,8 +25,8 @@ from tenuto.serve.monitoring import pages, status
 from tenuto.serve.monitoring.health import Health
 from tenuto.serve.openai import completions, conversations, models, text_completions, tokens
 from tenuto.serve.openai.responses import routes as responses
-from tenuto.serve.realtime import routes as realtime
 from tenuto.serve.openai.responses.store import ResponseStore
+from tenuto.serve.realtime import routes as realtime
 from tenuto.serve.robot.openpi import OpenPIEndpoint
 from tenuto.serve.service import Service
 from tenuto.serve.sessions import lifecycle, state, streams, turns, verbs
