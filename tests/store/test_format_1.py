@@ -94,6 +94,17 @@ def test_a_stored_chat_goes_on_without_recomputing(source, tmp_path):
         assert chat.messages == expected["messages"][:3]
 
 
+def test_a_stored_fork_knows_its_parent_from_a_later_session_of_that_id(tmp_path):
+    store = shutil.copytree(FILES / "store", tmp_path / "store")
+    with tenuto.Engine(FILES / "model", store=store) as engine:
+        parent, fork = engine.sessions(tenant="acme")
+        [(id, time)] = fork.ancestors
+        engine.session(id, tenant="acme").delete()
+        assert parent.created <= time < engine.session(id, tenant="acme").info.created
+        timeline = engine.session(fork.id, tenant="acme").timeline("messages")
+        assert timeline.item_turns == [0, 1, 1, 2, 2, 3, 3]
+
+
 def test_a_retry_still_matches_its_stored_receipt():
     """A new option must not change the digest of a request that leaves it out."""
     messages = parse_messages([{"role": "user", "content": "Hi"}])

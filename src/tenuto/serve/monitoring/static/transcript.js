@@ -28,8 +28,9 @@ export class Transcript {
       row.origin = row.turn === session.forked_at ? origin : null;
     }
     this.#followingTheEnd(() => {
-      for (const extra of [...this.#list.children].slice(rows.length)) extra.remove();
-      rows.forEach((row, index) => draw(this.#list.children[index] ?? this.#list.appendChild(element("li")), row));
+      const items = [...this.#list.children];
+      for (const extra of items.slice(rows.length)) extra.remove();
+      rows.forEach((row, index) => draw(items[index] ?? this.#list.appendChild(element("li")), row));
     });
   }
 
