@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 from tests.dreamzero import checkpoints
 from tests.gguf_files import write_gguf
+from tests.video_generation import tiny
 
 
 def photo(path, request):
@@ -70,6 +71,15 @@ def gguf_file(path, request):
     write_gguf(request.getfixturevalue("tiny_folder"), path, type=GGMLQuantizationType.Q4_0)
 
 
+def wan(path, request):
+    tiny.write_wan(path)
+
+
+def causal_weights(path, request):
+    path.parent.mkdir()
+    tiny.write_generator(path, tiny.transformer(seed=1))
+
+
 FILES = {
     "model-Q4_0.gguf": gguf_file,
     "examples/served_model.py": served_model,
@@ -79,4 +89,6 @@ FILES = {
     "keys.txt": keys,
     "my-adapter": adapter,
     "dreamzero": dreamzero,
+    "wan-1.3b": wan,
+    "checkpoints/self_forcing_dmd.pt": causal_weights,
 }

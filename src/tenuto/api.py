@@ -10,7 +10,7 @@ from tenuto.engine.engine import BaseEngine
 from tenuto.engine.limits import require_room
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.memory.devices import choose_device, load_on
-from tenuto.models.hub import find_model, read_json
+from tenuto.models.hub import find_model, is_pipeline, read_json
 from tenuto.ops.model import Model, refuse_unknown
 
 ModelSource = str | os.PathLike[str] | Model
@@ -29,8 +29,10 @@ def _load(
         choose_device(device)  # Before a download that could take minutes.
     path = find_model(name, revision=options.pop("revision", None))
     load: Callable[..., Model]
-    config = read_json(path / "config.json") if path.is_dir() else {}
-    if "action_head_cfg" in config:
+    config = read_json(path / "config.json") if path.is_dir() and not is_pipeline(path) else {}
+    if is_pipeline(path):
+        load = import_extra("tenuto.models.video_generation", "video-generation").load
+    elif "action_head_cfg" in config:
         load = import_extra("tenuto.models.dreamzero", "robot").load
     else:
         from tenuto.models.chat import load

@@ -128,14 +128,14 @@ def write_settings(folder, size):
         "prompts.json": json.dumps({"template": "Task: {instruction}", "negative": "A blur."}),
         "experiment_cfg/conf.yaml": yaml.safe_dump(conf),
         "experiment_cfg/metadata.json": json.dumps({"oxe_droid": robot}),
-        "tokenizer/tokenizer.json": _tokenizer().to_str(),
+        "tokenizer/tokenizer.json": tokenizer().to_str(),
     }
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
 
 
-def _tokenizer():
+def tokenizer():
     """A token for each character."""
     pieces = ["<pad>", "</s>", "<unk>", *string.printable]
     tokenizer = Tokenizer(models.Unigram([(piece, -1.5) for piece in pieces], unk_id=2))

@@ -81,7 +81,7 @@ def find_folder(
         folder = _from_hub(os.fspath(name), kind, revision)
     elif revision is not None:
         raise InvalidInput(f"{os.fspath(name)!r} is a folder, and has no revisions; leave it out")
-    if not (folder / _CONFIGS[kind]).is_file():
+    if not (folder / _CONFIGS[kind]).is_file() and not (kind == "model" and is_pipeline(folder)):
         raise NotFound(f"{os.fspath(name)!r} is not {_ONE[kind]}: it has no {_CONFIGS[kind]}")
     return folder
 
@@ -94,6 +94,11 @@ def short_name(name: str) -> str:
     if path.is_file():
         return model_name(path.name) if path.suffix.lower() == ".gguf" else path.name
     return f"{short_name(place)}:{tag}" if place else name
+
+
+def is_pipeline(folder: Path) -> bool:
+    """Whether it is in diffusers' layout, with a folder and a config for each network."""
+    return (folder / "model_index.json").is_file()
 
 
 def read_json(path: Path) -> dict[str, Any]:

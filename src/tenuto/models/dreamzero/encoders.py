@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import CLIPVisionConfig, CLIPVisionModel, UMT5Config, UMT5EncoderModel
 
 from tenuto.models.dreamzero.checkpoint import Weights
+from tenuto.models.wan import text
 
 _TEXT_NAMES = [
     (r"^token_embedding", "shared"),
@@ -57,12 +58,10 @@ class TextEncoder:
         tensors = weights.read("text_encoder.", _TEXT_NAMES)
         tensors["encoder.embed_tokens.weight"] = tensors["shared.weight"]
         self.model = weights.fill(model, tensors)
-        self.length, self._device = length, weights.device
+        self.length = length
 
     def __call__(self, ids: Sequence[int]) -> Tensor:
-        """[length, width]. Padding would be masked and then zeroed, so it is never computed."""
-        rows = self.model(torch.tensor([ids], device=self._device)).last_hidden_state[0]
-        return F.pad(rows, (0, 0, 0, self.length - len(ids)))
+        return text.encode(self.model, ids, self.length)
 
 
 class ImageEncoder:

@@ -19,9 +19,10 @@ from tenuto.models.dreamzero.checkpoint import LATENT_CHANNELS, Weights, read_co
 from tenuto.models.dreamzero.dit import DiT, Flows, Pass
 from tenuto.models.dreamzero.encoders import ImageEncoder, TextEncoder
 from tenuto.models.dreamzero.layers import Conditions
-from tenuto.models.dreamzero.observation import RECENT_FRAMES, to_frames, to_pixels
+from tenuto.models.dreamzero.observation import RECENT_FRAMES, to_pixels
 from tenuto.models.dreamzero.prompts import Prompts, PromptSource
-from tenuto.models.dreamzero.vae import CHUNK_FRAMES, VideoVAE
+from tenuto.models.dreamzero.vae import load_vae
+from tenuto.models.wan.vae import CHUNK_FRAMES, to_frames
 
 Chunk = tuple[Tensor, list[Tensor]]
 """Frames or their latent, with the VAE encoder's caches."""
@@ -43,7 +44,7 @@ class Networks:
         self.dit = DiT.load(weights, self.config)
         self.text_encoder = TextEncoder(weights, self.config.text_tokens)
         self.image_encoder = ImageEncoder(weights)
-        self.vae = VideoVAE(weights)
+        self.vae = load_vae(weights)
         self.device = device
         self.dtype, self._weights_digest = dtype, weights.digest()
 

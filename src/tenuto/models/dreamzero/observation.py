@@ -111,10 +111,6 @@ def to_pixels(frames: Tensor) -> Tensor:
     return (frames.permute(3, 0, 1, 2).contiguous().float() / 255 - 0.5) / 0.5
 
 
-def to_frames(pixels: Tensor) -> NDArray[np.uint8]:
-    return ((pixels.float() + 1) * 127.5).round().byte().permute(1, 2, 3, 0).cpu().numpy()
-
-
 def normalise_state(state: NDArray[np.float64], config: Config, width: int) -> Tensor:
     low, high = np.array(config.state_range)
     spread = high != low

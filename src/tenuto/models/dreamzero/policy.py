@@ -20,8 +20,8 @@ from tenuto.models.dreamzero.mp4 import write_mp4
 from tenuto.models.dreamzero.networks import Networks
 from tenuto.models.dreamzero.observation import RECENT_FRAMES, Observation
 from tenuto.models.dreamzero.state import RobotState, can_replay, check
-from tenuto.models.dreamzero.vae import CHUNK_FRAMES
 from tenuto.models.dreamzero.window import Window
+from tenuto.models.wan.vae import CHUNK_FRAMES
 from tenuto.ops.migration import StoredState
 from tenuto.ops.model import Model, Turn, prepared_by, refuse_unknown, verb
 from tenuto.ops.work import BackgroundJob, Call

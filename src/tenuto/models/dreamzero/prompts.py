@@ -1,18 +1,15 @@
 """From an instruction to token ids, by way of the template that the model was trained with."""
 
-import html
 import json
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
-import ftfy
-from tokenizers import Tokenizer
-
 from tenuto.errors import InvalidInput, NotFound
 from tenuto.identity import digest
 from tenuto.models.dreamzero.checkpoint import reading
 from tenuto.models.hub_cache import find_snapshot
+from tenuto.models.wan.text import PromptTokenizer
 
 PromptSource = str | PathLike[str] | Mapping[str, str]
 
@@ -25,31 +22,14 @@ class Prompts:
     def __init__(self, folder: Path, source: PromptSource | None, max_tokens: int) -> None:
         self.template, self.negative = _read_strings(folder, source)
         with reading(_find_tokenizer(folder)) as path:
-            text = path.read_text("utf-8-sig")
-            self.tokenizer_digest = digest(json.loads(text))
-        try:
-            self._tokenizer = Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing narrower.
-            raise InvalidInput(f"cannot use {path}: {error}; download it again") from error
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._max_tokens = max_tokens
+            self.tokenizer_digest = digest(json.loads(path.read_bytes()))
+        self._tokenise = PromptTokenizer(path, max_tokens)
         self.negative_ids = self._tokenise(self.negative, "the negative prompt")
 
     def ids(self, instruction: str) -> list[int]:
         """With the end token and no padding."""
         text = self.template.replace(_PLACEHOLDER, instruction.lower())
         return self._tokenise(text, "the prompt, in its template,")
-
-    def _tokenise(self, text: str, what: str) -> list[int]:
-        text = html.unescape(html.unescape(ftfy.fix_text(text)))
-        ids = list(self._tokenizer.encode(" ".join(text.split())).ids)
-        if len(ids) > self._max_tokens:
-            raise InvalidInput(
-                f"{what} has {len(ids):,} tokens, and the model reads {self._max_tokens}; "
-                "shorten it"
-            )
-        return ids
 
 
 def _read_strings(folder: Path, source: PromptSource | None) -> tuple[str, str]:

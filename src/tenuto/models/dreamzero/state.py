@@ -6,7 +6,7 @@ from torch import Tensor
 from tenuto.models.dreamzero.checkpoint import Config
 from tenuto.models.dreamzero.networks import Networks
 from tenuto.models.dreamzero.observation import RECENT_FRAMES
-from tenuto.models.dreamzero.vae import CHUNK_FRAMES
+from tenuto.models.wan.vae import CHUNK_FRAMES
 from tenuto.state import FixedState, LatentBuffer, PagedKV, State
 
 

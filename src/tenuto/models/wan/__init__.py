@@ -1,0 +1,1 @@
+"""The parts of Wan 2.1 that the robot policy and the video generator share."""
