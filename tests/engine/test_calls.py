@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tenuto import Engine, InvalidInput, OverBudget
-from tenuto.ops import Call, Model
+from tenuto.ops import BackgroundJob, Call, Model, Receive
 from tenuto.state import CacheGroup, LatentBuffer, PagedKV, State
 from tests.engine.support import Scripted, assert_empty
 
@@ -78,6 +78,10 @@ def test_what_cannot_run_together_is_refused():
     scripts = {
         "only Calls": lambda state: (yield [Call(list, 1), "output"]),
         "one PagedKV": lambda state: (yield [model.call(state.wanted, 1) for _ in "ab"]),
+        "yield from": lambda state: (yield (Call(list, each) for each in "ab")),
+        "parentheses": lambda state: (yield Receive),
+        "in a list": lambda state: (yield {"wanted": Call(list, 1)}),
+        "by itself": lambda state: (yield [BackgroundJob(list), BackgroundJob(list)]),
         "hashable": lambda state: (yield Call(list, 1, batch_key=[2, 3])),
     }
     with Engine(model) as engine:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tenuto import AsyncEngine, Conflict, Engine, InvalidInput, OverBudget, StoreError
+from tenuto import AsyncEngine, Audio, Conflict, Engine, InvalidInput, OverBudget, StoreError
 from tenuto.engine.sessions import commits
 from tenuto.ops import Call, Commit, HasReader, Receive, verb
 from tenuto.store import Store
@@ -306,6 +306,18 @@ def test_a_model_that_runs_ahead_and_cannot_take_back_keeps_nothing_unread():
         with pytest.raises(Conflict, match="WaitForReader"):
             stream.stop()
         assert session.turns == 0
+
+
+def test_outputs_made_ahead_outlast_the_buffer_that_they_were_made_in(engine):
+    def painting(state):
+        canvas = np.zeros(1, np.float32)
+        for _ in range(3):
+            canvas += 1
+            yield Commit({"frame": canvas, "sound": Audio(canvas, 8000)})
+
+    outputs = engine.session().stream(painting, ahead=3)
+    seen = [(each["frame"].item(), each["sound"].samples.item()) for each in outputs]
+    assert seen == [(1, 1), (2, 2), (3, 3)]
 
 
 def test_a_turn_can_look_for_input_without_waiting(engine):

@@ -1,5 +1,6 @@
 """A program's own classes as state."""
 
+import enum
 import sys
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -86,6 +87,9 @@ def test_any_class_can_be_registered_with_two_functions(reloaded):
         register_state_type(Fraction)
     register_state_type(Fraction, Fraction.as_integer_ratio, lambda pair: Fraction(*pair))
     assert FixedState({"third": Fraction(1, 3)}).view() == {"third": Fraction(1, 3)}
+    Phase = enum.IntEnum("Phase", "LISTENING SPEAKING")
+    register_state_type(Phase, int, Phase)
+    assert FixedState(Phase.SPEAKING).view() is Phase.SPEAKING
 
 
 @pytest.mark.parametrize("name", ["this:s", "builtins:print", "fractions:Decimal"])

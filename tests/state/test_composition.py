@@ -29,6 +29,7 @@ def test_keys_keep_their_types_and_order(tmp_path):
     ("generator", "draw"),
     [
         (torch.Generator().manual_seed(1), lambda g: torch.randn(3, generator=g).tolist()),
+        (np.random.RandomState(1), lambda g: g.normal()),
         (np.random.default_rng(1), lambda g: [g.normal(), g.spawn(1)[0].normal()]),
         (np.random.Generator(np.random.MT19937(1)), lambda g: g.normal()),
         (random.Random(1), lambda g: g.gauss()),

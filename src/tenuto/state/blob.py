@@ -16,6 +16,9 @@ from tenuto.state import classes, codec
 from tenuto.store import ChunkRef
 from tenuto.store.deltas import MALFORMED, parsing
 
+_PLAIN = {type(None), bool, int, float, str}
+"""Exactly these: a subclass, such as an IntEnum, may be registered."""
+
 
 class Blob:
     """A JSON skeleton and the tensors that it points to, charged to a budget while it lives."""
@@ -107,10 +110,10 @@ def _flatten(value: Any, tensors: list[torch.Tensor]) -> Any:
             return _flatten(value.item(), tensors)
         case float() if not math.isfinite(value):
             return {"$float": repr(value)}
+        case _ if type(value) not in _PLAIN and (parts := classes.take_apart(value)):
+            return {"$object": [parts[0], _flatten(parts[1], tensors)]}
         case None | bool() | int() | float() | str():
             return value
-        case _ if parts := classes.take_apart(value):
-            return {"$object": [parts[0], _flatten(parts[1], tensors)]}
         case list():
             return [_flatten(item, tensors) for item in value]
         case tuple():

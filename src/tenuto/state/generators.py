@@ -38,6 +38,12 @@ def _numpy_generator(data: tuple[Any, Any]) -> np.random.Generator:
     return np.random.Generator(bits)
 
 
+def _legacy_numpy_generator(state: dict[str, Any]) -> np.random.RandomState:
+    generator = np.random.RandomState(_BIT_GENERATORS[state["bit_generator"]]())
+    generator.set_state(state)
+    return generator
+
+
 def _python_generator(state: tuple[Any, ...]) -> random.Random:
     generator = random.Random()
     generator.setstate(state)
@@ -53,5 +59,11 @@ def register_generators() -> None:
     )
     register_state_type(
         np.random.Generator, _numpy_data, _numpy_generator, name="numpy.random:Generator"
+    )
+    register_state_type(
+        np.random.RandomState,
+        lambda generator: generator.get_state(legacy=False),
+        _legacy_numpy_generator,
+        name="numpy.random:RandomState",
     )
     register_state_type(random.Random, random.Random.getstate, _python_generator)

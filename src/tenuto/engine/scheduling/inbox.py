@@ -3,11 +3,7 @@
 from collections import deque
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils._pytree import tree_map
-
-from tenuto.engine.scheduling.outbox import array_bytes
+from tenuto.engine.scheduling.outbox import array_bytes, with_own_arrays
 from tenuto.memory.budget import Budget
 
 
@@ -32,8 +28,7 @@ class Inbox:
         if value is None:
             self.ended = True
             return
-        is_array = isinstance(value, np.ndarray | torch.Tensor | bytes)  # Quicker than a tree.
-        value, nbytes = _copied(value) if is_array else tree_map(_copied, value), array_bytes(value)
+        value, nbytes = with_own_arrays(value), array_bytes(value)
         self._budget.charge(nbytes)
         with self._budget.lock:
             self._inputs.append((value, nbytes))
@@ -50,9 +45,3 @@ class Inbox:
         self.ended = True
         while self._inputs:
             self.take()
-
-
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.detach().clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray | bytearray) else leaf

@@ -1,9 +1,15 @@
 """A stream's outputs, between the turn that makes them and the reader that takes them."""
 
+import copy
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_is_leaf, tree_map
 
 from tenuto.errors import InvalidInput, OverBudget
 from tenuto.memory.budget import Budget
@@ -68,7 +74,9 @@ class Outbox:
     def put(self, output: Any, committed: Values | None = None) -> None:
         self.said += 1
         if not isinstance(output, str):
-            self._charge(array_bytes(output))
+            self._charge(nbytes := array_bytes(output))
+            if self.ahead and nbytes:  # The turn may write its next output to the same buffer.
+                output = with_own_arrays(output)
         if committed is not None:
             self.commits[self.said], self.cuts_back = committed, True
         if self.cuts_back:
@@ -119,6 +127,22 @@ class Outbox:
                 self._charges[self.said] = nbytes
                 return
         self._waits_at = self.said
+
+
+def with_own_arrays(value: Any) -> Any:
+    """A copy of the arrays in a value, and of the containers and dataclasses around them."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray | bytearray):
+        return value.copy()
+    if not tree_is_leaf(value):
+        return tree_map(with_own_arrays, value)
+    if dataclasses.is_dataclass(type(value)) and array_bytes(value):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if array_bytes(part := getattr(value, field.name, None)):
+                object.__setattr__(value, field.name, with_own_arrays(part))
+    return value
 
 
 def array_bytes(output: Any, depth: int = 4) -> int:

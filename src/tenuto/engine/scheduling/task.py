@@ -7,13 +7,13 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, GeneratorType
 from typing import Any
 
 from tenuto.engine.scheduling.inbox import Inbox
 from tenuto.engine.scheduling.outbox import Outbox
 from tenuto.engine.scheduling.plan import Demand
-from tenuto.errors import OverBudget
+from tenuto.errors import InvalidInput, OverBudget
 from tenuto.ops.model import Commit, Receive, Turn, WaitForReader
 from tenuto.ops.work import BackgroundJob, Calls, Scope, Work
 from tenuto.state.base import Values
@@ -35,6 +35,7 @@ class WaitForRoom:
 
 
 Awaited = Work | BackgroundJob | WaitForReader | Receive | Wake
+_YIELDED = (Work, BackgroundJob, WaitForReader, Receive, Commit)
 
 
 class Task(Demand):
@@ -115,6 +116,8 @@ class Task(Demand):
                 elif type(yielded) in (list, tuple) and any(isinstance(x, Work) for x in yielded):
                     yielded = Calls(yielded)
                     break
+                elif type(yielded) is not str:
+                    _refuse_misplaced_work(yielded)
                 if outbox is None:
                     self.discarded += yielded is not None
                     if committed is not None:
@@ -171,6 +174,17 @@ class Task(Demand):
         # A session refers to its last turn, which must keep nothing alive.
         self.commit_state, self.on_commit, self.anew = dict, lambda values, output: None, None
         self.result, self.closed = None, True
+
+
+def _refuse_misplaced_work(output: Any) -> None:
+    """Taken as output, these would never run, and their `yield` would give True."""
+    if isinstance(output, GeneratorType):
+        raise InvalidInput("a turn yielded a generator; use `yield from`, or a list of Calls")
+    if isinstance(output, type) and issubclass(output, _YIELDED):
+        raise InvalidInput(f"a turn yielded the class {output.__name__}; add its parentheses")
+    parts = output.values() if type(output) is dict else output
+    if type(output) in (list, tuple, dict) and any(isinstance(x, _YIELDED) for x in parts):
+        raise InvalidInput("only Calls run together, in a list; yield anything else by itself")
 
 
 def drop_locals(error: BaseException | None) -> None:
