@@ -195,11 +195,10 @@ class VideoGenerator(Model):
             cache = []
             for earlier in state.latents.view():
                 _, cache = yield Call(_run, partial(self._pictures, earlier, cache))
-        decoded: tuple[Frames, DecoderCache]
-        decoded = yield Call(_run, partial(self._pictures, latents, cache))
-        frames, cache = decoded
-        state.decoder.commit(cache)
-        return frames
+        pictures = Call(_run, partial(self._pictures, latents, cache))
+        decoded: tuple[Frames, DecoderCache] = yield pictures
+        state.decoder.commit(decoded[1])
+        return decoded[0]
 
     def _pictures(self, latents: Tensor, cache: DecoderCache) -> tuple[Frames, DecoderCache]:
         pixels, cache = self._networks.vae.decode_next(latents[None], cache)
