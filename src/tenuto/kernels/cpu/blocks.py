@@ -91,7 +91,7 @@ def _iq4_xs_factors(blocks: _Blocks) -> Bytes:
     places = np.arange(8, dtype=np.uint32)[:, None]
     low = blocks.field(4, 1, np.uint32) >> 4 * places & 15
     high = blocks.field(2, 1, np.uint16) >> 2 * places & 3
-    return ((low | high << 4) - 32).astype(np.uint8)
+    return np.asarray((low | high << 4) - 32).astype(np.uint8)
 
 
 class _Source(NamedTuple):
@@ -162,7 +162,7 @@ def _repack(blocks: _Blocks, source: _Source, out: Bytes) -> None:
         first += bits
 
 
-def _quads(words: NDArray[np.uint32], bits: int, run: int) -> NDArray[np.uint32]:
+def _quads(words: NDArray[np.uint32], bits: int, run: int) -> Any:
     """A plane's bits, with a byte for each weight."""
     if run == 1:  # A bit for each weight in turn. The product moves four of them to a byte each.
         nibbles = words >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 15

@@ -11,7 +11,6 @@ from llvmlite import binding, ir
 from numba import njit, typeof
 from numba.core import config, event
 from numba.core.codegen import get_host_cpu_features
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
@@ -89,7 +88,6 @@ _engines: list[binding.ExecutionEngine] = []
 """Each owns its machine code."""
 
 
-@global_compiler_lock  # type: ignore[untyped-decorator]
 def compile_module(module: ir.Module) -> tuple[int, ...]:
     """The addresses of its functions. It is too quick to be worth a cache."""
     target = binding.Target.from_triple(_TRIPLE)
