@@ -40,7 +40,7 @@ def held_up(call, owner, name):
         running.result(30)
 
 
-@pytest.mark.parametrize("verb", ["fork", "adopt", "rewind", "load", "load midway"])
+@pytest.mark.parametrize("verb", ["fork", "adopt", "view", "rewind", "load", "load midway"])
 def test_a_turn_waits_for_a_call_that_holds_its_room(tiny_model, tmp_path, verb):
     with Engine(tiny_model, memory=10 * PAGE, prefix_cache=False) as engine:
         chat, other, runtime = engine.session(), engine.session(), engine._runtime
@@ -48,12 +48,13 @@ def test_a_turn_waits_for_a_call_that_holds_its_room(tiny_model, tmp_path, verb)
         chat.send("More", **GREEDY)
         twin, path = chat.fork(), tmp_path / "chat"
         chat.save(path)
-        if verb not in ("fork", "adopt"):
+        if verb not in ("fork", "adopt", "view"):
             chat.suspend()
             twin.suspend()
         held = {
             "fork": (chat.fork, runtime.residency, "_to_keep"),
             "adopt": (lambda: twin.adopt(chat), type(twin), "_replace"),
+            "view": (lambda: chat.messages, runtime.residency, "load_object"),
             "rewind": (chat.rewind, runtime.residency, "load"),
             "load": (lambda: engine.load(path), runtime.residency.loader, "register_chunks"),
             "load midway": (lambda: engine.load(path), runtime.residency.loader, "load"),

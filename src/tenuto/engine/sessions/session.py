@@ -70,14 +70,14 @@ class Session:
         """A raw session's committed tokens."""
         return list(self.view("tokens").tolist())
 
+    @holds_state
     def view(self, name: str) -> Any:
         """The committed contents of one of the model's state objects. Loads no other."""
-        self._runtime.require_open()
         return self._runtime.residency.view(self._history, name)
 
+    @holds_state
     def timeline(self, name: str | None = None) -> Timeline:
         """The turns that are kept, and which of them wrote each item of the buffer `name`."""
-        self._runtime.require_open()
         with (history := self._history).lock:
             items = list(self._runtime.residency.view(history, name)) if name else []
             turns = history.item_turns(name) if name else []
