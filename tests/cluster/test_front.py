@@ -26,6 +26,7 @@ from tenuto.serve.http.access import Access
 from tenuto.serve.http.json_body import MAX_BODY_BYTES
 from tenuto.serve.robot.codec import pack, unpack
 from tenuto.state import LatentBuffer, State
+from tests.client.support import Echo
 from tests.cluster.support import Client, at_listener, eventually
 from tests.serve.call import calling
 from tests.serve.support import error_of, events, user
@@ -300,6 +301,25 @@ def robot_at(pair):
             return answer if isinstance(answer, str) else np.frombuffer(unpack(answer)[b"data"])
 
         yield call
+
+
+def test_a_client_streams_forks_and_adopts_across_replicas(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with (
+        replicated(Echo(), tmp_path, KEYS) as pair,
+        tenuto.Client(str(pair.http.base_url), api_key=KEYS[0]) as remote,
+    ):
+        for id in "abcdef":
+            session = remote.session(id)
+            with session.stream("count", ahead=3) as stream:
+                assert [next(stream), next(stream)] == [1, 2]
+                twin = session.fork(f"{id}'s twin")
+                assert next(stream) == 3
+            assert (session.view("log"), twin.view("log")) == ([0, 1, 2], [0, 1])
+            assert twin.send(np.ones(2**20, np.uint8)).sum() == 2**20
+            session.adopt(twin)
+            assert (session.view("log"), session.view("last").size) == ([0, 1], 2**20)
+        assert min(pair.turns()) > 0
 
 
 def test_a_robot_comes_back_to_its_replica_where_a_rival_is_refused(tmp_path):

@@ -5,7 +5,9 @@ import base64
 import openai
 import pytest
 
+import tenuto
 from tenuto.media.audio import read_audio
+from tests import example_files
 from tests.serve.support import GREEDY, data_url, error_of, events, image_part, picture, user
 from tests.speech.support import as_part, recorded, words
 
@@ -127,3 +129,15 @@ def test_a_server_with_no_voice_says_how_to_give_it_one(server):
         "input_audio"
         in error_of(server.http.post("/v1/chat/completions", json=body), 400)["message"]
     )
+
+
+def test_a_client_sends_a_recording_and_gets_sound(speaking, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    example_files.question(path := tmp_path / "question.wav", None)
+    with tenuto.Client(speaking.url) as remote, remote.session() as chat:
+        heard = chat.transcribe(path)
+        stream = chat.stream(path, max_tokens=2, logit_bias={70: 100})
+        first, *_, last = stream.events()
+        assert "France" in heard and first == tenuto.Transcript(heard)
+        assert isinstance(last, tenuto.Audio) and stream.reply.audio.seconds >= last.seconds > 0
+        assert not hasattr(chat, "detect_speech")

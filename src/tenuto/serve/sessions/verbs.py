@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from tenuto.engine.aio import AsyncSession
 from tenuto.errors import InvalidInput, NotFound, TenutoError, UnsupportedType
+from tenuto.models.speech.model import SpeechModel
 from tenuto.serve.http.bodies import Body, DictOf, ListOf, example
 from tenuto.serve.http.context import RequestContext, context_of
 from tenuto.serve.http.errors import Json, invalid
@@ -53,6 +54,9 @@ class Verbs:
             if hasattr(inspect.getattr_static(model, name, None), "is_verb")
             and not (name.startswith("_") or hasattr(AsyncSession, name))
         }
+        # A speech model wraps a chat. Its other verb, `detect_speech`, is for the server alone.
+        if isinstance(service.engine.model, SpeechModel):
+            self._methods["transcribe"] = service.engine.model.transcribe
         self.names = ["send", *self._methods]
 
     async def admit(self, context: RequestContext, name: str, call: Arguments) -> None:
