@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from tenuto import AsyncEngine, Audio, Conflict, Engine, InvalidInput, OverBudget, StoreError
-from tenuto.engine.sessions import commits
+from tenuto.engine.scheduling import admission
+from tenuto.engine.sessions import commits, transaction
 from tenuto.ops import Call, Commit, HasReader, Receive, verb
 from tenuto.store import Store
 from tests.engine.support import GREEDY, Scripted, assert_empty
@@ -363,3 +364,60 @@ def test_a_verb_streams():
                 return [total async for total in stream], stream.reply, await session.total(0)
 
     assert asyncio.run(awaited()) == ([11], "ended", "ended")
+
+
+class Cached(Scripted):
+    store_cache = False
+
+    def derived(self, state):
+        return ["carry"]
+
+
+def large(state):
+    """Looks for its derived object only as it begins."""
+    if state.carry.view() is None:
+        state.carry.commit(np.full(10_000, len(state.log), np.uint8))
+    while True:
+        state.carry.commit((yield Call(list, state.carry.view() + 1)))
+        state.log.append(0)
+        yield Commit(int(state.carry.view()[0]))
+
+
+@pytest.mark.parametrize(("model", "ahead"), [(Scripted, 0), (Scripted, 2), (Cached, 0)])
+def test_streams_that_do_not_fit_together_take_turns(monkeypatch, model, ahead):
+    monkeypatch.setattr(admission, "SLICE_SECONDS", 0)
+    monkeypatch.setattr(transaction, "SLICE_PER_WAKE", 0)
+    monkeypatch.setattr(admission, "READER_SECONDS", 60)
+    seen = [[] for _ in range(8)]
+
+    async def read(engine, outputs):
+        async with await engine.session() as session:
+            stream = session.stream(large, nbytes=30_000, ahead=ahead)
+            while min(map(len, seen)) < 5 and len(outputs) < 100:
+                outputs.append(await anext(stream))
+            await stream.stop(at=len(outputs) - 1)
+            assert (await session.view("carry"))[0] == session.turns == len(outputs) - 1
+
+    async def main():
+        async with AsyncEngine(model(), memory=70_000) as engine:
+            await asyncio.gather(*(read(engine, outputs) for outputs in seen))
+            assert engine._runtime.counters.wakes
+
+    asyncio.run(main())
+    assert all(outputs == list(range(1, len(outputs) + 1)) for outputs in seen)
+    assert max(map(len, seen)) < 100
+
+
+def test_a_stream_that_no_one_reads_gives_way_at_its_commit(monkeypatch):
+    monkeypatch.setattr(admission, "READER_SECONDS", 0)
+    with Engine(Scripted(), memory=35_000) as engine:
+        sessions = [engine.session() for _ in range(4)]
+        streams = [session.stream(large, nbytes=20_000) for session in sessions]
+        for turn in (1, 2, 3):
+            assert [next(stream) for stream in streams] == [turn] * 4
+        streams[0].stop()
+        for stream, session in zip(streams, sessions, strict=True):
+            stream.close()
+            assert session.turns == 3
+            session.delete()
+        assert_empty(engine)

@@ -106,6 +106,19 @@ class Residency:
                     self.touch(history)
                 history.arrived.popleft()
 
+    def keep_whole(self, history: History) -> int:
+        """Let a spill drop nothing from the present state, and give its size.
+
+        A model looks for derived objects as its turn begins, and this one is in the middle.
+        """
+        with history.lock:
+            self.absorb(history)
+            *earlier, present = history.live
+            if self.derived.can_drop(present):
+                whole = present._replace(record=None, derived={})
+                history.savepoints, history.dirty = (*earlier, whole), True
+            return history.state_bytes
+
     def extended(self, savepoints: Savepoints, values: Values) -> Savepoints:
         """With one more turn, and without the oldest if that makes too many."""
         return (*savepoints, Savepoint(savepoints[-1].turn + 1, values))[-self._keep_turns - 1 :]

@@ -13,6 +13,8 @@ from tenuto.ops.model import Receive
 
 READER_SECONDS = 0.5
 """How long others wait for the memory of a turn that moves in step with its reader."""
+SLICE_SECONDS = 0.5
+"""How long a stream runs before it gives way, at a commit, to turns that do not fit beside it."""
 GUESSES = (1 / 4, 1 / 2, 7 / 8)
 """The shares of the budget that a turn with no estimate waits for, each time that it runs out."""
 
@@ -53,6 +55,15 @@ class Admission:
         self.enqueue(task)
         return True
 
+    def must_give_way(self, task: Task) -> bool:
+        return self.queued > 0 and time.monotonic() >= task.slice_ends
+
+    def leave(self, task: Task, state_bytes: int) -> None:
+        """A stream has let go of its session, which may now be spilled."""
+        self.discard(task)
+        task.admitted = task.is_awake = False
+        task.state_bytes = state_bytes
+
     def admit(self, most: int) -> list[Task]:
         admitted: list[Task] = []
         if not self.queued or self._demoted:
@@ -63,6 +74,7 @@ class Admission:
                 if len(admitted) == most or (self.moving and not self._fits(task)):
                     break
                 task.admitted, task.rank = True, (max(task.priority, floor), next(self._numbers))
+                task.slice_ends = time.monotonic() + SLICE_SECONDS
                 self._alone = None if self.moving else task
                 self.add(task)
                 self._waking.add(task)
@@ -86,14 +98,15 @@ class Admission:
     def pause(self, task: Task) -> None:
         """Others wait a moment for a turn, unless it is far ahead and can give its rows up."""
         is_midway = isinstance(task.awaiting, WaitForRoom | Receive)
+        is_midway &= not task.is_at_commit
         if is_midway and task.outbox and task.outbox.ahead and not task.headroom:
             self.discard(task)
         else:
             self._paused_at[task] = time.monotonic()
 
-    def give_up_on_readers(self) -> bool:
-        """Stop waiting for turns that have been paused too long, and say if there were any."""
-        now, before = time.monotonic(), len(self.moving)
+    def give_up_on_readers(self) -> list[Task]:
+        """Stop waiting for these turns, which have been paused too long."""
+        now, given_up = time.monotonic(), []
         while oldest := next(iter(self._paused_at), None):
             if now - self._paused_at[oldest] < READER_SECONDS:
                 if now >= self._next_poke:
@@ -103,7 +116,9 @@ class Admission:
                     timer.start()
                 break
             self.discard(oldest)
-        return len(self.moving) < before
+            oldest.is_giving_way = oldest.is_at_commit
+            given_up.append(oldest)
+        return given_up
 
     def protect(self, preempted: Task) -> None:
         if preempted in self.moving:

@@ -17,7 +17,7 @@ from tenuto.engine.scheduling.jobs import Jobs
 from tenuto.engine.scheduling.lanes import Lanes
 from tenuto.engine.scheduling.plan import plan
 from tenuto.engine.scheduling.room import Room
-from tenuto.engine.scheduling.task import Task, WaitForRoom, Wake
+from tenuto.engine.scheduling.task import Rejoin, Task, WaitForRoom, Wake
 from tenuto.engine.scheduling.workers import Workers
 from tenuto.engine.stats import Counters
 from tenuto.errors import OverBudget
@@ -58,7 +58,7 @@ class Scheduler:
 
     def submit(self, task: Task) -> None:
         self.tasks.add(task)
-        task.requeue = self.admission.requeue
+        task.requeue, task.must_give_way = self.admission.requeue, self.admission.must_give_way
         self.jobs.post(partial(self.admission.enqueue, task))
 
     def signal(self, task: Task) -> None:
@@ -109,7 +109,9 @@ class Scheduler:
             progressed |= was_blocked or bool(room.blocked)
         progressed |= self._settle()
         if room.blocked or self.admission.queued:
-            progressed |= self.admission.give_up_on_readers()
+            for task in self.admission.give_up_on_readers():
+                self._review(task)
+                progressed = True
         return progressed or bool(chosen.slices or released or self._backlog)
 
     def _candidates(self) -> Iterator[Task]:
@@ -290,6 +292,11 @@ class Scheduler:
         awaiting = task.awaiting
         if task.cancelled:
             self._retire(task)
+        elif isinstance(awaiting, Rejoin):
+            self.admission.leave(task, awaiting.state_bytes)
+            self.room.forget(task)
+            task.paused = True
+            self._review(task)
         elif not task.admitted:
             self.room.forget(task)  # It ran out of memory, and has gone back to the queue.
         elif isinstance(awaiting, Work):
@@ -309,7 +316,10 @@ class Scheduler:
             if not task.waits_for_reader:
                 self.signal(task)
         elif task.outbox and isinstance(awaiting, WaitForRoom):
-            self._due.append((task, task.outbox.kept is None, None))
+            if task.is_giving_way and task.give_way and task.outbox.kept is None:
+                task.detour = task.give_way()
+            task.is_giving_way = False
+            self._due.append((task, None if task.detour else task.outbox.kept is None, None))
         elif isinstance(awaiting, Receive):
             task.anew = None
             self._due.append((task, task.inbox.take(), None))
@@ -322,8 +332,11 @@ class Scheduler:
                 self._retire(task)
         elif task.paused and not task.waits_for_reader:
             task.paused = False
-            self.admission.add(task)
-            self._place(task)
+            if task.admitted:
+                self.admission.add(task)
+                self._place(task)
+            else:
+                self.admission.enqueue(task)
 
     def _retire(self, task: Task) -> None:
         if task not in self.tasks:

@@ -30,11 +30,21 @@ class Wake:
     """It rises when a session that shares the state spills."""
 
 
+@dataclass
 class WaitForRoom:
     """What a turn awaits at an output's `yield`, while it may not run further ahead."""
 
+    at_commit: bool
 
-Awaited = Work | BackgroundJob | WaitForReader | Receive | Wake
+
+@dataclass
+class Rejoin:
+    """Yielded by a stream that has given way. It queues again when its reader wants more."""
+
+    state_bytes: int
+
+
+Awaited = Work | BackgroundJob | WaitForReader | Receive | Wake | Rejoin
 _YIELDED = (Work, BackgroundJob, WaitForReader, Receive, Commit)
 
 
@@ -66,6 +76,15 @@ class Task(Demand):
         """Begins again a turn that has no estimate, and has said and received nothing."""
         self.requeue: Callable[[Task], bool] = lambda task: False
         self.notify: Callable[[], object] = lambda: None
+        self.must_give_way: Callable[[Task], bool] = lambda task: False
+        self.give_way: Callable[[], Turn[None]] | None = None
+        """Lets go of the working copy at a commit that was read, and later takes it up again."""
+        self.is_giving_way = False
+        """It will do that as soon as its outputs have been read."""
+        self.detour: Turn[None] | None = None
+        """That generator, which runs to its end before the model's goes on."""
+        self.slice_ends = 0.0
+        """Until then a stream keeps its place, whoever waits."""
 
         self.awaiting: Awaited | WaitForRoom | None = None
         self.last_work: Work | None = None
@@ -91,12 +110,18 @@ class Task(Demand):
     def waits_for_reader(self) -> bool:
         if self.outbox is None:
             return False
-        if isinstance(self.awaiting, WaitForRoom):
+        if self.is_giving_way:
+            return bool(self.outbox.unread) and self.outbox.kept is None
+        if isinstance(self.awaiting, WaitForRoom | Rejoin):
             return not self.outbox.has_room
         if isinstance(self.awaiting, Receive):
             return self.awaiting.wait and not self.inbox.is_ready
         at_end = self.done or isinstance(self.awaiting, WaitForReader)
         return at_end and not self.outbox.is_drained
+
+    @property
+    def is_at_commit(self) -> bool:
+        return isinstance(self.awaiting, WaitForRoom) and self.awaiting.at_commit
 
     @property
     def pins_session(self) -> bool:
@@ -108,6 +133,12 @@ class Task(Demand):
         """Run the generator until it has something to wait for."""
         generator, outbox = self.generator, self.outbox
         try:
+            if detour := self.detour:
+                with suppress(StopIteration):
+                    self.awaiting = detour.throw(error) if error else detour.send(value)
+                    return
+                self.detour, self.awaiting = None, WaitForRoom(at_commit=True)
+                return
             yielded = generator.throw(error) if error else generator.send(value)
             while type(yielded) is str or not isinstance(yielded, Awaited):
                 committed = None
@@ -131,8 +162,9 @@ class Task(Demand):
                     if outbox.kept is not None and outbox.overran:
                         self.end()
                         return
-                    if not outbox.has_room:
-                        yielded = WaitForRoom()
+                    self.is_giving_way = committed is not None and self.must_give_way(self)
+                    if self.is_giving_way or not outbox.has_room:
+                        yielded = WaitForRoom(at_commit=committed is not None)
                         break
                 yielded = generator.send(outbox is None or outbox.kept is None)
         except StopIteration as returned:
@@ -160,7 +192,8 @@ class Task(Demand):
             error = error or from_cleanup
         if error:
             drop_locals(error)
-        self.awaiting = self.last_work = None
+        self.awaiting = self.last_work = self.detour = self.give_way = None
+        self.is_giving_way = False
         if isinstance(error, OverBudget) and self.anew and self.requeue(self):
             self.generator, self.discarded, self.is_awake = self.anew(), 0, False
         else:

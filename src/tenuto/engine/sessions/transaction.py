@@ -1,6 +1,7 @@
 """A turn wakes, runs on a working copy, and is then committed or rolled back by its caller."""
 
 import operator
+import time
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
@@ -8,17 +9,20 @@ from typing import Any
 from tenuto.engine.runtime import Runtime
 from tenuto.engine.scheduling.driver import interrupts_deferred
 from tenuto.engine.scheduling.outbox import Outbox
-from tenuto.engine.scheduling.task import Task, Wake, drop_locals
+from tenuto.engine.scheduling.task import Rejoin, Task, Wake, drop_locals
 from tenuto.engine.sessions.commits import Commits
 from tenuto.engine.sessions.history import History
 from tenuto.errors import Conflict
 from tenuto.ops.model import Model, Turn
 from tenuto.ops.undo import Undo, restorer
+from tenuto.ops.work import BackgroundJob
 from tenuto.state.base import Values
 from tenuto.state.state import State, commit_all, freeze, objects_of, thaw
 
 Body = Callable[[State], Any]
 """A model's turn or verb, with all its arguments but the state."""
+SLICE_PER_WAKE = 4
+"""A stream that was slow to load runs for longer, so that most of the time goes to its work."""
 
 
 class Transaction:
@@ -27,7 +31,7 @@ class Transaction:
     ) -> None:
         self._runtime, self._history = runtime, history
         self.commits = Commits(runtime, history)
-        self._turn = partial(_run, runtime, history, body)
+        self._turn = partial(_run, runtime, history, self.commits, body)
         self.task = Task(self._turn, runtime.scope(history.tenant, outbox is not None), outbox)
         self.task.on_commit = self.commits.add
         self._begun = False
@@ -155,13 +159,14 @@ def _outcome(task: Task) -> Any:
 
 
 def _run(
-    runtime: Runtime, history: History, body: Body, task: Task
+    runtime: Runtime, history: History, commits: Commits, body: Body, task: Task
 ) -> Turn[tuple[Values | None, Any]]:
     """Gives the new state, or None if nothing changed since the last commit, and the reply."""
     state = runtime.working_copy((yield from _wake(runtime, history)))
     task.commit_state = partial(_commit, state)
     if task.outbox:
         task.outbox.freeze = partial(_freeze_staged, state)
+        task.give_way = partial(_give_way, runtime, history, commits, state, task)
     try:
         reply = body(state)
         if isinstance(reply, Generator):
@@ -171,6 +176,22 @@ def _run(
         return freeze(state) if changed else None, reply
     finally:
         thaw(state, {})  # Whatever still refers to the working copy now holds no memory.
+
+
+def _give_way(
+    runtime: Runtime, history: History, commits: Commits, state: State, task: Task
+) -> Turn[None]:
+    """The working copy equals the session's present here, so it can be had again from that."""
+    assert task.outbox
+    state_bytes = yield BackgroundJob(partial(runtime.residency.keep_whole, history))
+    thaw(state, {})
+    task.outbox.drop_earlier_states()
+    task.last_work = None
+    yield Rejoin(state_bytes)
+    began = time.monotonic()
+    thaw(state, (yield from _wake(runtime, history)))
+    commits.require_same_session()
+    task.slice_ends += SLICE_PER_WAKE * (time.monotonic() - began)
 
 
 def _begin_again(restore: Undo, turn: Callable[[Task], Turn[Any]], task: Task) -> Turn[Any]:
