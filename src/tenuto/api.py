@@ -10,7 +10,7 @@ from tenuto.engine.engine import BaseEngine
 from tenuto.engine.limits import require_room
 from tenuto.errors import InvalidInput, import_extra
 from tenuto.memory.devices import choose_device, load_on
-from tenuto.models.hub import find_model, is_pipeline, read_json
+from tenuto.models.hub import find_file, find_model, is_pipeline, read_json
 from tenuto.ops.model import Model, refuse_unknown
 
 ModelSource = str | os.PathLike[str] | Model
@@ -39,6 +39,9 @@ def _load(
     parameters = inspect.signature(load).parameters.values()
     known = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
     refuse_unknown("engine option", options, known)
+    for option in ("generator", "lora"):  # A video generator's files may be on the hub too.
+        if isinstance(options.get(option), str):
+            options[option] = find_file(options[option])
 
     def load_whole(device: str) -> Model:
         model = load(path, device=device, **options)

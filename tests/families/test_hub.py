@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -203,3 +204,27 @@ def test_what_cannot_be_had_says_why(hub, tiny_folder):
     hub.gated = True
     with pytest.raises(NotFound, match="ask for access"):
         find_folder(NAME)
+
+
+def test_a_video_generator_comes_by_name_and_then_needs_no_network(hub, tmp_path):
+    tiny = pytest.importorskip("tests.video_generation.tiny")
+    folder = tiny.write_wan(tmp_path / "made")
+    shutil.rmtree(folder / "transformer")
+    tiny.transformer().save_pretrained(folder / "transformer", max_shard_size="30KB")
+    (folder / "checkpoints").mkdir()
+    tiny.write_generator(folder / "checkpoints" / "dmd.pt", tiny.transformer(seed=1))
+    files = (path for path in folder.rglob("*") if path.is_file())
+    hub.commits[OLD] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    for _ in range(2):
+        hub.asked.clear()
+        with Engine(NAME, generator=f"{NAME}:checkpoints/dmd.pt", size="16x16") as engine:
+            assert len(engine.session().send("a cat", chunks=1)) == 9
+    assert not hub.asked
+
+
+def test_another_kind_of_pipeline_is_refused_before_its_weights_come(hub):
+    pytest.importorskip("diffusers")
+    hub.commits[OLD] = {"model_index.json": b'{"_class_name": "FluxPipeline"}'}
+    with pytest.raises(InvalidInput, match="FluxPipeline"):
+        Engine(NAME)
+    assert not any("safetensors" in path for path in hub.asked)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,12 @@ _CONFIGS = {"model": "config.json", "adapter": "adapter_config.json"}
 _ONE = {"model": "a model", "adapter": "an adapter"}
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 _INDEX = "model.safetensors.index.json"
+_PIPELINE = "model_index.json"
+_PIPELINE_WEIGHTS = {
+    "transformer": "diffusion_pytorch_model.safetensors",
+    "vae": "diffusion_pytorch_model.safetensors",
+    "text_encoder": "model.safetensors",
+}
 # transformers reads these where they are, and nearly always finds the same in those we need.
 _EXTRAS = (
     "special_tokens_map.json",
@@ -57,7 +64,7 @@ def find_model(name: str | os.PathLike[str], revision: str | None = None) -> Pat
     except NotFound:
         _refuse_untagged(os.fspath(name), revision)
         raise
-    if not _has_safetensors(folder):
+    if not (_has_safetensors(folder) or is_pipeline(folder)):
         _refuse_untagged(os.fspath(name), revision)
     return folder
 
@@ -98,7 +105,18 @@ def short_name(name: str) -> str:
 
 def is_pipeline(folder: Path) -> bool:
     """Whether it is in diffusers' layout, with a folder and a config for each network."""
-    return (folder / "model_index.json").is_file()
+    return (folder / _PIPELINE).is_file()
+
+
+def find_file(name: str) -> Path:
+    """A path as it is; for REPOSITORY:FILE, the cached copy, downloaded if there is none."""
+    repository, colon, file = name.partition(":")
+    with _looking_for(name, "model"):
+        if (path := Path(name).expanduser()).exists() or not (colon and _is_hub_name(name)):
+            return path
+    from tenuto.models.hub_cache import find_snapshot  # The hub's client is slow to import.
+
+    return find_snapshot(repository, [file]) / file
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -113,9 +131,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, name: str = "model.safetensors") -> list[Path]:
     """The one safetensors file, or else the shards that the index names."""
-    whole, index = folder / "model.safetensors", folder / _INDEX
+    whole, index = folder / name, folder / f"{name}.index.json"
     if whole.exists() or not index.exists():
         return [whole]
     shards = read_json(index).get("weight_map")
@@ -158,13 +176,43 @@ def _refuse_untagged(repository: str, revision: str | None) -> None:
 
 
 def _from_hub(name: str, kind: Kind, revision: str | None) -> Path:
-    from tenuto.models.hub_cache import find_snapshot  # The hub's client is slow to import.
+    from tenuto.models.hub_cache import cached_files, find_snapshot  # They are slow to import.
 
     if kind == "adapter":
         required = [_CONFIGS[kind], "adapter_model.safetensors"]
         template = ["chat_template.jinja", "tokenizer_config.json"]
         return find_snapshot(name, required, extras=template, revision=revision)
-    return find_snapshot(name, [_CONFIGS[kind]], _model_files, _EXTRAS, revision)
+    find_pipeline = partial(find_snapshot, name, [_PIPELINE], _pipeline_files, revision=revision)
+    if _PIPELINE in cached_files(name, revision):
+        return find_pipeline()
+    try:
+        return find_snapshot(name, [_CONFIGS[kind]], _model_files, _EXTRAS, revision)
+    except NotFound:
+        with suppress(NotFound):
+            return find_pipeline()
+        if _PIPELINE not in cached_files(name, revision):
+            raise
+    return find_pipeline()  # Its download broke off. This goes on with it, or says why not.
+
+
+def _pipeline_files(folder: Path) -> Iterator[str]:
+    """Nothing of a pipeline that would be refused, as Wan 2.2 with its two transformers is."""
+    index = read_json(folder / _PIPELINE)
+    if str(index.get("_class_name")).startswith("Wan") and not any(
+        index.get("transformer_2") or ()
+    ):
+        yield "tokenizer/tokenizer.json"
+        for part, weights in _PIPELINE_WEIGHTS.items():
+            yield f"{part}/config.json"
+            yield from (f"{part}/{name}" for name in _weight_names(folder / part, weights))
+
+
+def _weight_names(folder: Path, whole: str) -> Iterator[str]:
+    if not (folder / f"{whole}.index.json").exists():
+        yield whole
+    if not (folder / whole).exists():
+        yield f"{whole}.index.json"
+        yield from (path.relative_to(folder).as_posix() for path in weight_files(folder, whole))
 
 
 def _model_files(folder: Path) -> Iterator[str]:
@@ -173,11 +221,7 @@ def _model_files(folder: Path) -> Iterator[str]:
     def has(name: str) -> bool:
         return (folder / name).exists()
 
-    if not has(_INDEX):
-        yield "model.safetensors"
-    if not has("model.safetensors"):
-        yield _INDEX
-        yield from (path.relative_to(folder).as_posix() for path in weight_files(folder))
+    yield from _weight_names(folder, "model.safetensors")
     config = read_json(folder / "config.json")
     if "action_head_cfg" in config:
         yield from ("experiment_cfg/conf.yaml", "experiment_cfg/metadata.json")

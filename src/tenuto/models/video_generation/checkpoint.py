@@ -23,6 +23,7 @@ from tenuto.models.wan.vae import VideoVAE
 TEXT_TOKENS = 512
 
 _BASE = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+_SELF_FORCING = "gdhe17/Self-Forcing:checkpoints/self_forcing_dmd.pt"
 _WRAPPERS = re.compile(r"^(base_model\.)?model\.")
 
 
@@ -79,7 +80,7 @@ def _check_pipeline(folder: Path, has_generator: bool) -> None:
     if name != "WanCausalDMDPipeline" and not has_generator:
         raise InvalidInput(
             f"{folder} holds a {name}, whose weights cannot make video chunk by chunk; give "
-            "generator= a causal checkpoint, such as self_forcing_dmd.pt from gdhe17/Self-Forcing"
+            f"generator= a causal checkpoint, such as {_SELF_FORCING}"
         )
 
 

@@ -16,7 +16,10 @@ FPS = 16
 
 def write_mp4(path: str | PathLike[str], frames: NDArray[np.uint8], *, fps: int = FPS) -> None:
     """Write uint8 RGB frames, [frames, height, width, 3] with even sides, as H.264."""
-    frames = np.asarray(frames)
+    try:
+        frames = np.asarray(frames)
+    except ValueError:
+        raise InvalidInput("the frames differ in shape; join chunks with np.concatenate") from None
     shaped = frames.ndim == 4 and frames.shape[3] == 3 and frames.size
     if frames.dtype != np.uint8 or not shaped or frames.shape[1] % 2 or frames.shape[2] % 2:
         raise InvalidInput(
