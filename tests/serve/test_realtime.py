@@ -172,6 +172,18 @@ def test_a_full_context_drops_the_oldest_items_unless_that_would_not_help(server
         assert not call.of("conversation.item.deleted")
 
 
+def test_room_is_made_before_an_answer_would_be_cut_short(server):
+    with calling(server.client) as call:
+        oldest = call.write("x" * 16_300)
+        server.direct(say="Yes.")
+        answer = call.respond().output[0].id
+        call.write("Hello")
+        call.write("")  # As a cough is. It must not take the question's place.
+        server.direct(say="A long answer. " * 8)
+        assert call.respond().status == "completed"
+        assert [each.item_id for each in call.of("conversation.item.deleted")] == [oldest, answer]
+
+
 def test_what_cannot_be_done_is_refused_by_name_and_changes_nothing(server):
     vad = {"input": {"turn_detection": {"type": "server_vad", "idle_timeout_ms": 9000}}}
     picture = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}

@@ -10,6 +10,11 @@ from tenuto.models.chat.messages import Message
 from tenuto.serve.http.errors import Refusal, invalid, to_json
 from tenuto.serve.realtime.items import MAX_ITEMS, Item, messages_of
 
+FULL = 3 / 4
+"""The share of a limit at which a conversation that may lose items does so."""
+REPLY_TOKENS = 4096
+"""A context with this much left is not full, whatever the share."""
+
 
 class Conversation:
     """The items are the truth. After an edit the session goes back to a turn that agrees."""
@@ -22,6 +27,8 @@ class Conversation:
         self._by_id: dict[str, Item] = {}
         self._sizes: dict[str, int] = {}
         self.max_bytes = max_bytes
+        self.tokens = 0
+        """Its length after the last response, unless an item has been removed since."""
         self._held: list[Message] = []
         """The messages that the session has gained since."""
         self._ends = [0]
@@ -44,6 +51,14 @@ class Conversation:
             limits = f"{MAX_ITEMS:,} items and {self.max_bytes // 2**20} MiB"
             raise Refusal(413, "too_large", f"a conversation holds {limits}; delete some items")
 
+    def is_full(self, max_context: int) -> bool:
+        """Whether the next answer could be cut short, or the next question refused."""
+        return (
+            self.tokens > max(FULL * max_context, max_context - REPLY_TOKENS)
+            or len(self.items) > FULL * MAX_ITEMS
+            or sum(self._sizes.values()) > FULL * self.max_bytes
+        )
+
     def add(self, item: Item, after: str | None = None) -> None:
         index = 0 if after == "root" else len(self.items)
         if after not in (None, "root"):
@@ -54,6 +69,7 @@ class Conversation:
     def remove(self, item: Item) -> None:
         self.items.remove(item)
         del self._by_id[item.id], self._sizes[item.id]
+        self.tokens = 0
 
     def messages(self, without: Collection[Item] = ()) -> list[Message]:
         return messages_of(item for item in self.items if item not in without)
@@ -61,7 +77,7 @@ class Conversation:
     def older_half(self, without: Collection[Item]) -> list[Item]:
         """What to leave out of a prompt that is too long. The rest begins with a question."""
         items = [item for item in self.items if item not in without and item.role != "system"]
-        questions = [index for index, item in enumerate(items) if index and item.role == "user"]
+        questions = [index for index, item in enumerate(items) if index and item.is_question]
         return items[: questions[len(questions) // 2]] if questions else []
 
     async def catch_up(self, wanted: list[Message], options: dict[str, Any]) -> list[Message]:

@@ -73,6 +73,11 @@ class Item:
         parts: list[dict[str, Any]] = self.fields.get("content", [])
         return parts
 
+    @property
+    def is_question(self) -> bool:
+        """A cough is a user's message too, but has no words."""
+        return self.role == "user" and any(map(_written, self.parts))
+
     def heard(self, seconds: float) -> str:
         """The words that are over by then. Clients count whole milliseconds."""
         return "".join(word for word, end in self.words if end < seconds + 0.001)

@@ -98,18 +98,22 @@ class Response:
             async with await conversation.start.fork() as session:
                 return await self._turn(session, messages)
         dropped: set[Item] = set()
+        may_drop = self._settings.truncation == "auto"
+        if may_drop and conversation.is_full(self._service.require_chat().max_context):
+            dropped.update(conversation.older_half(without=dropped))
         while True:
             try:
                 reply = await self._continue(conversation.messages(without=dropped))
                 break
             except ContextOverflow:
                 older = conversation.older_half(without=dropped)
-                if not older or self._settings.truncation == "disabled":
+                if not (older and may_drop):
                     raise
                 dropped.update(older)
         for item in [each for each in conversation.items if each in dropped]:
             conversation.remove(item)
             self._channel.emit("conversation.item.deleted", item_id=item.id)
+        conversation.tokens = reply.usage.prompt_tokens + reply.usage.completion_tokens
         return reply
 
     async def _continue(self, wanted: list[Message]) -> Reply:
