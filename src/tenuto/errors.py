@@ -70,6 +70,12 @@ class MissingExtra(TenutoError, ImportError):
     code = "missing_extra"
 
 
+def require_bool(name: str, value: object) -> None:
+    """Text such as "false" would otherwise count as true."""
+    if not isinstance(value, bool):
+        raise InvalidInput(f"{name} must be True or False, not {value!r:.80}")
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import a module that depends on an extra, or say how to install that extra."""
     try:

@@ -11,7 +11,7 @@ from tenuto.client.channel import Channel
 from tenuto.client.stream import RemoteStream
 from tenuto.client.transport import segment, session_path
 from tenuto.engine.stats import ObjectInfo, SessionInfo
-from tenuto.errors import InvalidInput
+from tenuto.errors import InvalidInput, require_bool
 from tenuto.store.disk import disk_errors
 from tenuto.store.snapshot import staging
 
@@ -98,8 +98,7 @@ class RemoteSession:
             staged.commit()
 
     def delete(self, *, erase: bool = False) -> None:
-        if not isinstance(erase, bool):
-            raise InvalidInput(f"erase must be True or False, not {erase!r:.80}")
+        require_bool("erase", erase)
         self._transport.call("DELETE", self._path, params={"erase": erase})
 
     def __enter__(self) -> Self:

@@ -19,7 +19,7 @@ from tenuto.engine.sessions.session import Session
 from tenuto.engine.sessions.settings import agrees, as_json, summary
 from tenuto.engine.sessions.transaction import Transaction
 from tenuto.engine.stats import SessionInfo, Stats
-from tenuto.errors import Conflict, InvalidInput, NotFound
+from tenuto.errors import Conflict, InvalidInput, NotFound, require_bool
 from tenuto.memory.budget import parse_size
 from tenuto.ops.model import Model
 from tenuto.state.state import KEEP_TURNS, check_keep_turns
@@ -51,10 +51,10 @@ class BaseEngine:
         limit = None if memory is None else parse_size(memory)
         pinned = None if host_memory is None else parse_size(host_memory, "host_memory", least=0)
         prefix_bytes = parse_size(prefix_disk, "prefix_disk", least=0)
-        switches = {"prefix_cache": prefix_cache, "migrate": migrate, "store_cache": store_cache}
-        for name, value in switches.items():
-            if not isinstance(value, bool) and (name, value) != ("store_cache", None):
-                raise InvalidInput(f"{name} must be True or False, not {value!r}")
+        require_bool("prefix_cache", prefix_cache)
+        require_bool("migrate", migrate)
+        if store_cache is not None:
+            require_bool("store_cache", store_cache)
         if durability not in (None, "turn", "suspend"):
             raise InvalidInput(f'durability must be "turn" or "suspend", not {durability!r}')
         if durability and store is None:

@@ -19,7 +19,7 @@ from tenuto.engine.sessions.settings import LARGE, restored
 from tenuto.engine.sessions.stream import Stream
 from tenuto.engine.sessions.transaction import Body, Transaction
 from tenuto.engine.stats import ObjectInfo, SessionInfo, Timeline
-from tenuto.errors import Conflict, InvalidInput, NotFound
+from tenuto.errors import Conflict, InvalidInput, NotFound, require_bool
 from tenuto.state.base import total_bytes
 from tenuto.store import Head
 
@@ -187,8 +187,7 @@ class Session:
 
     def delete(self, *, erase: bool = False) -> None:
         """Remove the session; with `erase`, also every copy of it that no other session holds."""
-        if not isinstance(erase, bool):
-            raise InvalidInput(f"erase must be True or False, not {erase!r:.80}")
+        require_bool("erase", erase)
         self._runtime.require_open()
         if erase:
             self._runtime.erase(self._history)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from tenuto.errors import InvalidInput
+from tenuto.errors import InvalidInput, require_bool
 from tenuto.kernels.runner import Decoder
 from tenuto.models.adapters import Adapters, Source
 from tenuto.models.chat.model import ChatModel
@@ -40,8 +40,7 @@ def load(
     speculate: bool = True,
 ) -> ChatModel:
     """`path` is a folder in Hugging Face's layout, or a GGUF file."""
-    if not isinstance(speculate, bool):
-        raise InvalidInput(f"speculate must be True or False, not {speculate!r}")
+    require_bool("speculate", speculate)
     if (name := str(kv_dtype).removeprefix("torch.")) not in _KV_DTYPES:
         raise InvalidInput(f"kv_dtype must be one of {', '.join(_KV_DTYPES)}, not {kv_dtype!r}")
     dtype, is_gguf = _KV_DTYPES[name], path.is_file()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tenuto.errors import InvalidInput
+from tenuto.errors import InvalidInput, require_bool
 from tenuto.kernels.runner import Decoder
 from tenuto.models.adapters import KEPT_ADAPTERS, Adapters, Applied
 from tenuto.models.chat.dialects.families import dialect_of
@@ -112,8 +112,8 @@ class ChatModel(Model):
 
     def start(self, state: ChatState, /, **settings: Any) -> None:
         refuse_unknown("session setting", settings, (*_SETTINGS, *self.media.settings))
-        if not isinstance(raw := settings.get("raw", False), bool):
-            raise InvalidInput(f"raw must be True or False, not {raw!r:.80}")
+        raw = settings.get("raw", False)
+        require_bool("raw", raw)
         if raw:
             refuse_unknown("setting for a raw session", settings, _RAW_SETTINGS)
             state.raw.commit(True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tenuto.errors import InvalidInput
+from tenuto.errors import InvalidInput, require_bool
 from tenuto.memory.devices import CPU, choose_device
 from tenuto.models.dreamzero.mp4 import write_mp4
 from tenuto.models.dreamzero.networks import Networks
@@ -38,8 +38,7 @@ def load(
     kv_dtype = _choose("kv_dtype", kv_dtype, ("auto", "float32", "bfloat16", "float16"))
     if type(keep_video) is not int or keep_video < 1:
         raise InvalidInput(f"keep_video must be a number of calls from 1 up, not {keep_video!r}")
-    if not isinstance(streaming_vae, bool):
-        raise InvalidInput(f"streaming_vae must be True or False, not {streaming_vae!r}")
+    require_bool("streaming_vae", streaming_vae)
     networks = Networks(Path(folder), prompts, getattr(torch, dtype), device)
     cache_dtype = getattr(torch, dtype if kv_dtype == "auto" else kv_dtype)
     return DreamZero(networks, schedule, cache_dtype, keep_video, streaming_vae)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from tenuto.errors import InvalidInput, import_extra
+from tenuto.errors import InvalidInput, import_extra, require_bool
 from tenuto.kernels.roles import ReadStored
 from tenuto.kernels.runner import Decoder
 from tenuto.memory.devices import CPU, choose_device
@@ -25,8 +25,7 @@ def load_decoder(
     """The decoder, and what identifies it on any device: its weights, settings and dtypes."""
     if weights not in ("auto", "int8", "int4"):
         raise InvalidInput(f'weights must be "auto", "int8" or "int4", not {weights!r}')
-    if not isinstance(cuda_graphs, bool):
-        raise InvalidInput(f"cuda_graphs must be True or False, not {cuda_graphs!r}")
+    require_bool("cuda_graphs", cuda_graphs)
     checkpoint = source if isinstance(source, Checkpoint) else Weights(source)
     chosen = choose_device(device)
     shape, read = checkpoint.architecture, checkpoint.read

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import LRUCache
 
-from tenuto.errors import InvalidInput, import_extra
+from tenuto.errors import InvalidInput, import_extra, require_bool
 from tenuto.models.chat.model import TYPICAL_REPLY_TOKENS, ChatModel
 from tenuto.models.chat.request import Request
 from tenuto.models.chat.state import ChatState
@@ -103,8 +103,8 @@ class SpeechModel(Model):
         speed, language = _parse_speed(options.pop("speed", None)), options.pop("language", None)
         token = self.whisper.language_token(language) if self.whisper and language else None
         speak = options.pop("speak", None)
-        if not isinstance(speak, bool | None):
-            raise InvalidInput(f"speak must be True or False, not {speak!r:.80}")
+        if speak is not None:
+            require_bool("speak", speak)
         if speak and not self.speaks:
             raise InvalidInput("this engine has no voice; start it with voice= a Piper voice")
         messages = options.pop("messages", None)
