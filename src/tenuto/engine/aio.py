@@ -68,7 +68,7 @@ class BaseAsyncEngine:
 
     def opened_store(self) -> Store | None:
         """The user's store, for a server's own notes."""
-        return None if self.store is None else self._engine._runtime.storage.open()
+        return None if self.store is None else self._runtime.storage.open()
 
     async def find_stored_prefixes(self) -> None:
         """Learn of the cached prefixes that other engines have moved to the store."""

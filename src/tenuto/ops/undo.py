@@ -31,8 +31,7 @@ def undone_on_error(items: list[Any]) -> Iterator[None]:
     try:
         yield
     except Exception:
-        for undo in undos:
-            undo()
+        _undo_all(undos)
         raise
 
 
@@ -42,7 +41,12 @@ def restorer(value: Any) -> Undo | None:
     undos = list(_save(value, seen, OBJECT_DEPTH))
     if any(isinstance(each, Iterator) for each in seen.values()):
         return None
-    return lambda: [undo() for undo in undos]
+    return partial(_undo_all, undos)
+
+
+def _undo_all(undos: list[Undo]) -> None:
+    for undo in undos:
+        undo()
 
 
 def _save(value: Any, seen: dict[int, Any], depth: int) -> Iterator[Undo]:

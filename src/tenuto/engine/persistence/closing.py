@@ -4,13 +4,12 @@ import logging
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import takewhile
 from pathlib import Path
 
 from tenuto.engine.persistence import snapshots
 from tenuto.engine.persistence.residency import Residency
 from tenuto.engine.persistence.spill_folder import temporary_disk
-from tenuto.engine.sessions.history import History
+from tenuto.engine.sessions.history import History, latest_in_memory
 from tenuto.errors import StoreError, TenutoError
 from tenuto.store.disk import disk_errors
 
@@ -65,8 +64,7 @@ def _rescue(residency: Residency, history: History) -> None:
     with history.lock:
         # Spilled history is in the store, which cannot be relied on.
         whole = history.savepoints
-        held = tuple(takewhile(lambda each: each.resident, whole[::-1]))[::-1]
-        history.savepoints = held or whole
+        history.savepoints = latest_in_memory(whole) or whole
         try:
             with disk_errors("the temporary folder (TMPDIR)"):
                 folder = Path(tempfile.mkdtemp(prefix="tenuto-rescued-", dir=temporary_disk()))

@@ -6,13 +6,13 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any
 
 from tenuto.engine.persistence.derived import DerivedState, written
 from tenuto.engine.persistence.migration import Migration, is_foreign
 from tenuto.engine.persistence.storage import Storage
-from tenuto.engine.sessions.history import History, Savepoint, Savepoints
+from tenuto.engine.sessions.history import History, Savepoint, Savepoints, latest_in_memory
 from tenuto.engine.stats import Counters
 from tenuto.errors import Conflict, CorruptSnapshot, InvalidInput
 from tenuto.memory.pinned import PinnedPages
@@ -198,8 +198,7 @@ class Residency:
             with history.lock:
                 if history.dirty:
                     # Its own turns are in memory, and can be rescued without the older ones.
-                    held = takewhile(lambda each: each.resident, history.live[::-1])
-                    history.savepoints = tuple(held)[::-1]
+                    history.savepoints = latest_in_memory(history.live)
                     outcome = "go on without this copy's older history"
                 else:
                     self.follow_store(history)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from tenuto.engine.scheduling.task import Task
@@ -151,6 +151,11 @@ class History:
 
     def describe(self) -> SessionInfo:
         return describe(self.id, self.live[-1].turn, self.resident, self.info, self.updated)
+
+
+def latest_in_memory(savepoints: Savepoints) -> Savepoints:
+    """Those after the last one that was spilled."""
+    return tuple(takewhile(lambda each: each.resident, reversed(savepoints)))[::-1]
 
 
 def describe(

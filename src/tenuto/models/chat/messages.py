@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from tenuto.errors import InvalidInput
@@ -109,6 +109,11 @@ def content_of(parts: list[Part]) -> str | list[Part]:
 def parts_of(message: Message) -> list[Part]:
     content = message["content"]
     return [_text(content)] if isinstance(content, str) else content
+
+
+def opening(messages: list[Message]) -> list[Message]:
+    """The system messages at the start, which are never dropped."""
+    return list(takewhile(lambda message: message["role"] == "system", messages))
 
 
 def image_ids(messages: list[Message]) -> list[str]:

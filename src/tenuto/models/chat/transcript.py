@@ -1,7 +1,6 @@
 """A session's messages, while a turn adds to them and a window takes from them."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple, Self
 
@@ -77,8 +76,3 @@ class Transcript(NamedTuple):
             buffer.allocate()
             buffer.extend(self.stored)
         buffer.extend(self.new)
-
-
-def opening(messages: list[Message]) -> list[Message]:
-    """The system messages at the start, which are never dropped."""
-    return list(takewhile(lambda message: message["role"] == "system", messages))

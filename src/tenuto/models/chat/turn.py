@@ -13,14 +13,14 @@ from tenuto.errors import Conflict, ContextOverflow, InvalidInput
 from tenuto.memory.prefix import common_prefix
 from tenuto.models.chat.dialects.description import Stage
 from tenuto.models.chat.dialects.parser import ReplyParser
-from tenuto.models.chat.messages import Message
+from tenuto.models.chat.messages import Message, opening
 from tenuto.models.chat.prompts import Encoded, Prompter
 from tenuto.models.chat.reply import Audience
 from tenuto.models.chat.request import Request
 from tenuto.models.chat.state import ChatState, Context
 from tenuto.models.chat.template import is_mid_thought
 from tenuto.models.chat.token_turn import TokenTurn, beside_steps
-from tenuto.models.chat.transcript import Transcript, opening
+from tenuto.models.chat.transcript import Transcript
 from tenuto.models.chat.truncation import truncate
 from tenuto.models.chat.window import Cut, from_cut, shorten
 from tenuto.models.text.forward import Forward, TokenSequence

@@ -11,9 +11,9 @@ from tenuto.memory.layout import PAGE_TOKENS
 from tenuto.memory.prefix import common_prefix
 from tenuto.memory.sequence import pages_for
 from tenuto.memory.window import Window
-from tenuto.models.chat.messages import Message, content_of, parts_of
+from tenuto.models.chat.messages import Message, content_of, opening, parts_of
 from tenuto.models.chat.state import Context
-from tenuto.models.chat.transcript import Transcript, opening
+from tenuto.models.chat.transcript import Transcript
 from tenuto.state import PagedKV, State
 
 Encode = Callable[[Transcript], Sequence[int]]

@@ -12,6 +12,7 @@ from typing import Any
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from tenuto.media.text import from_base64
 from tenuto.serve.http.errors import invalid
 from tenuto.store import Store
 from tenuto.store.backend import SERVER
@@ -44,10 +45,10 @@ class AudioIds:
                 case {"transcript": str(text)}:
                     return text
                 case {"id": str(id)} if id.startswith(_PLAIN_PREFIX):
-                    return _from_base64(id.removeprefix(_PLAIN_PREFIX)).decode()
+                    return from_base64(id.removeprefix(_PLAIN_PREFIX)).decode()
                 case {"id": str(id)}:
                     rest, cut = id.removeprefix(_PREFIX), 2 * _NAME_BYTES
-                    name, data = bytes.fromhex(rest[:cut]).hex(), _from_base64(rest[cut:])
+                    name, data = bytes.fromhex(rest[:cut]).hex(), from_base64(rest[cut:])
                     if cipher := self._cipher(name):
                         nonce, sealed = data[:_NONCE_BYTES], data[_NONCE_BYTES:]
                         return cipher.decrypt(nonce, sealed, tenant.encode()).decode()
@@ -70,7 +71,3 @@ class AudioIds:
             self._store.note(f"secret-{name}", secret)
         self._ciphers[name] = AESGCM(secret)
         return name
-
-
-def _from_base64(text: str) -> bytes:
-    return base64.b64decode(text, b"-_", validate=True)

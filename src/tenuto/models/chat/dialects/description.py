@@ -1,9 +1,10 @@
 """What a dialect is. `$name`, `$id`, `$key` and `$text` stand for the parts that vary."""
 
-import json
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar, cast
+
+from tenuto.models.chat.dialects.values import dumps
 
 Data = TypeVar("Data")
 
@@ -73,7 +74,7 @@ class Pairs(NamedTuple):
             return self.quote + (value.translate(_ESCAPES) if is_python else value) + self.quote
         if is_python and isinstance(value, bool | None):
             return str(value)
-        return json.dumps(value, ensure_ascii=False)
+        return dumps(value)
 
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "'": "\\'", "\n": "\\n"})
@@ -99,7 +100,7 @@ class CallSyntax(NamedTuple):
 
     def begin(self, head: str, name: str, id: str, arguments: dict[str, Any]) -> str:
         """A call up to its `tail`."""
-        written = self.pairs.write(arguments) if self.pairs else _dumps(arguments)
+        written = self.pairs.write(arguments) if self.pairs else dumps(arguments)
         return head.replace("$id", id).replace("$name", name) + written
 
     def write(self, calls: list[dict[str, Any]]) -> str:
@@ -109,10 +110,6 @@ class CallSyntax(NamedTuple):
             for call in calls
         )
         return self.before + self.between.join(written) + self.after
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 class Dialect(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 from tenuto.errors import InvalidInput
 from tenuto.models.chat.dialects.description import Pairs, Stage
 from tenuto.models.chat.dialects.markers import MARK, Marks
+from tenuto.models.chat.dialects.values import dumps
 from tenuto.models.chat.schemas import (
     Json,
     Schema,
@@ -168,7 +169,7 @@ class Rules:
             values = [*([True, False] if "boolean" in types else []), *[None] * ("null" in types)]
         if values:
             spellings = {pairs.spell(value) for value in values}
-            spellings |= {json.dumps(v, ensure_ascii=False) for v in values if pairs.quote}
+            spellings |= {dumps(v) for v in values if pairs.quote}
             return " | ".join(self._literal(each) or '""' for each in sorted(spellings))
         if pairs.nests and types == {"object"} and "properties" in kind and _is_record(kind):
             return f'"{{" {self._members(schema, pairs, strict)} "}}"'
@@ -209,10 +210,7 @@ class Rules:
         """Cut where JSON is cut: the longest lexeme wins, and would shut out an answer in JSON."""
         parts = re.findall(rf'{MARK}|"[\w.:/-]*"|[,:] |\w+|.', text, re.DOTALL)
         tokens = self._tokens
-        return " ".join(
-            f"<[{tokens[part]}]>" if part in tokens else json.dumps(part, ensure_ascii=False)
-            for part in parts
-        )
+        return " ".join(f"<[{tokens[part]}]>" if part in tokens else dumps(part) for part in parts)
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"

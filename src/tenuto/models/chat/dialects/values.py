@@ -100,8 +100,9 @@ def whole_value(text: str) -> str:
     return value
 
 
-def dumps(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def dumps(value: object) -> str:
+    """JSON as models write it, with no escapes for what is outside ASCII."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def json_object(members: dict[str, str]) -> str:

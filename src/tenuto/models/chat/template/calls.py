@@ -9,8 +9,9 @@ from typing import Any
 from tenuto.identity import digest
 from tenuto.models.chat.dialects.description import CallSyntax, Dialect
 from tenuto.models.chat.dialects.families import HERMES, LFM, PHI
-from tenuto.models.chat.messages import Message, tool_call
-from tenuto.models.chat.template.history import as_user, leading_systems, merged
+from tenuto.models.chat.dialects.values import dumps
+from tenuto.models.chat.messages import Message, opening, tool_call
+from tenuto.models.chat.template.history import as_user, merged
 from tenuto.models.chat.template.quirks import Quirks
 from tenuto.models.chat.tools import Tool, as_json
 
@@ -54,7 +55,7 @@ def spelt_out(
         example = syntax.write([tool_call("", "NAME", {"PARAMETER": "VALUE"})])
         text = _EXPLANATION.format(tools="\n".join(described), example=example)
         own = {"role": "system", "content": text}
-    count = leading_systems(plain)
+    count = len(opening(plain))
     return [merged([*plain[:count], own]), *plain[count:]], []
 
 
@@ -68,7 +69,7 @@ def _with_calls_in_content(message: Message, syntax: CallSyntax) -> Message:
 
 def _describe(function: dict[str, Any]) -> str:
     shown = {key: function[key] for key in ("name", "description", "parameters") if key in function}
-    return json.dumps(shown, ensure_ascii=False)
+    return dumps(shown)
 
 
 def simplified(tools: list[Tool]) -> list[Tool]:

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import groupby
 
-from tenuto.models.chat.messages import Message, Part, parts_of
+from tenuto.models.chat.messages import Message, Part, opening, parts_of
 from tenuto.models.chat.template.quirks import Quirks
 
 FILLER = " "
@@ -66,9 +66,9 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
 
 
 def fitted(messages: list[Message], quirks: Quirks) -> list[Message]:
-    count = leading_systems(messages)
-    system, rest = messages[:count], messages[count:]
-    if quirks.one_system and count > 1:
+    system = opening(messages)
+    rest = messages[len(system) :]
+    if quirks.one_system and len(system) > 1:
         system = [merged(system)]
     if quirks.no_later_system:
         rest = [each | {"role": "user"} if each["role"] == "system" else each for each in rest]
@@ -93,10 +93,6 @@ def fitted(messages: list[Message], quirks: Quirks) -> list[Message]:
     if quirks.repeats_tools:
         rest = [each | {"index": index} for index, each in enumerate(rest)]
     return system + rest
-
-
-def leading_systems(messages: list[Message]) -> int:
-    return next((i for i, each in enumerate(messages) if each["role"] != "system"), len(messages))
 
 
 def _is_question(message: Message) -> bool:
