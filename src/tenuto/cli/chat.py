@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -72,14 +72,17 @@ def chat(
         "seed": seed,
         "adapter": adapter,
     }
-    settings: dict[str, Any] = {
-        "store": store,
-        "memory": memory,
-        "weights": weights,
-        "device": device,
-    }
-    settings |= {"store_cache": store_cache, "migrate": migrate, "threads": threads}
-    with open_chat_engine(model, revision=revision, **settings) as engine:
+    with open_chat_engine(
+        model,
+        store=store,
+        store_cache=store_cache,
+        migrate=migrate,
+        memory=memory,
+        weights=weights,
+        device=device,
+        threads=threads,
+        revision=revision,
+    ) as engine:
         engine.model.prepare("", **options)  # Refuses a bad option before anything is typed.
         conversation = Conversation(engine, engine.session(session, system=system), options)
         if sys.stdin.isatty():

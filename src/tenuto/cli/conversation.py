@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tenuto.cli.terminal import content_text, count, note, show_reply
+from tenuto.cli.terminal import content_text, count, note, note_if_cut_off, show_reply
 from tenuto.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
@@ -81,9 +81,7 @@ class Conversation:
             raise
         print(flush=True)
         self._last_speed = _describe_speed(stream.reply, began, first)
-        if stream.reply.finish_reason == "length":
-            tokens = count(stream.reply.usage.completion_tokens, "token")
-            note(f"Cut off after {tokens}, by --max-tokens or the end of the context.")
+        note_if_cut_off(stream.reply)
 
     def _fork(self, id: str) -> None:
         parent = self.session

@@ -3,6 +3,7 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
+from tenuto.cli.options import given
 from tenuto.cli.terminal import note
 from tenuto.errors import InvalidInput
 from tenuto.startup import uncollected
@@ -29,7 +30,7 @@ def open_chat_engine(model: str, **options: Any) -> "Engine":
     from tenuto.api import Engine
     from tenuto.models.chat.model import ChatModel
 
-    engine = Engine(model, **{name: value for name, value in options.items() if value is not None})
+    engine = Engine(model, **given(**options))
     if not isinstance(engine.model, ChatModel):
         engine.close()
         raise InvalidInput(f"{model} is not a chat model; run it with `tenuto serve`")

@@ -1,6 +1,6 @@
 """Options that several commands take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -24,3 +24,8 @@ Threads = Annotated[
 Weights = Annotated[
     str | None, Option(help="int8 or int4 to quantise; otherwise the checkpoint's precision.")
 ]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Without the flags that were left out, so that the library's defaults apply."""
+    return {name: value for name, value in options.items() if value is not None}

@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tenuto.cli.options import Device, Memory, Migrate, Revision, StoreCache, Threads
+from tenuto.cli.options import (
+    Device,
+    Memory,
+    Migrate,
+    Revision,
+    Store,
+    StoreCache,
+    Threads,
+    Weights,
+    given,
+)
 from tenuto.errors import InvalidInput, import_extra
 
 
@@ -17,7 +27,7 @@ def serve(
     ],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
-    store: Annotated[str | None, Option(help="A folder or s3:// URL that keeps sessions.")] = None,
+    store: Store = None,
     memory: Memory = None,
     revision: Revision = None,
     api_keys: Annotated[
@@ -73,7 +83,7 @@ def serve(
     speculate: Annotated[
         bool | None, Option(help="Check guesses from the context in one step. On by default.")
     ] = None,
-    weights: Annotated[str | None, Option(help="The weights: auto, int8 or int4.")] = None,
+    weights: Weights = None,
     kv_dtype: Annotated[
         str | None, Option(help="auto, float16, float32 or, for DreamZero, bfloat16.")
     ] = None,
@@ -121,49 +131,48 @@ def serve(
     from tenuto.serve.recipe import Recipe
     from tenuto.serve.robot.episodes import default_path
 
-    engine_options = {
-        "store": store,
-        "memory": memory,
-        "revision": revision,
-        "adapters": _named(adapter, "--adapter takes NAME=PATH") if adapter else None,
-        "listen": listen,
-        "voice": voice,
-        "prompts": prompts,
-        "dtype": dtype,
-        "schedule": schedule,
-        "keep_video": keep_video,
-        "streaming_vae": streaming_vae or None,
-        "device": device,
-        "threads": threads,
-        "host_memory": host_memory,
-        "cuda_graphs": cuda_graphs,
-        "speculate": speculate,
-        "weights": weights,
-        "kv_dtype": kv_dtype,
-        "durability": durability,
-        "keep_turns": keep_turns,
-        "expire_after": expire_after,
-        "store_cache": store_cache,
-        "migrate": migrate,
-        "prefix_cache": prefix_cache,
-        "prefix_disk": prefix_disk,
-    }
-    app_options = {
-        "name": name,
-        "api_keys": None if api_keys is None else read_keys(api_keys),
-        "allow_origins": allow_origin,
-        "image_hosts": image_host,
-        "max_queue": max_queue,
-        "max_responses": max_responses,
-        "stall_after": stall_after,
-        "actions_map": actions_map or None,
-    }
-    engine_options = _given(engine_options)
+    engine_options = given(
+        store=store,
+        memory=memory,
+        revision=revision,
+        adapters=_named(adapter, "--adapter takes NAME=PATH") if adapter else None,
+        listen=listen,
+        voice=voice,
+        prompts=prompts,
+        dtype=dtype,
+        schedule=schedule,
+        keep_video=keep_video,
+        streaming_vae=streaming_vae or None,
+        device=device,
+        threads=threads,
+        host_memory=host_memory,
+        cuda_graphs=cuda_graphs,
+        speculate=speculate,
+        weights=weights,
+        kv_dtype=kv_dtype,
+        durability=durability,
+        keep_turns=keep_turns,
+        expire_after=expire_after,
+        store_cache=store_cache,
+        migrate=migrate,
+        prefix_cache=prefix_cache,
+        prefix_disk=prefix_disk,
+    )
+    app_options = given(
+        name=name,
+        api_keys=None if api_keys is None else read_keys(api_keys),
+        allow_origins=allow_origin,
+        image_hosts=image_host,
+        max_queue=max_queue,
+        max_responses=max_responses,
+        stall_after=stall_after,
+        actions_map=actions_map or None,
+    )
     for key, text in _named(model_option or [], "--model-option takes NAME=VALUE").items():
         if key in engine_options:
             raise InvalidInput(f"{key} has a flag of its own; leave it out of --model-option")
         engine_options[key] = _json_or_text(text)
-    recipe = Recipe(model, engine_options, _given(app_options), drain, verbose)
+    recipe = Recipe(model, engine_options, app_options, drain, verbose)
     log = recipe.start_log()
 
     # What can fail quickly comes before the model, which takes a while.
@@ -201,7 +210,3 @@ def _json_or_text(text: str) -> Any:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
         return text
-
-
-def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}

@@ -19,8 +19,9 @@ from tenuto.cli.options import (
     System,
     Threads,
     Weights,
+    given,
 )
-from tenuto.cli.terminal import count, note, show_reply
+from tenuto.cli.terminal import note, note_if_cut_off, show_reply
 from tenuto.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:
@@ -68,19 +69,18 @@ def talk(
     note(f"Loading {listen}, {model} and {voice}")
     from tenuto.api import Engine
 
-    settings: dict[str, Any] = {
-        "store": store,
-        "store_cache": store_cache,
-        "migrate": migrate,
-        "memory": memory,
-        "weights": weights,
-        "device": device,
-        "threads": threads,
-        "revision": revision,
-    }
-    given = {name: value for name, value in settings.items() if value is not None}
+    settings = given(
+        store=store,
+        store_cache=store_cache,
+        migrate=migrate,
+        memory=memory,
+        weights=weights,
+        device=device,
+        threads=threads,
+        revision=revision,
+    )
     options = {"temperature": temperature, "max_tokens": max_tokens, "seed": seed}
-    with Engine(model, listen=listen, voice=voice, **given) as engine:
+    with Engine(model, listen=listen, voice=voice, **settings) as engine:
         chat = _open(engine, session, system)
         turns = chat.turns
         try:
@@ -111,8 +111,6 @@ def _answer(chat: Session, recording: Audio, options: dict[str, Any]) -> Audio:
         note(f"Heard: {next(events).text}")
         show_reply(each for each in events if isinstance(each, str | Reasoning))
     print(flush=True)
-    if stream.reply.finish_reason == "length":
-        tokens = count(stream.reply.usage.completion_tokens, "token")
-        note(f"Cut off after {tokens}, by --max-tokens or the end of the context.")
+    note_if_cut_off(stream.reply)
     audio: Audio = stream.reply.audio
     return audio

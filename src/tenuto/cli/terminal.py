@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from tenuto import Reasoning
+    from tenuto import Reasoning, Reply
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SPACED_WORD = re.compile(r"\n|[^\S\n]*\S*")
@@ -78,6 +78,12 @@ def content_text(content: object) -> str:
 
 def note(text: str) -> None:
     err.print(printable(text), style="dim", soft_wrap=not err.is_terminal)
+
+
+def note_if_cut_off(reply: "Reply") -> None:
+    if reply.finish_reason == "length":
+        tokens = count(reply.usage.completion_tokens, "token")
+        note(f"Cut off after {tokens}, by --max-tokens or the end of the context.")
 
 
 def report(error: Exception) -> None:

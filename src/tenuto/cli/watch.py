@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tenuto.cli.loading import open_chat_engine
-from tenuto.cli.options import Device, Migrate, Revision, StoreCache, Threads
+from tenuto.cli.options import Device, Migrate, Revision, StoreCache, Threads, given
 from tenuto.cli.terminal import count, err, note, printable
 from tenuto.errors import InvalidInput, NotFound
 
@@ -95,15 +95,22 @@ def watch(
     from tenuto.media.video import Video
 
     options = {"temperature": temperature, "max_tokens": max_tokens}
-    settings = {"system": system, "window": window, "recall": recall}
+    settings = given(system=system, window=window, recall=recall)
     with Video(_source(video), format=format) as source:
         frames = source.frames(fps, start, math.inf if end is None else end)
         # Whatever is wrong with the video shows before the model takes its time to load.
         if (first := next(frames, None)) is None:
             raise InvalidInput(f"{source.name} has no frame between --start and --end")
-        where = {"store": store, "memory": memory, "device": device, "revision": revision}
-        keeping = {"store_cache": store_cache, "migrate": migrate}
-        with open_chat_engine(model, threads=threads, **keeping, **where) as engine:
+        with open_chat_engine(
+            model,
+            store=store,
+            store_cache=store_cache,
+            migrate=migrate,
+            memory=memory,
+            device=device,
+            threads=threads,
+            revision=revision,
+        ) as engine:
             viewer = _open(engine, session, ask or [], options, settings)
             watcher = _Watcher(viewer, source, ask or [], options)
             watcher.run(itertools.chain([first], frames), every, end)
@@ -120,11 +127,9 @@ def _open(
         )
     for question in questions:  # Refuses a bad option now, and not after the whole video.
         model.prepare(question, **options)
-    given = {name: value for name, value in settings.items() if value is not None}
     with suppress(NotFound):
-        return engine.session(id, create=False, **given)
-    given.setdefault("window", min(WINDOW, model.max_context))
-    return engine.session(id, **given)
+        return engine.session(id, create=False, **settings)
+    return engine.session(id, **{"window": min(WINDOW, model.max_context), **settings})
 
 
 class _Watcher:
