@@ -132,7 +132,7 @@ def crowd(folder: Path, source: str, count: int) -> None:
     store = Store(folder, sync=False)
     head = store.read("", source)
     assert head
-    manifest = head.manifest._replace(checkpoints=head.manifest.checkpoints[-1:])
+    manifest = head.manifest._replace(savepoints=head.manifest.savepoints[-1:])
     for number in range(count):
         with store.writing("", f"other {number}", None) as writer:
             writer.commit(manifest)
@@ -213,7 +213,7 @@ def bucket(model: Model, folder: Path) -> None:
             writing = seconds(chat.suspend)
         head = Store(url).read("", "a")
         assert head
-        pages = head.manifest.checkpoints[-1].objects["kv"].chunks
+        pages = head.manifest.savepoints[-1].objects["kv"].chunks
         fetching, waking = [], {prompt: [], late: []}
         for _ in range(5):
             for endpoint, times in waking.items():

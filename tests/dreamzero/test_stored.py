@@ -14,7 +14,7 @@ def play(session, indices):
 
 
 def attention_chunks(folder):
-    savepoints = Store(folder).read("", "arm").manifest.checkpoints
+    savepoints = Store(folder).read("", "arm").manifest.savepoints
     return sum(len(each.chunks_of(name)) for each in savepoints for name in ("kv", "negative_kv"))
 
 

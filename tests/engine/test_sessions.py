@@ -246,7 +246,7 @@ def test_a_manifest_that_has_a_large_setting_whole_resumes_and_resets(tiny_model
     system = "rule " * 1000
     with patch.object(settings, "LARGE_BYTES", 2**30), Engine(tiny_model, store=tmp_path) as engine:
         engine.session("a", system=system)
-    assert settings.LARGE not in Store(tmp_path).read("", "a").manifest.checkpoints[0].objects
+    assert settings.LARGE not in Store(tmp_path).read("", "a").manifest.savepoints[0].objects
     with Engine(tiny_model, store=tmp_path) as engine:
         with pytest.raises(Conflict, match="another system"):
             engine.session("a", system=system + "!")

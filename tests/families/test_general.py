@@ -288,7 +288,7 @@ def test_the_text_of_mistral_3_loads(tmp_path, text, path):
     reference.save_pretrained(tmp_path)
     write_byte_tokenizer(tmp_path)
     model = load_model(tmp_path, kv_dtype="float32")
-    assert model.arithmetic.startswith(path) and model.cache.remembers
+    assert model.arithmetic.startswith(path) and model.cache.is_incremental
     with Engine(model) as engine:
         chat = engine.session(raw=True)
         for each in TEXTS[:2]:

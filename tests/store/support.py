@@ -24,14 +24,14 @@ def write(store, id, head, *chunks, tenant="t", keep=1, **options):
 
 
 def following(head, refs, keep=1):
-    history = head.manifest.checkpoints if head else ()
+    history = head.manifest.savepoints if head else ()
     turn = history[-1].turn + 1 if history else 1
     checkpoint = SavepointRecord(turn, {"kv": ObjectRecord("pages", {"n": turn}, tuple(refs))})
     return Manifest(MODEL, {"parent": None, "settings": {"a": 1}}, (*history, checkpoint)[-keep:])
 
 
 def refs_of(head):
-    return head.manifest.checkpoints[-1].objects["kv"].chunks
+    return head.manifest.savepoints[-1].objects["kv"].chunks
 
 
 def contents(store, id, tenant="t"):

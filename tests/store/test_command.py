@@ -53,7 +53,7 @@ def test_list_and_show_print_users_text_as_text(sessions):
 def test_verify_finds_damage_and_rm_and_gc_clear_it_away(sessions, location):
     assert "3 sessions: none damaged" in sessions("verify")
     store = Store(location)
-    page = store.read("acme", "ada").manifest.checkpoints[-1].objects["kv"].chunks[0]
+    page = store.read("acme", "ada").manifest.savepoints[-1].objects["kv"].chunks[0]
     overwrite(store, CHUNKS, page.name, flip)
     overwrite(store, HEADS, head_key("", ODD), flip)
     report = sessions("verify", status=1)

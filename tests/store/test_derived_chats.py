@@ -22,7 +22,7 @@ CACHES = ("kv", "recurrent", "checkpoints", "positions")
 
 def cache_chunks(folder):
     """For each savepoint."""
-    savepoints = Store(folder).read("", "ada").manifest.checkpoints
+    savepoints = Store(folder).read("", "ada").manifest.savepoints
     return [sum(len(each.chunks_of(name)) for name in CACHES) for each in savepoints]
 
 

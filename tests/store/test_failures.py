@@ -79,7 +79,7 @@ def stored(location):
     return {
         each.id: [
             (point.turn, list(store.get_all(list(point.refs()))))
-            for point in store.read("", each.id).manifest.checkpoints
+            for point in store.read("", each.id).manifest.savepoints
         ]
         for each in store.sessions()
     }
@@ -275,7 +275,7 @@ def test_a_damaged_session_is_refused_and_harms_no_other(tiny_model, location, d
             say(engine.session(id), id * 100)
         expected = say(engine.session("b").fork(), "More.")
     store = Store(location)
-    pages = store.read("", "a").manifest.checkpoints[-1].objects["kv"].chunks
+    pages = store.read("", "a").manifest.savepoints[-1].objects["kv"].chunks
     overwrite(store, CHUNKS, pages[2].name, damage)
     with tenuto.Engine(tiny_model, store=location, prefix_cache=False) as engine:
         chats = [engine.session(id) for id in "ab"]
@@ -356,12 +356,12 @@ CLAIMS = {
 def forge(original, path, name, change):
     """Copy a snapshot with one object changed, and every checksum true."""
     with open_snapshot(original) as source, writing_snapshot(path) as writer:
-        (point,) = source.manifest.checkpoints
+        (point,) = source.manifest.savepoints
         for ref in point.refs():
             writer.add(lambda ref=ref: source.get(ref))
         changed = change(point.objects[name], lambda data: writer.add(lambda: data))
         point = point._replace(objects=point.objects | {name: changed})
-        writer.commit(source.manifest._replace(checkpoints=(point,)))
+        writer.commit(source.manifest._replace(savepoints=(point,)))
 
 
 @pytest.mark.parametrize("claim", CLAIMS)

@@ -65,7 +65,7 @@ def test_a_saved_state_opens():
 
 def test_its_chunks_are_safetensors_documents():
     with open_snapshot(FILES / "state.tenuto") as snapshot:
-        objects = snapshot.manifest.checkpoints[1].objects
+        objects = snapshot.manifest.savepoints[1].objects
         page, value = (
             load_safetensors(snapshot.get(objects[n].chunks[0])) for n in ("kv", "value")
         )

@@ -112,7 +112,7 @@ def test_the_turns_that_a_rewind_undid_leave_the_manifest(folder):
     with tenuto.Engine(Talker(), store=folder) as engine:
         session = engine.session("a")
         session.send(1), session.send(1)
-        undone = Store(folder).read("", "a").manifest.checkpoints[-1].objects["messages"].chunks[-1]
+        undone = Store(folder).read("", "a").manifest.savepoints[-1].objects["messages"].chunks[-1]
         session.rewind()
         store_of(engine).gc()
     files = [path.read_bytes() for path in folder.glob("*/*")]

@@ -61,7 +61,7 @@ def test_history_is_read_only_by_a_rewind(tiny_model, folder, unbroken):
         chat = engine.session("a")
         for text in TEXTS[:3]:
             say(chat, text)
-    first, *_, last = Store(folder).read("", "a").manifest.checkpoints[1:]
+    first, *_, last = Store(folder).read("", "a").manifest.savepoints[1:]
     with tenuto.Engine(tiny_model, store=folder, prefix_cache=False) as engine:
         store, read = store_of(engine), set()
         store.get = lambda ref, get=store.get: read.add(ref) or get(ref)

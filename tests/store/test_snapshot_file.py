@@ -22,7 +22,7 @@ def save(path, *chunks):
 
 def load(path):
     with open_snapshot(path) as snapshot:
-        return [snapshot.get(ref) for ref in snapshot.manifest.checkpoints[-1].refs()]
+        return [snapshot.get(ref) for ref in snapshot.manifest.savepoints[-1].refs()]
 
 
 @pytest.mark.parametrize("chunks", [[], [b""], [page(1), b"small", page(1)]], ids=len)

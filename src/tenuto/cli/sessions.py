@@ -209,12 +209,12 @@ def _summary(listing: Listing) -> dict[str, Any]:
 def _details(head: Head) -> dict[str, Any]:
     manifest = head.manifest
     return _summary(head.file.listing) | {
-        "rewindable": len(manifest.checkpoints) - 1,
+        "rewindable": len(manifest.savepoints) - 1,
         "stored_bytes": sum(ref.size for ref in manifest.refs().values()),
         "model": manifest.model,
         "objects": {
             name: {"kind": kind, "chunks": len(chunks), "bytes": sum(ref.size for ref in chunks)}
-            for name, (kind, _, chunks) in manifest.checkpoints[-1].objects.items()
+            for name, (kind, _, chunks) in manifest.savepoints[-1].objects.items()
         },
     }
 

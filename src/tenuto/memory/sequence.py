@@ -197,7 +197,7 @@ class SequenceDescriptor:
         if not self.can_truncate(length):
             raise InvalidInput(
                 f"cannot cut to {length} tokens: a window has freed the ones before that; "
-                "rewind to a checkpoint, or cut to 0 and compute them again"
+                "rewind to an earlier turn, or cut to 0 and compute them again"
             )
         stop = (length - 1) % PAGE_TOKENS + 1
         for group, table in self._own_tables():

@@ -17,7 +17,7 @@ Chunk = Blob | Span
 
 
 class Value(NamedTuple):
-    """The whole of an object. To checkpoint, fork or rewind it is to keep this."""
+    """The whole of an object. To commit, fork or rewind it is to keep this."""
 
     meta: Mapping[str, Any]
     chunks: tuple[Any, ...]

@@ -74,9 +74,9 @@ def _paired(
 
 
 class Loader:
-    """Loads checkpoints so that chunks with equal bytes are one chunk in memory too.
+    """Loads savepoints so that chunks with equal bytes are one chunk in memory too.
 
-    An object that a checkpoint lacks takes its value from `initial`, so that a model can gain
+    An object that a savepoint lacks takes its value from `initial`, so that a model can gain
     objects and still open its old sessions. `check` may refuse what was loaded.
     """
 
@@ -104,11 +104,11 @@ class Loader:
             for chunk, ref in zip(*_paired(values, committed, name), strict=True):
                 self.register(stored.kind, chunk, ref)
 
-    def missing_bytes(self, checkpoint: SavepointRecord) -> int:
-        self.check_names(checkpoint)
+    def missing_bytes(self, savepoint: SavepointRecord) -> int:
+        self.check_names(savepoint)
         missing = {
             (stored.kind, ref.digest): nbytes
-            for name, stored in checkpoint.objects.items()
+            for name, stored in savepoint.objects.items()
             for ref, nbytes in zip(
                 stored.chunks, self.objects[name].decoded_bytes(stored), strict=True
             )
@@ -116,50 +116,50 @@ class Loader:
         return sum(nbytes for key, nbytes in missing.items() if key not in self._live)
 
     def recall(
-        self, checkpoint: SavepointRecord, kind: str, find: Callable[[bytes], Chunk | None]
+        self, savepoint: SavepointRecord, kind: str, find: Callable[[bytes], Chunk | None]
     ) -> list[Chunk]:
         """The missing chunks that `find` has by digest. While they are held, loads use them."""
         found = []
-        for stored in checkpoint.objects.values():
+        for stored in savepoint.objects.values():
             for ref in stored.chunks if stored.kind == kind else ():
                 if (kind, ref.digest) not in self._live and (chunk := find(ref.digest)):
                     chunk.ref = ref
                     found.append(self._live.setdefault((kind, ref.digest), chunk))
         return found
 
-    def check_names(self, checkpoint: SavepointRecord) -> None:
+    def check_names(self, savepoint: SavepointRecord) -> None:
         declared = {name: item.kind for name, item in self.objects.items()}
-        stored = {name: item.kind for name, item in checkpoint.objects.items()}
+        stored = {name: item.kind for name, item in savepoint.objects.items()}
         if declared != {name: declared[name] for name in self._initial} | stored:
             raise CorruptSnapshot(
                 f"the stored state holds {stored}, but this one is {declared}; "
                 "load it into a state with the same objects"
             )
 
-    def load(self, checkpoint: SavepointRecord, read: Read, fill: Fill | None = None) -> Values:
+    def load(self, savepoint: SavepointRecord, read: Read, fill: Fill | None = None) -> Values:
         """`fill` saves a copy where it can. `read` gets the rest, and tells what is wrong."""
-        self.check_names(checkpoint)
-        chunks = self._fetch(checkpoint, read, fill)
-        loaded = {name: self._value_of(checkpoint, name, chunks) for name in self.objects}
+        self.check_names(savepoint)
+        chunks = self._fetch(savepoint, read, fill)
+        loaded = {name: self._value_of(savepoint, name, chunks) for name in self.objects}
         values = {name: value for name, value in loaded.items() if value}
         self._check(values)
         return values
 
-    def peek(self, checkpoint: SavepointRecord, name: str, read: Read) -> Value | None:
+    def peek(self, savepoint: SavepointRecord, name: str, read: Read) -> Value | None:
         """One object, whose buffers are charged to no budget and shared with no session."""
         item = copy.copy(self.objects[name])
         item.budget = None
         loader = Loader({name: item}, self._initial)
-        return loader._value_of(checkpoint, name, loader._fetch(checkpoint, read))
+        return loader._value_of(savepoint, name, loader._fetch(savepoint, read))
 
     def _fetch(
-        self, checkpoint: SavepointRecord, read: Read, fill: Fill | None = None
+        self, savepoint: SavepointRecord, read: Read, fill: Fill | None = None
     ) -> dict[Key, Chunk]:
         """Every object's chunks at once, since each read of a bucket is a round trip."""
         chunks: dict[Key, Chunk] = {}
         missing: dict[Key, tuple[StateObject, ChunkRef]] = {}
         for name, item in self.objects.items():
-            for ref in checkpoint.chunks_of(name):
+            for ref in savepoint.chunks_of(name):
                 if (chunk := self._live.get(key := (item.kind, ref.digest))) is None:
                     missing[key] = item, ref
                 else:
@@ -177,9 +177,9 @@ class Loader:
         return chunks
 
     def _value_of(
-        self, checkpoint: SavepointRecord, name: str, chunks: Mapping[Key, Chunk]
+        self, savepoint: SavepointRecord, name: str, chunks: Mapping[Key, Chunk]
     ) -> Value | None:
-        if (stored := checkpoint.objects.get(name)) is None:
+        if (stored := savepoint.objects.get(name)) is None:
             return self._initial[name]
         if stored.meta == _RESET and not stored.chunks:
             return None

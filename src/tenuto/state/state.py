@@ -152,7 +152,7 @@ class State:
         loader = Loader(declared_in(self))
         kept = {name: value for name, value in freeze(self).items() if name not in loader.objects}
         with open_snapshot(path) as snapshot:
-            records = snapshot.manifest.checkpoints
+            records = snapshot.manifest.savepoints
             *earlier, current = [{**kept, **loader.load(r, snapshot.get_all)} for r in records]
         thaw(self, current)
         self._keep(tuple(earlier))

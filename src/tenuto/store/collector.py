@@ -80,7 +80,7 @@ def freed_bytes(old: Head | None, new: Head | None) -> int:
     """About how much `old` holds that `new` does not, without going through all of either."""
     if old is None:
         return 0
-    before, after = old.manifest.checkpoints, new.manifest.checkpoints if new else (NO_SAVEPOINT,)
+    before, after = old.manifest.savepoints, new.manifest.savepoints if new else (NO_SAVEPOINT,)
     kept = kept_range(old.manifest, new.manifest) if new else range(0)
     freed = set(old.file.log).difference(new.file.log if new else ())
     freed.update(new_refs(reversed(before[: kept.start]), after[0]))
@@ -202,7 +202,7 @@ class Collector:
             self._damaged.add(key)
             return
         if head is not None:
-            refs = (*head.file.log, *new_refs(head.manifest.checkpoints))
+            refs = (*head.file.log, *new_refs(head.manifest.savepoints))
             self._unmarked.difference_update([ref.name for ref in refs])
             self._marked[key] = slot.tag
 

@@ -55,11 +55,11 @@ def count(value: object) -> int:
 
 
 def kept_range(old: Manifest, new: Manifest) -> range:
-    """The checkpoints of `old` that `new` begins with."""
-    if not new.checkpoints or new.checkpoints[0] not in old.checkpoints:
+    """The savepoints of `old` that `new` begins with."""
+    if not new.savepoints or new.savepoints[0] not in old.savepoints:
         return range(0)
-    start = stop = old.checkpoints.index(new.checkpoints[0])
-    for before, after in zip(old.checkpoints[start:], new.checkpoints, strict=False):
+    start = stop = old.savepoints.index(new.savepoints[0])
+    for before, after in zip(old.savepoints[start:], new.savepoints, strict=False):
         if before != after:
             break
         stop += 1
@@ -73,26 +73,26 @@ def diff(old: Manifest, new: Manifest) -> dict[str, Any]:
         delta["model"] = new.model
     if new.info != old.info:
         delta["info"] = new.info
-    previous = last(new.checkpoints[: len(kept)] or old.checkpoints)
-    for checkpoint in new.checkpoints[len(kept) :]:
+    previous = last(new.savepoints[: len(kept)] or old.savepoints)
+    for savepoint in new.savepoints[len(kept) :]:
         objects = {
             name: {
                 "kind": record.kind,
                 "meta": record.meta,
                 "chunks": _spell(previous.chunks_of(name), record.chunks),
             }
-            for name, record in checkpoint.objects.items()
+            for name, record in savepoint.objects.items()
         }
-        delta["add"].append({"turn": checkpoint.turn, "objects": objects})
-        previous = checkpoint
+        delta["add"].append({"turn": savepoint.turn, "objects": objects})
+        previous = savepoint
     return delta
 
 
 def patch(old: Manifest, delta: Any) -> Manifest:
     """The inverse of `diff`. Call it under `parsing`."""
-    start, stop = _span(delta["keep"], len(old.checkpoints))
-    checkpoints = list(old.checkpoints[start:stop])
-    previous = last(checkpoints or old.checkpoints)
+    start, stop = _span(delta["keep"], len(old.savepoints))
+    savepoints = list(old.savepoints[start:stop])
+    previous = last(savepoints or old.savepoints)
     room = MAX_REFS
     for added in typed(delta["add"], list):
         objects = {}
@@ -104,20 +104,20 @@ def patch(old: Manifest, delta: Any) -> Manifest:
                 typed(record["kind"], str), typed(record["meta"], dict), chunks
             )
         previous = SavepointRecord(count(added["turn"]), objects)
-        checkpoints.append(previous)
+        savepoints.append(previous)
     return Manifest(
         typed(delta["model"], dict) if "model" in delta else old.model,
         typed(delta["info"], dict) if "info" in delta else old.info,
-        tuple(checkpoints),
+        tuple(savepoints),
     )
 
 
 def rebuild(deltas: Iterable[Any]) -> Manifest:
     """The manifest that parsed deltas lead to from the empty one. Call it under `parsing`."""
     manifest = reduce(patch, deltas, EMPTY)
-    turns = [checkpoint.turn for checkpoint in manifest.checkpoints]
+    turns = [savepoint.turn for savepoint in manifest.savepoints]
     if not turns or turns != list(range(turns[0], turns[0] + len(turns))):
-        raise ValueError("its checkpoints are missing or out of order")
+        raise ValueError("its savepoints are missing or out of order")
     return manifest
 
 
@@ -138,8 +138,8 @@ def ref_from_json(fields: Any) -> ChunkRef:
     return ChunkRef(bytes.fromhex(fields["digest"]), count(fields["size"]), name, data)
 
 
-def last(checkpoints: Sequence[SavepointRecord]) -> SavepointRecord:
-    return checkpoints[-1] if checkpoints else NO_SAVEPOINT
+def last(savepoints: Sequence[SavepointRecord]) -> SavepointRecord:
+    return savepoints[-1] if savepoints else NO_SAVEPOINT
 
 
 def _spell(before: tuple[ChunkRef, ...], after: tuple[ChunkRef, ...]) -> list[Any]:

@@ -15,7 +15,7 @@ def page_digests(head: Head | None) -> set[bytes]:
     """Of the attention pages in any of its savepoints."""
     savepoints = [
         each._replace(objects={n: o for n, o in each.objects.items() if o.kind == "paged_kv"})
-        for each in (head.manifest.checkpoints if head else ())
+        for each in (head.manifest.savepoints if head else ())
     ]
     return {ref.digest for ref in new_refs(savepoints)}
 
@@ -38,7 +38,7 @@ def erase_remains(store: Store, tenant: str, deleted: Mapping[str, Head | None])
     store.gc(erased={head_key(tenant, id) for id in deleted})
     for id, head in deleted.items():
         key = head_key(tenant, id)
-        refs = (*head.file.log, *new_refs(head.manifest.checkpoints)) if head else ()
+        refs = (*head.file.log, *new_refs(head.manifest.savepoints)) if head else ()
         names = {key, *(ref.name for ref in refs if ref.name)}
         store.backend.remove_leftovers(key, {name[:WRITER_DIGITS] for name in names})
 

@@ -39,7 +39,7 @@ def verify(store: Store, keys: list[str] | None = None) -> Iterator[Verdict]:
                 return None
         except CorruptSnapshot as error:
             return Verdict(key, listing, [str(error)])
-        refs = dict.fromkeys(new_refs(head.manifest.checkpoints))
+        refs = dict.fromkeys(new_refs(head.manifest.savepoints))
         problems = list(filter(None, backend.map(problem_with, refs)))
         # A session that has moved on meanwhile has let those chunks go.
         if problems and backend.load(key).tag != slot.tag:
@@ -51,7 +51,7 @@ def verify(store: Store, keys: list[str] | None = None) -> Iterator[Verdict]:
 
 def plain_values(store: Store, head: Head, name: str) -> list[Any]:
     """The JSON part of each chunk of an object: for a chat's `messages`, the messages."""
-    record = head.manifest.checkpoints[-1].objects.get(name)
+    record = head.manifest.savepoints[-1].objects.get(name)
     values = []
     for document in store.get_all(record.chunks if record else ()):
         with parsing(f"a chunk of {name!r}"):

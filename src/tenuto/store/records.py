@@ -1,4 +1,4 @@
-"""What the store holds: manifests, whose checkpoints name chunks of bytes."""
+"""What the store holds: manifests, whose savepoints name chunks of bytes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -105,11 +105,11 @@ class Manifest(NamedTuple):
 
     model: Mapping[str, str]
     info: Mapping[str, Any]
-    checkpoints: tuple[SavepointRecord, ...]
+    savepoints: tuple[SavepointRecord, ...]
 
     def refs(self) -> dict[bytes, ChunkRef]:
         """Every chunk once, by digest."""
-        return {ref.digest: ref for ref in new_refs(self.checkpoints)}
+        return {ref.digest: ref for ref in new_refs(self.savepoints)}
 
 
 class Writer(Protocol):

@@ -112,7 +112,7 @@ class Snapshot:
             if offset != chunk_bytes:
                 raise ValueError(f"it claims {offset} bytes of chunks and holds {chunk_bytes}")
             self.manifest = deltas.rebuild([fields["manifest"]])
-            for ref in new_refs(self.manifest.checkpoints):
+            for ref in new_refs(self.manifest.savepoints):
                 # A ref that named a place could be taken for one of a store's own.
                 if ref != ChunkRef(ref.digest, self._places.get(ref.digest, (0, -1))[1]):
                     raise ValueError(f"it claims a chunk of {ref.size} bytes that it does not hold")

@@ -84,7 +84,7 @@ class SessionWriter:
 
     def start_from(self, parent: Head) -> None:
         """Borrow all of a parent's chunks at once, if it is as stored. Call it before `add`."""
-        refs = (*parent.file.log, *new_refs(parent.manifest.checkpoints))
+        refs = (*parent.file.log, *new_refs(parent.manifest.savepoints))
         names = list(filter(None, map(attrgetter("name"), refs)))
         # A head that is still current vouches that every chunk which it names exists.
         if len(self._spared(names)) == len(names) and parent.is_current(self._backend):
@@ -116,9 +116,9 @@ class SessionWriter:
         The manifest may name chunks without `add`. `recover` gives those that are gone.
         """
         kept = len(deltas.kept_range(self._old, manifest))
-        previous = deltas.last(manifest.checkpoints[:kept] or self._old.checkpoints)
-        added = self._secure(manifest.checkpoints[kept:], previous, recover)
-        manifest = manifest._replace(checkpoints=(*manifest.checkpoints[:kept], *added))
+        previous = deltas.last(manifest.savepoints[:kept] or self._old.savepoints)
+        added = self._secure(manifest.savepoints[kept:], previous, recover)
+        manifest = manifest._replace(savepoints=(*manifest.savepoints[:kept], *added))
         file = self._head_file(manifest)
         self._flush()
         self._swap(file)
@@ -138,7 +138,7 @@ class SessionWriter:
     @cached_property
     def _recent(self) -> dict[bytes, ChunkRef]:
         """The chunks that a model may have made again, with the same bytes."""
-        objects = deltas.last(self._old.checkpoints).objects.values()
+        objects = deltas.last(self._old.savepoints).objects.values()
         return {ref.digest: ref for each in objects for ref in each.chunks[-RECENT_CHUNKS:]}
 
     @cached_property
@@ -151,16 +151,16 @@ class SessionWriter:
         return self._safe.get(ref.digest) or self._in_history.get(ref.digest)
 
     def _secure(
-        self, checkpoints: tuple[SavepointRecord, ...], previous: SavepointRecord, recover: Recover
+        self, savepoints: tuple[SavepointRecord, ...], previous: SavepointRecord, recover: Recover
     ) -> Iterable[SavepointRecord]:
-        """The same checkpoints, naming only chunks that no collector can take."""
-        refs = [ref for ref in new_refs(checkpoints, previous) if ref.data is None]
+        """The same savepoints, naming only chunks that no collector can take."""
+        refs = [ref for ref in new_refs(savepoints, previous) if ref.data is None]
         if foreign := {ref.digest: ref for ref in refs if not self._find(ref)}:
             self._borrow(list(foreign.values()), recover)
         moved = {ref: safe for ref in refs if (safe := self._find(ref)) and safe != ref}
         if not moved:
-            return checkpoints
-        return (each.with_refs(lambda ref: moved.get(ref, ref)) for each in checkpoints)
+            return savepoints
+        return (each.with_refs(lambda ref: moved.get(ref, ref)) for each in savepoints)
 
     def _borrow(self, refs: list[ChunkRef], recover: Recover) -> None:
         """Share other sessions' chunks, and write again those that are gone or about to go."""
@@ -202,14 +202,14 @@ class SessionWriter:
     def _undoes_turns(self, manifest: Manifest) -> bool:
         """Whether it goes back before the old present, even if it has gone on since."""
         kept = len(deltas.kept_range(self._old, manifest))
-        turns = deltas.last(self._old.checkpoints).turn
-        replaces_one = any(each.turn <= turns for each in manifest.checkpoints[kept : kept + 1])
-        return replaces_one or manifest.checkpoints[-1].turn < turns
+        turns = deltas.last(self._old.savepoints).turn
+        replaces_one = any(each.turn <= turns for each in manifest.savepoints[kept : kept + 1])
+        return replaces_one or manifest.savepoints[-1].turn < turns
 
     def _head_file(self, manifest: Manifest) -> HeadFile:
         old = self._replaces and self._replaces.file
         info = {name: value for name, value in manifest.info.items() if name != "settings"}
-        listing = Listing(self._tenant, self._id, manifest.checkpoints[-1].turn, time.time(), info)
+        listing = Listing(self._tenant, self._id, manifest.savepoints[-1].turn, time.time(), info)
         versions = (self._nonce, *(old.versions if old else ()))[:VERSIONS_KEPT]
         return HeadFile(listing, versions, self._owner, *self._log(manifest))
 

@@ -47,7 +47,7 @@ class Migration:
     def records(self, manifest: Manifest) -> tuple[SavepointRecord, ...]:
         """Its savepoints, of which those from other models say so."""
         records = []
-        for record in manifest.checkpoints:
+        for record in manifest.savepoints:
             identity = made_by(record) if is_foreign(record) else manifest.model
             is_ours = self._standing(identity) is _Standing.OURS
             records.append(_marked(record, None if is_ours else identity))

@@ -79,7 +79,7 @@ def load(
     from tenuto.models import general  # Slow to import.
 
     model = general.load(path, device=device, kv_dtype=dtype, adapters=adapters)
-    level = logging.INFO if model.cache.remembers else logging.WARNING
+    level = logging.INFO if model.cache.is_incremental else logging.WARNING
     summary = cast("GeneralDecoder", model.decoder).summary
     _log.log(level, "General path on %s, because %s. %s", device, reason, summary)
     return model

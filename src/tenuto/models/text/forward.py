@@ -163,7 +163,7 @@ class Forward(Work):
             self._segment = None  # Only an output is left to collect.
             return self
         cache.reserve(cost)
-        first = start if cache.remembers else 0
+        first = start if cache.is_incremental else 0
         at, stop = first - sequence.skipped, start + cost - sequence.skipped
         is_one = at + 1 == stop == len(self.tokens)  # A slice would be a tenth of a decode's cost.
         tokens = [self.tokens[at]] if is_one else self.tokens[at:stop].tolist()
@@ -224,7 +224,7 @@ class Forward(Work):
     def preempt(self) -> bool:
         """First what this turn computed goes; asked again, so does what it inherited."""
         cache = self._cache
-        if self._pinned or not cache.remembers:
+        if self._pinned or not cache.is_incremental:
             return False
         self._collect()  # Or the token after the rows that go would be unknown.
         if cache.sequence.seen > self._inherited:
@@ -270,7 +270,9 @@ class Forward(Work):
         namespace = key_under(scope.namespace, (sequence.salt, *attention_span))
         # Rows from other kernels or another salt serve this session, but no other.
         is_ours = cache.sequence.seen == 0 or cache.origin == namespace.hex()
-        shares = is_ours and cache.remembers and sequence.salt is not None and not sequence.skipped
+        shares = (
+            is_ours and cache.is_incremental and sequence.salt is not None and not sequence.skipped
+        )
         cache.origin = namespace.hex() if shares else None
         if shares and scope.prefixes:
             self._lineage = Lineage(namespace, self.tokens)

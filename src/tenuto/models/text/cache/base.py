@@ -16,7 +16,7 @@ from tenuto.state.base import StateObject
 class SequenceCache(ABC):
     """The class declares a session's objects. An instance works on one turn's copy of them."""
 
-    remembers: ClassVar[bool] = True
+    is_incremental: ClassVar[bool] = True
     """If not, every step reads the sequence from its start."""
     is_cut_anywhere: ClassVar[bool] = True
     """If not, other sequences can share only what ends at one of its `branches`."""

@@ -18,7 +18,7 @@ LEAST_TURN_BYTES = 16 * 1024
 class NoCache(SequenceCache):
     """Its position is wherever the first wanted row is, since nothing before it needs a step."""
 
-    remembers = False
+    is_incremental = False
 
     def __init__(self, decoder: Decoder, state: State) -> None:
         super().__init__(decoder, state)
