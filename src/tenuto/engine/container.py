@@ -46,7 +46,9 @@ def usable_cores(root: Path = Path("/")) -> int:
 def _groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
     """The folders of the process's group and its ancestors, and whether they are v2's."""
     membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))

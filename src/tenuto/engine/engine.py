@@ -113,8 +113,8 @@ class BaseEngine:
             return self.session(id, create=False, exist_ok=exist_ok, tenant=tenant, **settings)
         if not exist_ok:
             raise Conflict(f"session {id!r} already exists; delete it or choose another id")
-        for present in history.savepoints[-1:] if create else ():
-            runtime.residency.require_usable(present.record, f"session {id!r}")
+        if create and (savepoints := history.savepoints):
+            runtime.residency.require_usable(savepoints[-1].record, f"session {id!r}")
         for name, value in settings.items():
             if not agrees(history.info["settings"].get(name), value):
                 raise Conflict(

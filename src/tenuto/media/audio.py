@@ -156,7 +156,9 @@ def _from_array(given: Any, rate: Any) -> Audio:
         raise InvalidInput("the audio has no samples; record it again")
     pair = np.stack([by_channel.mean(axis=0, dtype=np.float32), by_channel[0]], dtype=np.float32)
     if dtype.kind != "f":
-        pair = pair / np.float32(2 ** (8 * dtype.itemsize - 1)) - (dtype.kind == "u")
+        pair /= np.float32(2 ** (8 * dtype.itemsize - 1))
+    if dtype.kind == "u":  # Its silence is halfway up.
+        pair -= 1
     return _mix_down(_frames(_mean_unless_cancelled_out(*pair), int(rate)), "the audio")
 
 

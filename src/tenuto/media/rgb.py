@@ -41,7 +41,7 @@ def flatten(image: Image, signal: Signal | None = None) -> Pixels:
     (width, height), factor = image.size, shrinkage(*image.size)
     mode = "RGBA" if image.has_transparency_data else "RGB"
     profile = _from_profile(image)
-    result = Image.new(mode, (-(-width // factor), -(-height // factor)))
+    result = Image.new(mode, (math.ceil(width / factor), math.ceil(height / factor)))
     rows = max(_STRIP_PIXELS // width // factor, 1) * factor
     for top in range(0, height, rows):
         raise_if_cancelled()

@@ -216,7 +216,7 @@ def _as_shown(frame: VideoFrame, stream: VideoStream) -> NDArray[np.uint8]:
     stretch = min(max(stream.sample_aspect_ratio or 1, 0.25), 4)
     width = min(max(round(frame.width * stretch), 1), MAX_SIDE)
     factor = shrinkage(width, frame.height)
-    size = -(-width // factor), -(-frame.height // factor)
+    size = math.ceil(width / factor), math.ceil(frame.height / factor)
     has_alpha = frame.format.has_palette or any(c.is_alpha for c in frame.format.components)
     if (signal := Signal(frame.color_primaries, frame.color_trc)).is_plain:
         return np.asarray(frame.reformat(*size, "rgba" if has_alpha else "rgb24").to_ndarray())

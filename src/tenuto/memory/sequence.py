@@ -159,8 +159,9 @@ class SequenceDescriptor:
         for (_, table), tail in zip(self._own_tables(), tails, strict=True):
             table[-1 if replaces_last else len(table) :] = tail
         self.in_flight += tokens
-        for group in self.groups if clear else ():
-            self.pool.arenas[group].clear(list(self.rows(group, self.end - tokens, self.end)))
+        if clear:
+            for group in self.groups:
+                self.pool.arenas[group].clear(list(self.rows(group, self.end - tokens, self.end)))
 
     def advance(self) -> None:
         """The forward pass has finished: tokens in flight are seen, and windows slide."""

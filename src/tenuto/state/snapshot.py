@@ -121,7 +121,9 @@ class Loader:
         """The missing chunks that `find` has by digest. While they are held, loads use them."""
         found = []
         for stored in savepoint.objects.values():
-            for ref in stored.chunks if stored.kind == kind else ():
+            if stored.kind != kind:
+                continue
+            for ref in stored.chunks:
                 if (kind, ref.digest) not in self._live and (chunk := find(ref.digest)):
                     chunk.ref = ref
                     found.append(self._live.setdefault((kind, ref.digest), chunk))
@@ -169,8 +171,9 @@ class Loader:
             chunk.ref = missing.pop(key)[1]
             chunks[key] = self._live.setdefault(key, chunk)
 
-        for key, chunk in _fill_blanks(missing, fill) if fill else ():
-            keep(key, chunk)
+        if fill:
+            for key, chunk in _fill_blanks(missing, fill):
+                keep(key, chunk)
         documents = read([ref for _, ref in missing.values()])
         for (key, (item, _)), document in zip(list(missing.items()), documents, strict=True):
             keep(key, item.decode(document))

@@ -43,10 +43,10 @@ class Registry:
             else:
                 self._residency.follow_store(history)
             has_ended = self._has_expired(history.updated) and not history.busy
-            for present in history.savepoints[-1:] if has_ended else ():
-                # Another model's session is not ours to expire, even if it might migrate.
-                if self._residency.migration.is_own(present.record):
-                    self._residency.delete(history)
+            savepoints, migration = history.savepoints, self._residency.migration
+            # Another model's session is not ours to expire, even if it might migrate.
+            if has_ended and savepoints and migration.is_own(savepoints[-1].record):
+                self._residency.delete(history)
         return history if history.savepoints else None
 
     @contextmanager

@@ -49,7 +49,8 @@ class Batch:
 
         check = partial(check_segment, shape=shape, groups=self._groups)
         if set(map(len, columns.tables)) != {len(arenas)} or not self.lengths.all():
-            list(map(check, segments))
+            for segment in segments:
+                check(segment)
         self._tables = [_joined(tables) for tables in zip(*columns.tables, strict=True)]
         self._spans = [self._attention_spans(group.window) for group in self._groups]
         for number in np.flatnonzero(self._is_doubtful(shape)).tolist():

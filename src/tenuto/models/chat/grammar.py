@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property, lru_cache
+from math import ceil
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,7 +29,7 @@ class Constraint:
     def mask(self) -> Mask:
         words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         _require_sound(self._matcher)
-        return words[: -(-self._vocab_size // 32)]
+        return words[: ceil(self._vocab_size / 32)]
 
     def accept(self, token: int) -> bool:
         """Says whether the reply is now complete."""

@@ -51,8 +51,8 @@ def _parse_message(message: object, where: str, read: ReadMedia) -> Message:
         if message.get(name) is not None:
             parsed[name] = parse_text(message[name], f"{where}.{name}")
     # vLLM's and OpenRouter's clients know a thought as `reasoning`.
-    for name in ("reasoning", "reasoning_content") if role == "assistant" else ():
-        if message.get(name) not in (None, ""):
+    for name in ("reasoning", "reasoning_content"):
+        if role == "assistant" and message.get(name) not in (None, ""):
             parsed["reasoning_content"] = parse_text(message[name], f"{where}.{name}")
     if calls:
         if not isinstance(calls, list | tuple):

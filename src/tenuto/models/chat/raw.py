@@ -41,6 +41,6 @@ class RawTurn(TokenTurn):
         work, reply = yield from self._generate(sequence, audience, parser, ends)
         tokens = sequence.tokens + array("q", reply.token_ids)
         # The next turn may add nothing, and then needs the last token's row anew.
-        work.close(len(tokens) - bool(reply.token_ids))
+        work.close(len(tokens) - 1 if reply.token_ids else len(tokens))
         self._commit_tokens(Encoded(tokens))
         return reply

@@ -123,7 +123,8 @@ def cuts_of(messages: list[Message]) -> Iterator[Cut]:
     first = len(opening(messages))
     for index, message in enumerate(messages[first:], first):
         if message["role"] == "user":
-            yield from ((index, part) for part in range(index == first, len(parts_of(message))))
+            start = 1 if index == first else 0  # A cut at the very start would drop nothing.
+            yield from ((index, part) for part in range(start, len(parts_of(message))))
         elif message["role"] == "assistant" and messages[index - 1]["role"] == "tool":
             yield index, 0
 

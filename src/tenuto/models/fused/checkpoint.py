@@ -141,7 +141,8 @@ class Weights(Checkpoint):
         if role == "expert_down":
             return self._load(names, shape)[0]
         count, ffn, hidden = shape
-        (both,), start = self._load(names, (count, 2 * ffn, hidden)), ffn * (role == "expert_up")
+        (both,) = self._load(names, (count, 2 * ffn, hidden))
+        start = ffn if role == "expert_up" else 0
         if isinstance(both, Scaled):
             return fp8.outputs(both, start, start + ffn)
         return both[:, start : start + ffn]

@@ -1,6 +1,7 @@
 """Matrices that are stored as FP8 with scales: for each block, each output, or all of one."""
 
 from collections.abc import Sequence
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -30,7 +31,8 @@ def block_size(config: Settings) -> tuple[int, int] | None:
     block = section(config, "quantization_config").get("weight_block_size")
     if block is None:
         return None
-    if not (isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True] * 2):
+    is_pair = isinstance(block, list) and len(block) == 2
+    if not (is_pair and all(type(side) is int and side > 0 for side in block)):
         raise malformed("weight_block_size", block, "two positive integers")
     return block[0], block[1]
 
@@ -44,7 +46,8 @@ def scaled(name: str, values: Tensor, scales: Tensor, block: tuple[int, int] | N
     grid = scales.shape[-2:]
     even = max(sizes[0] // max(grid[0], 1), 1), max(sizes[1] // max(grid[1], 1), 1)
     for rows, columns in filter(None, (block, even)):
-        if scales.shape == (*values.shape[:-2], -(-sizes[0] // rows), -(-sizes[1] // columns)):
+        blocks = ceil(sizes[0] / rows), ceil(sizes[1] / columns)
+        if scales.shape == (*values.shape[:-2], *blocks):
             return Scaled(values, scales.float(), (rows, columns))
     raise InvalidInput(f"{name} is {tuple(values.shape)}, which scales of {given} do not cover")
 
@@ -59,7 +62,7 @@ def outputs(matrix: Scaled, start: int, stop: int) -> Scaled:
     values, scales, (rows, columns) = matrix
     if start % rows:
         scales, rows = scales.repeat_interleave(rows, dim=-2), 1
-    own = scales[..., start // rows : -(-stop // rows), :]
+    own = scales[..., start // rows : ceil(stop / rows), :]
     return Scaled(values[..., start:stop, :], own, (rows, columns))
 
 

@@ -145,7 +145,7 @@ def yarn_ramp(
 
     low = max(math.floor(pair_that_turns(fast)), 0)
     high = min(math.ceil(pair_that_turns(slow)), width - 1)
-    return low, high + 0.001 * (low == high)
+    return low, high + 0.001 if low == high else high  # The ramp divides by their distance.
 
 
 def yarn_growth(factor: float, rate: float) -> float:

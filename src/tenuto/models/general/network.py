@@ -85,10 +85,11 @@ class Network:
         with self._lock, torch.inference_mode(), ExitStack() as hooks:
             for update in adapter or ():
                 hooks.enter_context(update.layer.register_forward_hook(update.hook))
-            for layer in self._rotaries if is_long else ():
+            if is_long:
                 lengthen = partial(_add_position, self.max_context - 1)
-                hooks.enter_context(layer.register_forward_pre_hook(lengthen, with_kwargs=True))
-                hooks.enter_context(layer.register_forward_hook(_drop_position))
+                for layer in self._rotaries:
+                    hooks.enter_context(layer.register_forward_pre_hook(lengthen, with_kwargs=True))
+                    hooks.enter_context(layer.register_forward_hook(_drop_position))
             if head := self.module.get_output_embeddings():
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, x: states.extend(x)))
             output = self.module(input_ids=ids, return_dict=True, **arguments)

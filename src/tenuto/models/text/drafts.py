@@ -32,9 +32,11 @@ class Drafter:
         """What is likely enough to follow `tokens`, in a step of `batch` sequences."""
         self._follow(tokens[self._known :])
         self._known = len(tokens)
+        if not self._matched:
+            return []
         # A draft costs a row. If right, it saves a row and this sequence's share of the weights.
         least, chance, draft = batch / (batch + WEIGHT_ROWS), 1.0, list[int]()
-        for character in self._text[self._next : self._next + most] if self._matched else ():
+        for character in self._text[self._next : self._next + most]:
             chance *= self._chances[_bucket(self._matched + len(draft))]
             if chance < least or ord(character) == _NO_TOKEN:
                 break
@@ -44,13 +46,14 @@ class Drafter:
     def _follow(self, new: Sequence[int]) -> None:
         added = "".join(map(chr, new))
         self._text += added
-        for character in added if self._matched else ():
-            bucket, is_right = _bucket(self._matched), character == self._text[self._next]
-            self._chances[bucket] += _LEARNING_RATE * (is_right - self._chances[bucket])
-            if not is_right:
-                self._matched = 0
-                break
-            self._next, self._matched = self._next + 1, self._matched + 1
+        if self._matched:
+            for character in added:
+                bucket, is_right = _bucket(self._matched), character == self._text[self._next]
+                self._chances[bucket] += _LEARNING_RATE * (is_right - self._chances[bucket])
+                if not is_right:
+                    self._matched = 0
+                    break
+                self._next, self._matched = self._next + 1, self._matched + 1
         if not self._matched:
             self._find_match()
 

@@ -1,7 +1,7 @@
 """Generation as one piece of work, which runs on over many steps."""
 
 from collections.abc import Sequence
-from math import isnan
+from math import ceil, isnan
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -180,7 +180,7 @@ class Generate(Forward):
 
 def _without(mask: Mask | None, tokens: frozenset[int], vocab_size: int) -> Mask | None:
     """The mask less these tokens, unless it allows no other."""
-    allowed = np.zeros(-(-vocab_size // 32) * 32, np.uint8)
+    allowed = np.zeros(ceil(vocab_size / 32) * 32, np.uint8)
     allowed[:vocab_size] = 1
     allowed[[token for token in tokens if token < vocab_size]] = 0
     rest = np.packbits(allowed, bitorder="little").view(np.uint32)

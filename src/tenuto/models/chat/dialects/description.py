@@ -41,7 +41,8 @@ class Thought(NamedTuple):
     @property
     def opening(self) -> str:
         """What comes before a thought's first word."""
-        return self.open + "\n" * self.empty.startswith(self.open + "\n")
+        with_newline = self.open + "\n"
+        return with_newline if self.empty.startswith(with_newline) else self.open
 
     def stage_after(self, prompt: str) -> Stage:
         prompt = prompt.rstrip()

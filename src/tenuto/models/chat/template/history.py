@@ -46,7 +46,7 @@ def _answers(calls: list[Message], results: list[Message]) -> list[Message]:
 def as_user(results: list[Message]) -> Message:
     pieces: list[str | Message] = []
     for result in results:
-        pieces += ["\n" * bool(pieces), "<tool_response>\n", result, "\n</tool_response>"]
+        pieces += ["\n" if pieces else "", "<tool_response>\n", result, "\n</tool_response>"]
     return {"role": "user", "content": _concatenated(pieces)}
 
 
@@ -56,7 +56,8 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
         if message["role"] == "tool":
             yield message
-            yield from [waiting.popleft()] if waiting else ()
+            if waiting:
+                yield waiting.popleft()
             continue
         yield from waiting
         calls = message.get("tool_calls", [])

@@ -45,7 +45,7 @@ class _Writer:
         if isinstance(properties := part.get("properties"), dict):
             hidden = _KEYWORDS if self._quirks.no_keyword_names else ()
             part["properties"] = {
-                name + DISGUISE * (name in hidden): self._plain(each, whole, within)
+                (name + DISGUISE if name in hidden else name): self._plain(each, whole, within)
                 for name, each in properties.items()
             }
         return part

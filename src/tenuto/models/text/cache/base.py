@@ -122,8 +122,9 @@ class SequenceCache(ABC):
     def resume(self, lineage: Lineage) -> None:
         """Take up the keys where the index has them, so that earlier turns are not hashed again."""
         sequence = self.sequence
-        pages = range(sequence.first_whole_page, sequence.seen // PAGE_TOKENS)
-        for page in reversed(pages) if sequence.tables else ():
+        if not sequence.tables:
+            return
+        for page in reversed(range(sequence.first_whole_page, sequence.seen // PAGE_TOKENS)):
             if lineage.resume(page, sequence.spans(page)[0].page.entry):
                 self._published = page + 1
                 return
