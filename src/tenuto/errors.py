@@ -82,6 +82,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtra(
-            f"this needs the package {error.name!r}; in tenuto's source folder, "
-            f'run: pip install ".[{extra}]"'
+            f'this needs the package {error.name!r}; run pip install ".[{extra}]" in the source '
+            f'folder, or pip install "tenuto[{extra}] @ URL" with the URL that tenuto came from'
         ) from error
