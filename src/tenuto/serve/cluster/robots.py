@@ -10,6 +10,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from tenuto.errors import InvalidInput
 from tenuto.serve.cluster import affinity, sockets
 from tenuto.serve.http.errors import Refusal
+from tenuto.serve.http.frames import receive_frame
 from tenuto.serve.robot.codec import unpack
 
 Dial = Callable[[affinity.Affinity], AbstractAsyncContextManager[ClientWebSocketResponse]]
@@ -22,7 +23,7 @@ async def relay(robot: WebSocket, tenant: str, dial: Dial) -> None:
         if not await sockets.pass_down(replica, robot):
             return
     with suppress(WebSocketDisconnect):
-        first = await sockets.receive(robot)
+        first = await receive_frame(robot)
         try:
             async with dial(affinity.of_id(tenant, _session_id(first))) as replica:
                 await replica.receive()  # The same greeting.

@@ -7,6 +7,8 @@ from aiohttp import ClientError, ClientWebSocketResponse, WSMsgType
 from starlette.status import WS_1012_SERVICE_RESTART
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from tenuto.serve.http.frames import receive_frame
+
 
 async def relay(client: WebSocket, replica: ClientWebSocketResponse) -> None:
     """Until the client has gone, and the replica has all that it sent."""
@@ -14,18 +16,10 @@ async def relay(client: WebSocket, replica: ClientWebSocketResponse) -> None:
     try:
         with suppress(WebSocketDisconnect):
             while True:
-                await pass_up(await receive(client), replica)
+                await pass_up(await receive_frame(client), replica)
     finally:
         down.cancel()
         await asyncio.gather(down, return_exceptions=True)
-
-
-async def receive(client: WebSocket) -> bytes | str:
-    message = await client.receive()
-    if message["type"] != "websocket.receive":
-        raise WebSocketDisconnect
-    frame: bytes | None = message.get("bytes")
-    return str(message["text"]) if frame is None else frame
 
 
 async def pass_up(frame: bytes | str, replica: ClientWebSocketResponse) -> None:

@@ -33,12 +33,8 @@ class AccessMiddleware:
     def __init__(
         self, app: ASGIApp, access: Access, metrics: Metrics, in_progress: set[RequestContext]
     ) -> None:
-        self._app, self._access, self._metrics, self._in_progress = (
-            app,
-            access,
-            metrics,
-            in_progress,
-        )
+        self._app, self._access = app, access
+        self._metrics, self._in_progress = metrics, in_progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

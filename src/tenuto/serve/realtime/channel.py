@@ -11,6 +11,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tenuto.serve.http import middleware
 from tenuto.serve.http.errors import as_refusal, to_json
+from tenuto.serve.http.frames import receive_frame
 
 BACKLOG_BYTES = 4 * 2**20
 FRAME_BYTES = 128
@@ -93,10 +94,10 @@ class Channel:
             self._outgoing.end()
 
     async def _read(self) -> None:
-        while (message := await self._websocket.receive())["type"] == "websocket.receive":
-            frame = message.get("bytes")
-            self._incoming.put(message["text"] if frame is None else frame)
-            await self._incoming.room()
+        with suppress(WebSocketDisconnect):
+            while True:
+                self._incoming.put(await receive_frame(self._websocket))
+                await self._incoming.room()
 
     async def _write(self) -> None:
         with suppress(TimeoutError):

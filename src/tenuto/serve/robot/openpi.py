@@ -12,6 +12,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.engine.sessions.registry import MAX_NAME
 from tenuto.errors import InvalidInput, TenutoError
+from tenuto.serve.http.frames import receive_frame
 from tenuto.serve.robot.codec import pack, unpack
 from tenuto.serve.robot.episodes import Episodes
 from tenuto.serve.robot.leases import Lease, Leases
@@ -67,9 +68,9 @@ class _Connection:
         finished.pop().result()
 
     async def _read(self) -> None:
-        while (message := await self._websocket.receive())["type"] == "websocket.receive":
-            frame = message.get("bytes")
-            await self._inbox.put(message["text"] if frame is None else frame)
+        with suppress(WebSocketDisconnect):
+            while True:
+                await self._inbox.put(await receive_frame(self._websocket))
 
     async def _answer_in_order(self) -> None:
         while True:
@@ -102,9 +103,8 @@ class _Connection:
                 await self._reset(lease)
             else:
                 await self._infer(lease, request)
-            self._lease = (
-                lease  # Only now, so that a refused message leaves the robot where it was.
-            )
+            # Only now, so that a refused message leaves the robot where it was.
+            self._lease = lease
         finally:
             if lease is not previous:
                 await self._leases.release(previous if self._lease is lease else lease)

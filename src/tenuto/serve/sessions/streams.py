@@ -15,6 +15,7 @@ from tenuto.ops.reply import Reply
 from tenuto.serve.http.bodies import Body
 from tenuto.serve.http.context import SMALL_BODY_BYTES, context_of
 from tenuto.serve.http.errors import Refusal, as_refusal, to_json
+from tenuto.serve.http.frames import receive_frame
 from tenuto.serve.http.json_body import parse
 from tenuto.serve.http.middleware import CLIENT_LEFT, PATIENCE_SECONDS
 from tenuto.serve.service import Service
@@ -146,11 +147,9 @@ class _Connection:
                         await self._send({"type": "ok"})
 
     async def _receive(self) -> Any:
-        message = await self._websocket.receive()
-        if message["type"] != "websocket.receive":
-            raise WebSocketDisconnect
-        is_binary = message.get("bytes") is not None
-        data = message["bytes"] if is_binary else message["text"].encode()
+        frame = await receive_frame(self._websocket)
+        is_binary = not isinstance(frame, str)
+        data = frame.encode() if isinstance(frame, str) else frame
         if self._is_binary is None:
             self._is_binary = is_binary
         if len(data) > self._max_bytes:
