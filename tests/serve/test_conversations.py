@@ -123,6 +123,34 @@ def test_an_image_among_the_items_is_seen(seeing):
     )
 
 
+def test_a_listed_image_can_be_sent_again_while_its_owner_has_it(seeing):
+    """As the Agents SDK's sessions do."""
+    client, options = seeing.client, {"max_output_tokens": 4, "top_logprobs": 1}
+    items = user([{"type": "input_image", "image_url": data_url(picture("blue"))}])
+    first, id = respond(seeing, items, **options), client.conversations.create(items=items).id
+    for listed in (client.responses.input_items.list(first.id), items_of(seeing, id)):
+        again = [each.to_dict() for each in listed]
+        # With a new salt, nothing comes from the cache.
+        salt = {"cache_salt": again[0]["id"]}
+        second = respond(seeing, again, extra_body=salt, **options)
+        assert second.output[0].content == first.output[0].content
+    copy = client.conversations.create(items=again).id
+    client.conversations.delete(id)
+    with pytest.raises(openai.BadRequestError, match="no image has the file_id"):
+        respond(seeing, again)
+    assert respond(seeing, [], conversation=copy, **options).output_text == first.output_text
+
+
+def test_a_conversation_may_hold_more_images_than_a_prompt_can(seeing):
+    [model] = seeing.get("/v1/models")["data"]
+    items = user([{"type": "input_image", "image_url": data_url(picture("red"))}])
+    id = seeing.client.conversations.create(items=items + assistant("Red.")).id
+    listed = [each.to_dict() for each in items_of(seeing, id)]
+    seeing.client.conversations.items.create(id, items=listed * 500)
+    response = respond(seeing, "So?", conversation=id, truncation="auto", max_output_tokens=1)
+    assert response.usage.input_tokens < model["max_model_len"]
+
+
 def test_a_failure_adds_nothing_and_a_tenant_sees_only_its_own(keyed):
     before = keyed.get("/v1/sessions?limit=1000")["data"]
     bad = {"items": [*user("Hi"), {"type": "computer_call"}]}
@@ -140,6 +168,9 @@ def test_a_failure_adds_nothing_and_a_tenant_sees_only_its_own(keyed):
     with pytest.raises(openai.NotFoundError):
         bob.responses.create(input="Whose?", conversation=id)
     assert texts_of(keyed, id) == ["Mine"]
+    for file_id in ("file-abc", f"conversations/{id}/{'0' * 64}"):
+        with pytest.raises(openai.BadRequestError, match="no image has the file_id"):
+            respond(keyed, user([{"type": "input_image", "file_id": file_id}]))
     keyed.client.conversations.delete(id)
 
 

@@ -191,12 +191,29 @@ def test_memory_and_disk_level_off_as_responses_are_stored(tiny_model, tmp_path,
         ("input", [{"type": "item_reference", "id": "x"}]),
         ("reasoning", {"effort": "extreme"}),
         ("tools", [{"type": "web_search"}]),
-        ("tools", [{"type": "custom", "name": "patch"}]),
+        ("tools", [{"type": "local_shell"}]),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(server, name, value):
     answer = server.http.post("/v1/responses", json={"input": "hi", name: value})
     assert name in error_of(answer, 400)["message"]
+
+
+def test_a_custom_tool_is_a_function_of_one_text_to_the_model(server):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    tools, text = [{"type": "custom", "name": "patch", "format": grammar}], '+ "é"\n'
+    written = json.dumps({"name": "patch", "arguments": {"input": text}}, ensure_ascii=False)
+    server.direct(say=f"<tool_call>\n{written}\n</tool_call>")
+    choice = {"type": "custom", "name": "patch"}
+    *events, last = respond(server, "Fix it", tools=tools, tool_choice=choice, stream=True)
+    [call] = last.response.output
+    assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", text)
+    assert [each.input for each in events if each.type.endswith("call_input.done")] == [text]
+
+    result = [{"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}]
+    count = server.client.responses.input_tokens.count
+    kept = count(input=result, tools=tools, previous_response_id=last.response.id)
+    assert count(input=[*user("Fix it"), call.to_dict(), *result], tools=tools) == kept
 
 
 def test_an_agents_hints_hosted_tools_and_namespaces_are_taken(server):

@@ -311,7 +311,8 @@ class ChatModel(Model):
             raise InvalidInput("edit takes two lists of messages: the chat's last, and new ones")
         self.media.survey(new, None)
         messages = parse_messages(new, read := self.media.reader())
-        options = Options(max_tokens=0)
+        # It makes no prompt, so its images may outgrow the context, as its text may.
+        options = Options(max_tokens=0, truncate_to=self.max_context)
         return Request(messages, options, media=read, caller=copy_context(), replaced=list(old))
 
     @verb

@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeGuard
+from dataclasses import dataclass
+from typing import Any, TypeGuard
 
 from tenuto.errors import InvalidInput, TenutoError
 from tenuto.identity import digest
@@ -22,6 +23,13 @@ MAX_VIDEO_PIXELS = 64 * 10**9
 _ADVICE = "observe them in several turns, in a session with a window, or use `tenuto watch`"
 
 
+@dataclass(frozen=True)
+class HeldImage:
+    """Content that is an item of `images` in another session of the same model."""
+
+    image: dict[str, Any]
+
+
 class _Limit:
     def __init__(self, most: int, what: str) -> None:
         self._most, self._what, self._spent = most, what, 0
@@ -37,10 +45,15 @@ class _Reader:
         self._images = _Limit(MAX_IMAGES, "images, or seconds of video")
         self._image_pixels = _Limit(MAX_IMAGE_PIXELS, "pixels of images")
         self._video_pixels = _Limit(MAX_VIDEO_PIXELS, "pixels of video, in all its frames")
+        self.held: dict[str, dict[str, Any]] = {}
 
     def __call__(self, media: object, where: str) -> list[Part]:
         source: object
         match media:
+            case HeldImage(image):
+                self._images.spend(1)
+                self.held[image["id"]] = image
+                return [{"type": "image", "id": image["id"]}]
             case {"type": "image", "id": str(id)} if len(id) == 64 and id.isascii():
                 self._images.spend(1)
                 return [{"type": "image", "id": id}]

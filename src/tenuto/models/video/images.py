@@ -33,6 +33,7 @@ from tenuto.ops.model import Turn
 from tenuto.ops.work import Call
 from tenuto.state import LatentBuffer, RetrievalStore, State
 from tenuto.state.base import StateObject
+from tenuto.state.blob import Blob
 
 RECALLED_WINDOWS = 4
 FEWEST_FRAMES_KEPT = 32
@@ -108,24 +109,28 @@ class Images(Media):
         tokens = len(ids) * self.tokenizer.image_length
         if tokens >= model.max_context and not (turn.window or turn.options.truncate_to):
             raise overflow(f"{len(ids)} images of {tokens} tokens", model.max_context)
-        recalls = turn.window and state.frames.resident
+        album, recalls = turn.request.media, turn.window and state.frames.resident
         held = {image["id"]: image for image in state.images.view()}
         stored = {image["id"]: image for _, image in state.frames.view()} if recalls else {}
         for id in dict.fromkeys(ids):
-            if "rows" in (image := held.get(id, {})):
+            if "rows" in held.get(id, {}):
                 continue
             if id in stored:
                 state.images.append(stored[id])
                 continue
-            if (pixels := turn.request.media.pixels.get(id, image.get("pixels"))) is None:
+            image = album.held.get(id) or held.get(id, {})
+            if "rows" in image:
+                encoded = Blob.of(image, state.images.budget)
+            elif (pixels := album.pixels.get(id, image.get("pixels"))) is None:
                 raise _unknown(id)
-            encoded = yield Call(
-                self._encode,
-                (id, pixels),
-                cost=model.step_tokens // 2,
-                key=(id, turn.options.cache_salt),
-                cached=not turn.window,  # An endless stream's frames would only fill the cache.
-            )
+            else:
+                encoded = yield Call(
+                    self._encode,
+                    (id, pixels),
+                    cost=model.step_tokens // 2,
+                    key=(id, turn.options.cache_salt),
+                    cached=not turn.window,  # An endless stream's frames would only fill the cache.
+                )
             state.images.append(encoded)
             if recalls:
                 recall = Recall(model.decoder, self.tokenizer)

@@ -57,7 +57,7 @@ def routes(service: Service, store: ResponseStore) -> APIRouter:
             await service.fetch_images(context, (message["content"] for message in new))
             stored = await session.edit(old, new)
         before = len(listing.as_items(old))
-        return (await context.off_loop(listing.as_items, stored))[before:]
+        return (await context.off_loop(listing.as_items, stored, _owner(session)))[before:]
 
     @router.post("")
     async def create_conversation(
@@ -101,13 +101,15 @@ def routes(service: Service, store: ResponseStore) -> APIRouter:
 
     @router.get("/{id}/items")
     async def list_items(request: Request, id: str, page: listing.Page) -> Response:
-        messages = await (await find(request, id)).view("messages")
-        return Json(await asyncio.to_thread(page.of, messages))
+        session = await find(request, id)
+        messages = await session.view("messages")
+        return Json(await asyncio.to_thread(page.of, messages, _owner(session)))
 
     @router.get("/{id}/items/{item_id}")
     async def get_item(request: Request, id: str, item_id: str) -> Response:
-        messages = await (await find(request, id)).view("messages")
-        found = await asyncio.to_thread(listing.as_items, messages)
+        session = await find(request, id)
+        messages = await session.view("messages")
+        found = await asyncio.to_thread(listing.as_items, messages, _owner(session))
         return Json(found[listing.index_of(unquote(item_id), found)])
 
     @router.delete("/{id}/items/{item_id}")
@@ -120,6 +122,10 @@ def routes(service: Service, store: ResponseStore) -> APIRouter:
         return Json(await _describe(session))
 
     return router
+
+
+def _owner(session: AsyncSession) -> str:
+    return f"conversations/{session.id}"
 
 
 async def _describe(session: AsyncSession) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 from tenuto.identity import digest
 from tenuto.models.chat.messages import Message, tool_call
 from tenuto.models.chat.template import is_mid_thought
 from tenuto.serve.http.errors import invalid
+from tenuto.serve.openai.responses import custom_tools
 
 Item = dict[str, Any]
 
@@ -27,7 +28,7 @@ def as_messages(
         return [{"role": "user", "content": given}]
     thought = deepcopy(begun)
     messages = [thought] if thought else []
-    for index, item in enumerate(given):
+    for index, item in enumerate(map(custom_tools.as_function_item, given)):
         before, thought = thought, None
         match item:
             case {"type": "reasoning"}:
@@ -46,7 +47,7 @@ def as_messages(
             case {"role": role, "content": content} if item.get("type") in ("message", None):
                 messages.append({"role": role, "content": _parts(content)})
             case _:
-                kinds = "a message, reasoning, a function_call or a function_call_output"
+                kinds = "a message, reasoning, or a function's or custom tool's call or output"
                 fault = f"(type {item.get('type')!r:.40}) must be {kinds}, with all its fields"
                 raise invalid(f"{field}[{index}] {fault}", field)
     # A thought that is only another server's encrypted one leaves nothing.
@@ -58,10 +59,11 @@ def as_messages(
 
 
 def continues(item: Item, message: Message) -> bool:
-    if item.get("type") == "function_call":
+    if item.get("type") in ("function_call", "custom_tool_call"):
         return bool(message["role"] == "assistant")
     is_only_thought = is_mid_thought(message) and "tool_calls" not in message
-    return is_only_thought and item.get("role") == "assistant"
+    is_text = item.get("role") == "assistant" and item.get("type") in ("message", None)
+    return is_only_thought and is_text
 
 
 def full_name(function: Item) -> Any:
@@ -87,6 +89,21 @@ def output_id(kind: str, response_id: str) -> str:
 def response_id_of(item_id: str) -> str | None:
     found = _OUTPUT_ID.fullmatch(item_id)
     return found and f"resp_{found[1]}"
+
+
+def file_id(image_id: str, owner: str) -> str:
+    """`owner` is `conversations/ID` or `responses/ID`, whose session holds the image."""
+    return f"{owner}/{image_id}"
+
+
+def listed_images(given: list[Item]) -> Iterator[tuple[list[Any], int, str]]:
+    """Each image that is named by a `file_id`: the parts that it is among, its index, and that."""
+    for item in given:
+        parts = item.get("content") or item.get("output")
+        for index, part in enumerate(parts if isinstance(parts, list) else ()):
+            match part:
+                case {"type": "input_image", "file_id": str(id)} if not part.get("image_url"):
+                    yield cast(list[Any], parts), index, id
 
 
 def message_item(id: str, status: str, content: list[Item], role: str = "assistant") -> Item:
@@ -134,5 +151,5 @@ def _part(part: object) -> object:
         case {"type": "input_image", "image_url": str(url)}:
             return {"type": "image_url", "image_url": {"url": url}}
         case {"type": "input_image"}:
-            raise invalid("an input_image needs an image_url; this server keeps no files", "input")
+            raise invalid("an input_image needs an image_url, or a listed item's file_id", "input")
     return part

@@ -23,8 +23,8 @@ class _Page(BaseModel):
     limit: int = Field(20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
 
-    def of(self, messages: list[Message]) -> dict[str, Any]:
-        found = as_items(messages)[:: 1 if self.order == "asc" else -1]
+    def of(self, messages: list[Message], owner: str) -> dict[str, Any]:
+        found = as_items(messages, owner)[:: 1 if self.order == "asc" else -1]
         start = 0 if self.after is None else index_of(self.after, found) + 1
         stop = start + self.limit
         return as_list(found[start:stop], has_more=len(found) > stop)
@@ -50,9 +50,10 @@ def labelled(messages: list[Message]) -> list[Message]:
     return [{"label": secrets.token_hex(16)} | message for message in messages]
 
 
-def as_items(messages: list[Message]) -> list[Item]:
+def as_items(messages: list[Message], owner: str = "") -> list[Item]:
+    """`owner` is for the `file_id` of each image."""
     pairs = zip(messages, _labels(messages), strict=True)
-    return [item for pair in pairs for item in _items_of(*pair)]
+    return [item for pair in pairs for item in _items_of(*pair, owner)]
 
 
 def without(id: str, messages: list[Message]) -> tuple[list[Message], list[Message]]:
@@ -93,7 +94,7 @@ def _labels(messages: list[Message]) -> Iterable[str]:
     return labels
 
 
-def _items_of(message: Message, label: str) -> Iterator[Item]:
+def _items_of(message: Message, label: str, owner: str = "") -> Iterator[Item]:
     role, content = message["role"], message["content"]
     if role == "assistant":
         thought, calls = message.get("reasoning_content"), message.get("tool_calls", [])
@@ -106,7 +107,7 @@ def _items_of(message: Message, label: str) -> Iterator[Item]:
     parts = [
         {"type": "input_text", "text": part["text"]}
         if "text" in part
-        else {"type": "input_image", "file_id": part["id"], "detail": "auto"}
+        else {"type": "input_image", "file_id": items.file_id(part["id"], owner), "detail": "auto"}
         for part in parts_of(message)
     ]
     if role == "tool":

@@ -11,6 +11,9 @@ from tenuto.serve.openai.responses import items
 from tenuto.serve.openai.responses.items import Item, output_id
 from tenuto.serve.openai.responses.request import NewResponse
 
+_CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
+"""The field in which each kind of call has what the model wrote."""
+
 
 def begun(id: str, body: NewResponse, model: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The response object before it has any output."""
@@ -52,9 +55,7 @@ def finished(
     if reply.text or not reply.tool_calls:
         part = items.text_part(reply.text, logprobs)
         output.append(items.message_item(output_id("msg", id), status, [part]))
-    namespaced = body.namespaced()
-    for item in items.call_items(items.label_of(id), reply.tool_calls):
-        output.append(item | namespaced.get(item["name"], {}))
+    output += map(body.as_offered, items.call_items(items.label_of(id), reply.tool_calls))
     return response | {
         "status": status,
         "output": output,
@@ -116,7 +117,7 @@ class Events:
         text = ""
         for kind in () if self._added else ("created", "in_progress"):
             text += self._event(kind, response=self._response)
-        empty: Item = {"content": []} if "content" in item else {"arguments": ""}
+        empty: Item = {"content": []} if "content" in item else {_CALLS[item["type"]]: ""}
         empty = item | empty | {"status": "in_progress"}
         text += self._event("output_item.added", output_index=len(self._added), item=empty)
         self._added.append(item["id"])
@@ -131,10 +132,10 @@ class Events:
             said = {name: part[name] for name in ("text", "logprobs") if name in part}
             text += self._in_part(f"{part['type']}.done", item, **said)
             text += self._in_part("content_part.done", item, part=part)
-        if (arguments := item.get("arguments")) is not None:
+        if field := _CALLS.get(item["type"]):
             place = {"item_id": item["id"], "output_index": index}
-            text += self._event("function_call_arguments.delta", **place, delta=arguments)
-            text += self._event("function_call_arguments.done", **place, arguments=arguments)
+            text += self._event(f"{item['type']}_{field}.delta", **place, delta=item[field])
+            text += self._event(f"{item['type']}_{field}.done", **place, **{field: item[field]})
         self._done += 1
         return text + self._event("output_item.done", output_index=index, item=item)
 

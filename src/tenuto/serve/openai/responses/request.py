@@ -8,6 +8,7 @@ from pydantic import Field
 from tenuto.serve.http.bodies import Body, ListOf, example, hint
 from tenuto.serve.http.errors import invalid
 from tenuto.serve.openai.bodies import ChatBody
+from tenuto.serve.openai.responses.custom_tools import as_custom_call, as_function
 from tenuto.serve.openai.responses.items import Item, as_messages, full_name
 from tenuto.serve.openai.responses.listing import labelled
 
@@ -85,7 +86,7 @@ class NewResponse(ChatBody):
         if None not in (self.conversation, self.previous_response_id):
             raise invalid("give either conversation or previous_response_id", "conversation")
         messages = as_messages(self.input) if "input" in self.model_fields_set else []
-        tools = [as_chat_tool(tool) for tool in _flattened(self.offered_tools)]
+        tools = [as_chat_tool(as_function(tool)) for tool in _flattened(self.offered_tools)]
         return self.chat_options(tools, _choice(self.tool_choice)) | {
             "messages": labelled(messages),
             "truncate_to": self._prompt_limit(max_context),
@@ -103,13 +104,13 @@ class NewResponse(ChatBody):
         thresholds = (each.compact_threshold for each in self.context_management)
         return min([max_context - reply, *filter(None, thresholds)])
 
-    def namespaced(self) -> dict[str, dict[str, str]]:
-        """The namespace and name of each function that is in one, by the model's name for it."""
-        return {
-            full_name(tool): {"namespace": tool["namespace"], "name": tool["name"]}
-            for tool in _flattened(self.offered_tools)
-            if tool.get("namespace") and isinstance(tool.get("name"), str)
-        }
+    def as_offered(self, call: Item) -> Item:
+        """A function's call as one of the tool that the client gave, in its namespace."""
+        offered = _flattened(self.offered_tools)
+        tool = next((each for each in offered if full_name(each) == call["name"]), {})
+        if tool.get("namespace"):
+            call = call | {"namespace": tool["namespace"], "name": tool["name"]}
+        return as_custom_call(call) if tool.get("type") == "custom" else call
 
 
 def _is_hosted(tool: object) -> bool:
@@ -137,9 +138,9 @@ def as_chat_tool(tool: Any) -> Any:
 def _choice(given: object) -> object:
     match given:
         case {"type": "allowed_tools", "mode": mode, "tools": list(tools)}:
-            functions = [as_chat_tool(tool) for tool in tools if not _is_hosted(tool)]
+            functions = [as_chat_tool(as_function(tool)) for tool in tools if not _is_hosted(tool)]
             return {"allowed_tools": {"mode": mode, "tools": functions}}
-    return as_chat_tool(given)
+    return as_chat_tool(as_function(given))
 
 
 def _nested(flat: dict[str, Any], kind: str) -> dict[str, Any]:

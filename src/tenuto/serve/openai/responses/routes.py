@@ -99,12 +99,13 @@ def routes(service: Service, store: ResponseStore) -> APIRouter:
         context = context_of(request)
         if not (owner := (await store.read(context.tenant, id)).get("conversation")):
             messages = await store.read(context.tenant, id, "messages")
-            return Json(await asyncio.to_thread(page.of, messages[:-1]))
+            return Json(await asyncio.to_thread(page.of, messages[:-1], f"responses/{id}"))
         messages = await (await conversation(context, owner["id"])).view("messages")
         labels = [message.get("label") for message in messages]
         if label_of(id) not in labels:
             raise NotFound("this response is no longer in its conversation; list that one's items")
-        return Json(await asyncio.to_thread(page.of, messages[: labels.index(label_of(id))]))
+        before = messages[: labels.index(label_of(id))]
+        return Json(await asyncio.to_thread(page.of, before, f"conversations/{owner['id']}"))
 
     @router.post("/{id}/cancel")
     async def cancel_response(request: Request, id: str) -> Response:

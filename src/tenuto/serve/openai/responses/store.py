@@ -11,10 +11,17 @@ from typing import Any
 
 from tenuto.engine.aio import AsyncSession, BaseAsyncEngine
 from tenuto.engine.sessions.registry import MAX_NAME
-from tenuto.errors import CorruptSnapshot, NotFound
+from tenuto.errors import CorruptSnapshot, InvalidInput, NotFound
+from tenuto.models.video.album import HeldImage
 from tenuto.serve.http.context import RequestContext
 from tenuto.serve.http.errors import invalid
-from tenuto.serve.openai.responses.items import Item, referenced_id, response_id_of
+from tenuto.serve.openai.responses.items import (
+    Item,
+    file_id,
+    listed_images,
+    referenced_id,
+    response_id_of,
+)
 
 WITHOUT_A_STORE = 1000
 """The default limit where responses would otherwise fill the temporary folder."""
@@ -56,7 +63,7 @@ class ResponseStore:
     async def follow_references(
         self, context: RequestContext, given: list[Item], field: str
     ) -> None:
-        """Put each stored item in the place of the reference to it."""
+        """Put each stored item or image in the place of the reference to it."""
         stored: dict[str, Item] = {}
         ids = await context.off_loop(lambda: list(map(referenced_id, given)))
         if len(named := list(filter(None, ids))) != len(set(named)):
@@ -70,6 +77,14 @@ class ResponseStore:
             if id not in stored:
                 raise invalid(f"{field}[{index}] names no stored output; send the item", field)
             given[index] = stored[id]
+        images: dict[str, HeldImage] = {}
+        for parts, index, id in await context.off_loop(lambda: list(listed_images(given))):
+            if id not in images:
+                images |= await self._images_of(context.tenant, id.rpartition("/")[0])
+            if id not in images:
+                advice = "give one from the items of a conversation that has it, or an image_url"
+                raise invalid(f"no image has the file_id {id!r:.200}; {advice}", field)
+            parts[index] = images[id]
 
     async def delete(self, tenant: str, id: str, *, erase: bool = False) -> None:
         try:
@@ -80,6 +95,17 @@ class ResponseStore:
                 await self._engine.erase(id, tenant=_namespace(tenant))
             raise
         self._ids.get(tenant, {}).pop(id, None)
+
+    async def _images_of(self, tenant: str, owner: str) -> dict[str, HeldImage]:
+        """By `file_id`. A session keeps an image only as the model has encoded it."""
+        kind, _, id = owner.partition("/")
+        tenant = _namespace(tenant) if kind == "responses" else tenant
+        try:
+            session = await self._engine.session(id, create=False, tenant=tenant)
+            held = await session.view("images")
+        except (NotFound, InvalidInput):  # It is gone, or that is no id, or the model sees nothing.
+            return {}
+        return {file_id(image["id"], owner): HeldImage(image) for image in held}
 
     async def _name_and_count(self, tenant: str, session: AsyncSession, id: str) -> None:
         await session.fork(id)
