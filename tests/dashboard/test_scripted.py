@@ -83,10 +83,11 @@ def test_a_rewind_undoes_only_what_was_confirmed(page, site, engine):
     expect(box(page)).to_be_focused()
 
     page.get_by_role("button", name="Rewind to here").first.click()
+    chat.rewind()
     chat.append(user("From elsewhere"))
     click(page, "Undo 2 turns")
-    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("is at turn 4, not 3")
-    assert chat.turns == 4
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("has changed meanwhile")
+    assert chat.turns == 3
 
 
 def test_escape_works_from_anywhere_and_says_what_happened(page, site, engine, direct, monkeypatch):
@@ -157,6 +158,22 @@ def test_every_kept_turn_has_its_number_and_verbs(page, site, engine, direct):
     click(page, "Create fork")
     expect(page.locator("#subtitle")).to_contain_text("forked from a at turn 4")
     assert engine.session("a-1").messages[-1]["content"] == "Red."
+
+
+def test_a_conversations_edits_are_turns_that_can_be_undone(page, site, engine):
+    def call(method, path="", **body):
+        return page.request.fetch(f"{site.url}/v1/conversations{path}", method=method, data=body)
+
+    id = call("POST", items=user("One")).json()["id"]
+    two, _ = call("POST", f"/{id}/items", items=user("Two") + user("Three")).json()["data"]
+    visit(page, site, id)
+    call("DELETE", f"/{id}/items/{two['id']}")
+    call("POST", f"/{id}", metadata={"topic": "counting"})
+    expect(page.locator(".user .text")).to_have_text(["One", "Three"])
+    expect(page.locator("#messages footer span")).to_have_text([f"turn {n}" for n in range(1, 5)])
+    page.get_by_role("listitem").filter(has_text="turn 2").get_by_text("Rewind to here").click()
+    click(page, "Undo 2 turns")
+    expect(page.locator(".user .text")).to_have_text(["One", "Two", "Three"])
 
 
 def test_a_session_opened_during_an_outage_shows_after_it(page, site, engine):

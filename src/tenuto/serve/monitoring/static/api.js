@@ -63,6 +63,7 @@ function session(id) {
 }
 
 export const stats = async () => json("GET", "stats");
+export const describe = async (id) => json("GET", `${session(id)}?messages=false`);
 export const timeline = async (id) => json("GET", `${session(id)}/timeline`);
 export const state = async (id) => json("GET", `${session(id)}/state`);
 export const create = async (id, settings) => json("POST", "sessions", { id, settings, exist_ok: false });

@@ -168,7 +168,7 @@ export class Pane {
   }
 
   async #rewind(to) {
-    const { id, turns } = this.#session;
+    const { id, turns, updated } = this.#session;
     const undone = count(turns - to, "turn");
     const question = {
       title: `Undo ${undone}?`,
@@ -176,6 +176,11 @@ export class Pane {
       verb: `Undo ${undone}`,
     };
     const rewind = async () => {
+      // Another client may have rewound it and gone on, to the same count of turns.
+      if ((await api.describe(id)).updated !== updated) {
+        this.reload();
+        throw new Error(`${id} has changed meanwhile, so nothing was undone. Cancel, and look at it again.`);
+      }
       await api.rewind(id, to, turns);
       await this.#changedHere(id);
     };

@@ -64,13 +64,19 @@ export function textOf({ content }) {
 
 /** A row has a `message`, the `turn` that ends with it, or both. */
 function rowsOf({ messages, message_turns: turns, oldest_turn: oldest, turns: latest }) {
-  if (!messages) return Array.from({ length: latest - oldest + 1 }, (_, index) => ({ turn: oldest + index }));
-  const called = new Map();
-  return messages.map((message, index) => {
+  const bare = (from, until) => Array.from({ length: until - from }, (_, index) => ({ turn: from + index }));
+  if (!messages) return bare(oldest, latest + 1);
+  const [rows, called] = [[], new Map()];
+  // A turn may have no message of its own: it deleted one or set metadata, or a later turn rewrote it.
+  let next = Math.max(oldest, 1);
+  messages.forEach((message, index) => {
     for (const call of message.tool_calls ?? []) called.set(call.id, call.function.name);
-    const endsTurn = turns[index] > 0 && turns[index] !== turns[index + 1];
-    return { message, tool: called.get(message.tool_call_id), turn: endsTurn ? turns[index] : undefined };
+    const turn = turns[index];
+    const endsTurn = turn > 0 && turn !== turns[index + 1];
+    rows.push(...bare(next, turn), { message, tool: called.get(message.tool_call_id), turn: endsTurn ? turn : undefined });
+    next = Math.max(next, turn + 1);
   });
+  return [...rows, ...bare(next, latest + 1)];
 }
 
 function draw(item, row) {
