@@ -14,6 +14,8 @@ from tenuto.state import FixedState, LatentBuffer, State
 
 __all__ = ["Echo", "Smoother", "serving"]
 
+Place = Path | None
+
 
 class Echo(Model):
     """Keeps and returns its content. "count" commits without end, and "talk" only speaks."""
@@ -23,6 +25,13 @@ class Echo(Model):
 
     def new_state(self, pool):
         return State(last=FixedState(), log=LatentBuffer())
+
+    def start(self, state, log: "Place" = None):
+        self.export(state, log)
+
+    def prepare(self, content, dump=Path()):
+        self.export(None, Path(dump).name and dump)
+        return content
 
     def turn(self, state, request):
         match request:

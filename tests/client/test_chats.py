@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -62,6 +63,15 @@ def test_no_verb_or_stream_takes_an_adapters_path(chats, tmp_path):
         for call in (chat.send, chat.stream, chat.tokenize, chat.tokenize.stream):
             with pytest.raises(tenuto.NotFound, match="no adapter"):
                 call("Hi", adapter=path)
+
+
+def test_an_array_in_a_messages_field_is_refused_by_name(chats):
+    with tenuto.Client(chats.url) as remote:
+        chat, array = remote.session(), np.ones(3)
+        with pytest.raises(tenuto.InvalidInput, match="'type' cannot be an array"):
+            chat.send([{"type": array}])
+        with pytest.raises(tenuto.InvalidInput, match="'audio' cannot be an array"):
+            chat.stream(messages=[{"role": "user", "content": "Hi", "audio": array}])
 
 
 def test_a_raw_session(chats):

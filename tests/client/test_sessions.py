@@ -3,6 +3,7 @@
 import gc
 import socket
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import msgpack
@@ -83,6 +84,8 @@ def test_bad_input_gets_the_librarys_error_and_changes_nothing(smoother, monkeyp
     cam = remote.session("careful", rate=0.5)
     before = cam.send(ONES)
     monkeypatch.setitem(smoother.app.state._state, "max_body_bytes", 2**20)
+    layout = {"shape": (4, 4), "typestr": "<f4", "data": bytes(64), "version": 3}
+    disguised = SimpleNamespace(__array_interface__=layout)
     for error, words, call in [
         (tenuto.InvalidInput, r"4 x 4, not \[3\]", lambda: cam.send(np.ones(3))),
         (tenuto.InvalidInput, "model raised TypeError", lambda: cam.send("text")),
@@ -94,6 +97,8 @@ def test_bad_input_gets_the_librarys_error_and_changes_nothing(smoother, monkeyp
         (tenuto.InvalidInput, "JSON", lambda: remote.session(rate=ONES)),
         (tenuto.InvalidInput, "session id", lambda: remote.session("", create=False)),
         (tenuto.InvalidInput, "tenant is not", lambda: remote.session("x", tenant="bob")),
+        (tenuto.InvalidInput, "empty rows", lambda: cam.send(np.empty((10**9, 0)))),
+        (tenuto.InvalidInput, "may not be called", lambda: cam.send(disguised)),
         (UnsupportedType, "array of object", lambda: cam.send(np.array([None]))),
         (UnsupportedType, "this set", lambda: cam.send({1})),
         (tenuto.Conflict, "another rate", lambda: remote.session("careful", rate=1)),
@@ -123,7 +128,13 @@ def test_a_failed_save_keeps_the_old_file(echo, tmp_path):
 def test_a_client_cannot_name_a_path_on_the_server(echo, tmp_path):
     session = echo.client.session()
     assert session.export() is None
-    for call in (lambda path: session.export(path), lambda path: session.export(path=path)):
+    for call in (
+        lambda path: session.export(path),
+        lambda path: session.export(path=path),
+        lambda path: session.send(1, dump=path),
+        lambda path: session.stream(1, dump=path.encode()),
+        lambda path: echo.client.session(log=path),
+    ):
         with pytest.raises(tenuto.InvalidInput, match="path on the server"):
             call(str(tmp_path / "out"))
     assert not list(tmp_path.iterdir())

@@ -171,6 +171,7 @@ def test_a_conversations_edits_are_turns_that_can_be_undone(page, site, engine):
     call("POST", f"/{id}", metadata={"topic": "counting"})
     expect(page.locator(".user .text")).to_have_text(["One", "Three"])
     expect(page.locator("#messages footer span")).to_have_text([f"turn {n}" for n in range(1, 5)])
+    expect(page.get_by_role("treeitem").locator(".inherited")).to_have_count(0)
     page.get_by_role("listitem").filter(has_text="turn 2").get_by_text("Rewind to here").click()
     click(page, "Undo 2 turns")
     expect(page.locator(".user .text")).to_have_text(["One", "Two", "Three"])

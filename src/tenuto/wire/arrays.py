@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ ARRAY, SCALAR = b"__ndarray__", b"__npgeneric__"
 
 # No objects, records or complex numbers. The length is bounded since a scalar allocates it.
 _DTYPE = re.compile(r"[<>|=]?[biufSU]\d{1,6}")
+_MOST_EMPTY_ROWS = 2**16
+"""They take no bytes to send, but a list each to read."""
 
 
 def can_carry(dtype: np.dtype[Any]) -> bool:
@@ -39,4 +42,6 @@ def from_map(value: object) -> Any:
         raise ValueError(f"{shape} is not a shape")
     if len(data) != math.prod(shape) * np.dtype(dtype).itemsize:
         raise ValueError(f"{len(data)} bytes are not {dtype} of shape {shape}")
+    if not data and math.prod(takewhile(bool, shape)) > _MOST_EMPTY_ROWS:
+        raise ValueError(f"the shape {shape} has over {_MOST_EMPTY_ROWS:,} empty rows")
     return np.frombuffer(data, dtype).reshape(shape)

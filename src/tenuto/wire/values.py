@@ -197,10 +197,10 @@ def _restored(value: Any, as_tensor: AsTensor | None, levels: int) -> Any:
             return _CLASSES[name](**fields)
         case {b"__tuple__": dict(fields)}:
             record = Record(fields.values())
-            vars(record).update(fields, _fields=tuple(map(str, fields)))
+            vars(record).update(_attributes(fields), _fields=tuple(map(str, fields)))
             return record
         case {b"__object__": fields}:
-            return SimpleNamespace(**fields)
+            return SimpleNamespace(**_attributes(fields))
         case {b"__piece__": str(text), b"tokens": tokens}:
             piece = Piece(text)
             piece.tokens = tokens
@@ -208,6 +208,14 @@ def _restored(value: Any, as_tensor: AsTensor | None, levels: int) -> Any:
         case {b"__npgeneric__": _, b"data": bool() | int() | float() | str() as scalar}:
             return scalar
     return value
+
+
+def _attributes(fields: dict[str, Any]) -> dict[str, Any]:
+    """NumPy would take an `__array_interface__` for the address of memory to read."""
+    for name in fields:
+        if str(name).startswith("__"):
+            raise ValueError(f"a field may not be called {name!r:.80}")
+    return fields
 
 
 def _is_a(value: object, module: str, name: str) -> bool:

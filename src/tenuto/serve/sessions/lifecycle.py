@@ -23,7 +23,7 @@ from tenuto.serve.http.errors import Json, invalid
 from tenuto.serve.http.json_body import JsonRoute, read_body
 from tenuto.serve.monitoring.status import Status
 from tenuto.serve.service import Service
-from tenuto.serve.sessions.verbs import fetch_images, model_errors
+from tenuto.serve.sessions.verbs import fetch_images, model_errors, refuse_paths
 from tenuto.store.disk import disk_errors
 
 SNAPSHOT_BUDGETS = 4
@@ -80,6 +80,7 @@ def routes(service: Service, status: Status) -> APIRouter:
         """Create a session, or resume the one with this id if its settings are the same."""
         body, tenant = body or NewSession.model_construct(), context_of(request).tenant
         settings = body.all_settings()
+        refuse_paths("settings", engine.model.start, settings)
         await fetch_images(service, context_of(request), [], settings)
         with model_errors(service):
             session = await engine.session(

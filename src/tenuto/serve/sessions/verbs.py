@@ -2,10 +2,13 @@
 
 import inspect
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
 
+import numpy as np
+import torch
 from fastapi import APIRouter, Header, Request
 from pydantic import Field
 from starlette.responses import Response
@@ -20,6 +23,7 @@ from tenuto.serve.service import Service
 from tenuto.serve.sessions.values import VALUES, answer, either_way, read
 
 Key = Annotated[str | None, Header(alias="idempotency-key")]
+_Array = np.ndarray | torch.Tensor
 
 # What Python, NumPy and PyTorch raise for a wrong type or shape.
 _ABOUT_INPUT = (
@@ -66,9 +70,16 @@ class Verbs:
         if taken := call.options.keys() & {"self", "ahead", *(["content"] * (name == "send"))}:
             raise invalid(f"{taken.pop()} is not an option; leave it out of options", "options")
         if name != "send":
-            _check_parameters(name, self._methods[name], call)
+            # The first parameter is the state or, of a verb's `prepare`, the model.
+            method = getattr(self._methods[name], "prepare", self._methods[name])
+            _check_call(name, method, [None, *call.arguments], call.options)
         elif len(call.arguments) > 1:
             raise invalid("send takes one argument, the content; name the rest", "arguments")
+        else:
+            prepare = self._service.engine.model.prepare
+            _check_call(name, prepare, call.arguments or [None], call.options)
+        if self._service.is_chat and name != "annotate":
+            await context.off_loop(_refuse_array_fields, [call.arguments, *call.options.values()])
         await fetch_images(self._service, context, call.arguments, call.options)
 
 
@@ -150,16 +161,37 @@ async def _ignore(output: object) -> None:
     pass
 
 
-def _check_parameters(name: str, method: Callable[..., Any], call: Arguments) -> None:
-    # The first parameter is the state or, of a verb's `prepare`, the model.
-    signature = inspect.signature(getattr(method, "prepare", method))
+def _refuse_array_fields(value: object) -> None:
+    """A chat compares the fields of messages and parts with text, which an array cannot bear."""
+    if isinstance(value, dict):
+        for name, field in value.items():
+            if name != "content" and isinstance(field, _Array):
+                raise InvalidInput(f"{name!r:.80} cannot be an array; give text or JSON data")
+        value = list(value.values())
+    for each in value if isinstance(value, list | tuple) else ():
+        _refuse_array_fields(each)
+
+
+def _check_call(
+    name: str, method: Callable[..., Any], arguments: list[Any], options: Mapping[str, Any]
+) -> None:
     try:
-        given = signature.bind(None, *call.arguments, **call.options).arguments
+        given = inspect.signature(method).bind(*arguments, **options).arguments
     except TypeError as error:
         raise InvalidInput(f"{name}: {error!s:.200}") from None
-    for parameter, value in given.items():
-        if value is not None and "Path" in str(signature.parameters[parameter].annotation):
+    refuse_paths(name, method, given)
+
+
+def refuse_paths(name: str, method: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    """A parameter is a path by its annotation or its default. An array can never name one."""
+    try:
+        signature = inspect.signature(method, eval_str=True)  # An alias may stand for a path.
+    except (NameError, AttributeError, TypeError, SyntaxError):  # Only a type checker can read it.
+        signature = inspect.signature(method)
+    for each in signature.parameters.values():
+        is_path = "Path" in str(each.annotation) or isinstance(each.default, os.PathLike)
+        if is_path and not isinstance(given.get(each.name), _Array | None):
             raise InvalidInput(
-                f"{name}: {parameter} is a path on the server, which a client may not name; "
+                f"{name}: {each.name} is a path on the server, which a client may not name; "
                 "leave it out"
             )

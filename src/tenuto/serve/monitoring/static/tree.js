@@ -95,7 +95,7 @@ function draw(row, { session, lines, isParent, hasDraft }) {
   const shown = Math.min(session.turns ?? 0, MOST_MARKS);
   const marks = Array.from({ length: shown }, (_, index) => {
     const turn = session.turns - shown + index + 1;
-    return element("i", { className: turn <= session.forked_at ? "inherited" : "" });
+    return element("i", { className: session.parent !== null && turn <= session.forked_at ? "inherited" : "" });
   });
   row.ariaLevel = lines.length + 1;
   const facts = "turns" in session ? [count(session.turns, "turn"), !session.resident && "suspended"] : [];

@@ -77,10 +77,18 @@ class ResponseStore:
             if id not in stored:
                 raise invalid(f"{field}[{index}] names no stored output; send the item", field)
             given[index] = stored[id]
+        await self._follow_file_ids(context, given, field)
+
+    async def _follow_file_ids(
+        self, context: RequestContext, given: list[Item], field: str
+    ) -> None:
+        listed = await context.off_loop(lambda: list(listed_images(given)))
+        wanted = {id for _, _, id in listed}
         images: dict[str, HeldImage] = {}
-        for parts, index, id in await context.off_loop(lambda: list(listed_images(given))):
+        for parts, index, id in listed:
             if id not in images:
-                images |= await self._images_of(context.tenant, id.rpartition("/")[0])
+                held = await self._images_of(context.tenant, id.rpartition("/")[0])
+                images |= {each: held[each] for each in held.keys() & wanted}
             if id not in images:
                 advice = "give one from the items of a conversation that has it, or an image_url"
                 raise invalid(f"no image has the file_id {id!r:.200}; {advice}", field)
