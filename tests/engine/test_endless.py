@@ -408,6 +408,23 @@ def test_streams_that_do_not_fit_together_take_turns(monkeypatch, model, ahead):
     assert max(map(len, seen)) < 100
 
 
+def test_others_wait_for_a_slow_reader_to_take_what_was_made_ahead(monkeypatch):
+    monkeypatch.setattr(admission, "READER_SECONDS", 0.005)
+    monkeypatch.setattr(admission, "SLICE_SECONDS", 60)
+
+    async def play(engine):
+        async with (await engine.session()).stream(large, nbytes=30_000, ahead=2) as stream:
+            for number in (1, 2, 3):
+                assert await anext(stream) == number
+                await asyncio.sleep(0.03)
+
+    async def main():
+        async with AsyncEngine(Scripted(), memory=45_000) as engine:
+            await asyncio.gather(*(play(engine) for _ in range(5)))
+
+    asyncio.run(main())
+
+
 def test_a_stream_that_no_one_reads_gives_way_at_its_commit(monkeypatch):
     monkeypatch.setattr(admission, "READER_SECONDS", 0)
     with Engine(Scripted(), memory=35_000) as engine:

@@ -13,6 +13,8 @@ from tenuto.ops.model import Receive
 
 READER_SECONDS = 0.5
 """How long others wait for the memory of a turn that moves in step with its reader."""
+DRAIN_SECONDS = 5.0
+"""How long they wait for each read of a stream that will give way once it has all been read."""
 SLICE_SECONDS = 0.5
 """How long a stream runs before it gives way, at a commit, to turns that do not fit beside it."""
 GUESSES = (1 / 4, 1 / 2, 7 / 8)
@@ -108,16 +110,22 @@ class Admission:
         """Stop waiting for these turns, which have been paused too long."""
         now, given_up = time.monotonic(), []
         while oldest := next(iter(self._paused_at), None):
-            if now - self._paused_at[oldest] < READER_SECONDS:
+            if now - self._paused_at[oldest] <= READER_SECONDS:
                 if now >= self._next_poke:
                     self._next_poke = now + READER_SECONDS
                     timer = threading.Timer(READER_SECONDS, self._poke)
                     timer.daemon = True
                     timer.start()
                 break
-            self.discard(oldest)
             oldest.is_giving_way = oldest.is_at_commit
-            given_up.append(oldest)
+            outbox = oldest.outbox
+            is_draining = outbox and outbox.unread and now - outbox.read_at < DRAIN_SECONDS
+            if oldest.is_giving_way and is_draining:
+                del self._paused_at[oldest]
+                self._paused_at[oldest] = now
+            else:
+                self.discard(oldest)
+                given_up.append(oldest)
         return given_up
 
     def protect(self, preempted: Task) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -33,6 +34,8 @@ class Outbox:
         """By output, the states that reading them will commit."""
         self.said = 0
         self.read = 0
+        self.read_at = time.monotonic()
+        """When the reader last took an output, or else when the first was made."""
         self.pulling = False
         """The reader is waiting for an output, so it will commit if there is none left."""
         self.is_watched = False
@@ -72,6 +75,8 @@ class Outbox:
         return self.kept < (self.said if self.cuts_back else self.settled or 0)
 
     def put(self, output: Any, committed: Values | None = None) -> None:
+        if not self.said:
+            self.read_at = time.monotonic()
         self.said += 1
         if not isinstance(output, str):
             self._charge(nbytes := array_bytes(output))
@@ -90,6 +95,7 @@ class Outbox:
     def take(self) -> Any:
         self.pulling = False
         self.read += 1
+        self.read_at = time.monotonic()
         if self._charges:
             self._budget.release(self._charges.pop(self.read, 0))
         return self.unread.popleft()

@@ -26,8 +26,8 @@ def write_mp4(path: str | PathLike[str], frames: NDArray[np.uint8], *, fps: int 
             f"the frames are {frames.dtype} of shape {list(frames.shape)}; give uint8 of shape "
             "[frames, height, width, 3], with at least one frame and an even height and width"
         )
-    if type(fps) is not int or fps < 1:
-        raise InvalidInput(f"fps must be a positive integer, not {fps!r}")
+    if type(fps) is not int or not 1 <= fps <= 1000:
+        raise InvalidInput(f"fps must be a positive integer up to 1,000, not {fps!r}")
     # Encoded in memory, because FFmpeg would read a name like "a:b.mp4" as a protocol.
     encoded = io.BytesIO()
     with av.open(encoded, "w", format="mp4") as container:
