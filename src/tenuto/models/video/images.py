@@ -1,7 +1,7 @@
 """Images in a chat's messages. Each is encoded once, and the session keeps its rows."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -77,7 +77,9 @@ class Images(Media):
         own = _own(state)
         for image in own.images.view():
             self._check_image(image)
-        for key, image in own.frames.view() if own.frames.resident else ():
+        if not own.frames.resident:
+            return
+        for key, image in own.frames.view():
             self._check_image(image)
             if len(key) != KEY_LENGTH or "rows" not in image:
                 raise ValueError("a frame is not one that this model makes")
@@ -184,14 +186,20 @@ class Images(Media):
         return [{"id": id, "rows": rows.numpy()} for id, rows in encoded]
 
     def _embedder(self, images: Sequence[dict[str, Any]]) -> Embed:
-        places: dict[int, tuple[NDArray[np.float32], int]] = {}
+        @cache
+        def find_places() -> dict[int, tuple[NDArray[np.float32], int]]:
+            """For each token of an image, that image's rows and which of them is the token's."""
+            return {
+                token: (image["rows"], at)
+                for image in images
+                if "rows" in image
+                for at, token in enumerate(image_tokens(image["id"], self.tower.tokens))
+            }
 
         def embed(tokens: list[int]) -> NDArray[np.float32] | None:
             if min(tokens) >= 0:
                 return None
-            for image in () if places else (each for each in images if "rows" in each):
-                own = image_tokens(image["id"], self.tower.tokens)
-                places.update((token, (image["rows"], at)) for at, token in enumerate(own))
+            places = find_places()
             return np.stack([rows[at] for rows, at in (places[t] for t in tokens if t < 0)])
 
         return embed

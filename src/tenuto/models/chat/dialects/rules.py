@@ -166,7 +166,9 @@ class Rules:
         kind, types = schema.part, types_of(schema.part)
         values = listed_values(kind)
         if values is None and types <= {"boolean", "null"}:
-            values = [*([True, False] if "boolean" in types else []), *[None] * ("null" in types)]
+            values = [True, False] if "boolean" in types else []
+            if "null" in types:
+                values.append(None)
         if values:
             spellings = {pairs.spell(value) for value in values}
             spellings |= {dumps(v) for v in values if pairs.quote}
