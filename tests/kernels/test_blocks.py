@@ -4,7 +4,10 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from tenuto.errors import InvalidInput
+from tenuto.kernels.cpu.blocks import LAYOUTS
 from tenuto.kernels.cpu.rounding import at_most
+from tenuto.kernels.cpu.weights import rounded_matrix
 from tenuto.kernels.quantised import Quantised
 from tests.kernels.blocks import (
     assert_is_product,
@@ -63,3 +66,21 @@ def test_only_what_has_more_bits_is_rounded():
     assert at_most(Type.Q4_0, four) is four
     assert at_most(Type.Q8_0, six) is six
     assert at_most(Type.Q4_0, six).type == Type.Q4_0
+
+
+@pytest.mark.parametrize("number", [np.nan, np.inf])
+def test_an_input_that_is_not_finite_spoils_its_row_and_no_other(number):
+    x = exact_inputs(3, 256)
+    x[1, 70] = number
+    for type in LAYOUTS:
+        found, _ = through_the_kernels([random_matrix(type, 32, 256)], x)
+        assert np.isfinite(found[::2]).all() and np.isnan(found[1]).all(), type
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("number", [np.nan, -np.inf, 1e9])
+def test_a_weight_that_rounding_would_hide_is_refused(weights, number):
+    matrix = torch.ones(40, 64)
+    matrix[33, 5] = number
+    with pytest.raises(InvalidInput, match=r"the up of layer 3 .* not finite"):
+        rounded_matrix(None, lambda *_: matrix, weights, "up", 3)

@@ -18,9 +18,9 @@ from tenuto.kernels.cpu.layers import (
     WEIGHT,
     A,
     Active,
-    B,
     Floats,
     Integers,
+    add_lora,
     gate_panel,
     inputs_for,
     linear,
@@ -125,7 +125,7 @@ def _linear(
     out: Floats,
 ) -> None:
     """As `linear`, for pairs. A matrix has each expert's panels in turn."""
-    weight, reduced, overwrite, add = layer[WEIGHT], rows.reduced, np.bool_(False), np.bool_(True)
+    weight, reduced, overwrite = layer[WEIGHT], rows.reduced, np.bool_(False)
     pairs = rows.total * mixture.chosen
     quantise_rows(team, x, pairs, weight, rows.quantised)
     for task in deal(team, busy * len(loras)):
@@ -151,9 +151,7 @@ def _linear(
             product(target, source, weight, panel, end - first, overwrite, ahead)
             for i in range(len(loras)):
                 low, high = _adapted(mixture, index, rows, i)
-                if low < high and loras[i, B].panels:
-                    source, target = rows_at(reduced, low, 0), rows_at(out, low, place)
-                    product(target, source, loras[i, B], panel, high - low, add)
+                add_lora(loras[i], panel, reduced, low, high, out, place)
         if parts == 2:
             gate_panel(out, first, end, column, columns, mode)
 

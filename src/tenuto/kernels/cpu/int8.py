@@ -1,5 +1,6 @@
 """Inputs rounded to int8, and their dot products with codes: exact, so alike on any CPU."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -170,6 +171,8 @@ def quantise(x: NDArray[np.float32], row: int, groups: int, target: int, stride:
         largest = lane_max(maximum(maximum(magnitude(low), magnitude(high)), 1e-30))
         inverse = np.float32(127) / largest
         low, high = low * inverse + ROUNDER - ROUNDER, high * inverse + ROUNDER - ROUNDER
-        scale = largest * np.float32(1 / 127)
-        _write_group(target, low, high, scale, lane_sum(low), lane_sum(low + high))
+        total = lane_sum(low + high)
+        # An integer cannot be NaN, so the scale carries that on to the scores.
+        scale = total if math.isnan(total) else largest * np.float32(1 / 127)
+        _write_group(target, low, high, scale, lane_sum(low), total)
         target += stride

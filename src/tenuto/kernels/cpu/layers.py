@@ -115,6 +115,16 @@ def rows_at(x: Floats, row: int, panel: int) -> tuple[int, int]:
 
 
 @inlined
+def add_lora(
+    lora: Any, panel: int, reduced: Floats, low: int, high: int, out: Floats, place: int
+) -> None:
+    """For the rows from `low` to `high`, add their product with a panel of B at `place`."""
+    if low < high and lora[B].panels:
+        source, target = rows_at(reduced, low, 0), rows_at(out, low, place)
+        product(target, source, lora[B], panel, high - low, np.bool_(True))
+
+
+@inlined
 def activate(gate: Any, mode: Any) -> Any:
     """Both activations are the gate times a sigmoid."""
     steep = gate
@@ -199,9 +209,7 @@ def linear(
                 product(target, ones, bias, panel, end - first, add)
             for i in range(len(loras)):
                 low, high = max(first, adapted[i]), min(end, adapted[i + 1])
-                if low < high and loras[i, B].panels:
-                    source, target = rows_at(reduced, low, 0), rows_at(out, low, place)
-                    product(target, source, loras[i, B], panel, high - low, add)
+                add_lora(loras[i], panel, reduced, low, high, out, place)
         if parts == 2:
             gate_panel(out, first, end, column, columns, mode)
 

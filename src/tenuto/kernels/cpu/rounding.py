@@ -1,5 +1,7 @@
 """Weights rounded to 8 or 4 bits, in the GGUF formats that give each 32 of them one scale."""
 
+import math
+
 import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES
@@ -19,6 +21,7 @@ from tenuto.kernels.cpu.vectors import (
     LANES,
     address,
     lane_max,
+    lane_sum,
     load,
     maximum,
     read_number,
@@ -30,12 +33,17 @@ from tenuto.kernels.quantised import Quantised
 
 _WEIGHTS_AT_ONCE = 1 << 22
 _SMALLEST_SCALE = 2.0**-24
+_LARGEST = 7 * 65504.0
+"""A larger weight would need a scale beyond float16."""
 _EXTREME_CODES = np.linspace(-7.125, -9, LANES, dtype=np.float32)
 """Each lane tries one."""
 
 
 def at_most(type: Type | None, matrix: Part) -> Part:
-    """Rounded to Q8_0 or Q4_0 if it has more bits. A format that has no layout becomes Q8_0."""
+    """Rounded to Q8_0 or Q4_0 if it has more bits. A format that has no layout becomes Q8_0.
+
+    Raises OverflowError for weights that are not finite, or too large for these formats.
+    """
     if isinstance(matrix, Quantised):
         if matrix.type not in LAYOUTS:
             return _rounded(matrix, type or Type.Q8_0)
@@ -50,6 +58,7 @@ def _rounded(matrix: Part, type: Type) -> Quantised:
     groups, each = -(-inputs // GROUP), max(1, _WEIGHTS_AT_ONCE // inputs)
     out = np.empty((*experts, outputs, groups, GGML_QUANT_SIZES[type][1]), np.uint8)
     scratch = np.zeros((torch.get_num_threads(), groups * GROUP), np.float32)
+    overflows = np.zeros(1, np.bool_)
     for expert in np.ndindex(*experts):
         for first in range(0, outputs, each):
             rows = *expert, slice(first, first + each)
@@ -58,7 +67,9 @@ def _rounded(matrix: Part, type: Type) -> Quantised:
             else:
                 given = matrix[rows].contiguous()
             source = given.data_ptr(), FORMATS[given.dtype], inputs
-            _rounding.run(len(scratch), source, scratch, type == Type.Q4_0, out[rows])
+            _rounding.run(len(scratch), source, scratch, type == Type.Q4_0, out[rows], overflows)
+    if overflows[0]:
+        raise OverflowError
     return Quantised(torch.from_numpy(out).flatten(-2), type)
 
 
@@ -106,6 +117,7 @@ def _rounding(
     scratch: NDArray[np.float32],
     is_four: bool,
     out: NDArray[np.uint8],
+    overflows: NDArray[np.bool_],
 ) -> None:
     (start, format, inputs), x = source, scratch[team.number]
     size = 4 if format == FLOAT32 else 2
@@ -115,6 +127,8 @@ def _rounding(
         for group in range(out.shape[1]):
             low, high = load(x, group * GROUP), load(x, group * GROUP + LANES)
             top, bottom = lane_max(maximum(low, high)), lane_max(maximum(0 - low, 0 - high))
+            if max(top, bottom) > _LARGEST or math.isnan(lane_sum(low + high)):
+                overflows[0] = True
             block, scale = address(out, row, group, 0), max(top, bottom) / np.float32(127)
             if is_four and scale > 0:
                 scale = _four_bit_scale(

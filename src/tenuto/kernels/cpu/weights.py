@@ -10,6 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
+from tenuto.errors import InvalidInput
 from tenuto.kernels.architecture import Architecture
 from tenuto.kernels.batch import Lora
 from tenuto.kernels.cpu.layers import GEGLU, SWIGLU, Floats
@@ -35,7 +36,13 @@ def rounded_matrix(
     rounding, found = _ROUNDINGS[weights], stored(role, layer)
     if rounding and role in _SENSITIVE:
         rounding = Type.Q8_0
-    return at_most(rounding, read(role, layer) if isinstance(found, Scaled) else found)
+    try:
+        return at_most(rounding, read(role, layer) if isinstance(found, Scaled) else found)
+    except OverflowError:
+        raise InvalidInput(
+            f"the {role} of layer {layer} has weights that are not finite, or too large to "
+            "quantise; download the model again, or run it in its own precision"
+        ) from None
 
 
 def pack_model(
