@@ -109,3 +109,16 @@ def test_a_bad_prediction_or_switch_is_refused(tiny_model, tiny_folder):
         engine.session().send("Hi", prediction={"type": "file"})
     with pytest.raises(InvalidInput, match="speculate"):
         Engine(tiny_folder, speculate="no")
+
+
+def test_a_guess_that_the_grammar_cannot_follow_fails_no_reply(tiny_model):
+    """llguidance gives up on the second kind of reply, but only once it is inside one."""
+    choices = [{"properties": {f"{i}": {"type": "null"}}, "type": "object"} for i in range(2100)]
+    schema = {"anyOf": [{"enum": ["north"]}, {"type": "array", "items": {"anyOf": choices}}]}
+    schema = {"type": "array", "items": schema, "minItems": 1, "maxItems": 1}
+    options = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    with Engine(tiny_model) as engine:
+        quote, bracket = (tiny_model.tokenizer.encode(each)[0] for each in '"[')
+        options |= {"temperature": 0, "logit_bias": {quote: 100, bracket: 50}}
+        reply = engine.session().send("Go", prediction='[[{"1":null}]]', **options)
+    assert reply.text == '["north"]'

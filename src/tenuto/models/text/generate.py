@@ -1,11 +1,13 @@
 """Generation as one piece of work, which runs on over many steps."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import ceil, isnan
 from typing import Any, Protocol, Self
 
 import numpy as np
 
+from tenuto.errors import InvalidInput
 from tenuto.kernels.batch import Segment
 from tenuto.kernels.runner import Output
 from tenuto.kernels.sampling import Mask, SamplingParams
@@ -116,16 +118,23 @@ class Generate(Forward):
         guesses = drafter.draft(self.tokens, most, self._batch_size)
         if not guesses:
             return segment
-        constraint = self._constraint and self._constraint.copy()
-        mask, masks = self._mask, list[Mask | None]()
-        for token in guesses:
-            is_allowed = mask is None or mask[token // 32] >> token % 32 & 1
-            if not is_allowed or self._ends_reply(token, constraint):
-                break
-            mask = self._mask_after(constraint, len(self.outputs) + len(masks) + 1)
-            masks.append(mask)
+        masks = self._masks_along(guesses)
         tokens = [*segment.tokens, *guesses[: len(masks)]]
         return segment._replace(tokens=tokens, wanted=1 + len(masks), drafts=masks)
+
+    def _masks_along(self, guesses: list[int]) -> list[Mask | None]:
+        """The one after each guess, for as long as the reply could go on from it."""
+        constraint = self._constraint and self._constraint.copy()
+        mask, masks = self._mask, list[Mask | None]()
+        # A grammar may prove too complex down a path that the reply never takes.
+        with suppress(InvalidInput):
+            for token in guesses:
+                is_allowed = mask is None or mask[token // 32] >> token % 32 & 1
+                if not is_allowed or self._ends_reply(token, constraint):
+                    break
+                mask = self._mask_after(constraint, len(self.outputs) + len(masks) + 1)
+                masks.append(mask)
+        return masks
 
     def finish(self, result: Any) -> None:
         if (segment := self._segment) and segment.drafts:
