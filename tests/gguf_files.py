@@ -50,8 +50,8 @@ _JOINED = {
 }
 
 
-def write_gguf(folder, path, *, type=Type.F32, keys=None, edit=None, joined=False, part=0):
-    """`keys` overrides metadata, `edit` changes the tensors, and `part` is a part's tensors."""
+def write_gguf(folder, path, *, keys=None, edit=None, joined=False, **storing):
+    """`keys` overrides metadata, and `edit` changes the tensors."""
     config = json.loads((folder / "config.json").read_text())
     arch = ARCHITECTURES[config["model_type"]]
     tensors = _tensors(folder, config, arch)
@@ -60,20 +60,21 @@ def write_gguf(folder, path, *, type=Type.F32, keys=None, edit=None, joined=Fals
     if edit:
         edit(tensors)
     metadata = {f"{arch}.{key}": value for key, value in _settings(config, arch).items()}
-    return write_raw(
-        path, arch, metadata | tokenizer_keys(folder) | (keys or {}), tensors, type, part
-    )
+    metadata |= tokenizer_keys(folder) | (keys or {})
+    return write_raw(path, arch, metadata, tensors, **storing)
 
 
-def write_raw(path, arch, metadata, tensors, type=Type.F32, part=0):
+def write_raw(path, arch, metadata, tensors, type=Type.F32, types=(), part=0):
+    """`types` has another type for tensors whose names hold a key. `part` is a part's tensors."""
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", arch))
     writer.split_max_tensors = part
     for key, value in metadata.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
-        fits = tensor.ndim > 1 and tensor.shape[-1] % gguf.GGML_QUANT_SIZES[type][0] == 0
-        kind = type if fits and not re.search("gate_inp|conv1d", name) else Type.F32
+        own = next((types[key] for key in types if key in name), type)
+        fits = tensor.ndim > 1 and tensor.shape[-1] % gguf.GGML_QUANT_SIZES[own][0] == 0
+        kind = own if fits and not re.search("gate_inp|conv1d", name) else Type.F32
         writer.add_tensor(name, gguf.quantize(tensor.contiguous().numpy(), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -23,7 +23,7 @@ from tenuto.models.fused import Weights, load_decoder
 from tenuto.models.gguf.file import GGUFFile
 from tenuto.models.gguf.tokenizer import read_tokenizer
 from tenuto.models.gguf.weights import GGUFWeights, is_finite
-from tenuto.models.hub import short_name
+from tenuto.models.hub import find_model, short_name
 from tests.gguf_files import write_gguf
 from tests.kernels.extended import EXTENDED, tiny_extended
 from tests.kernels.harness import Pages, reference
@@ -100,6 +100,25 @@ def test_quantised_matrices_stay_so_on_a_cpu_and_are_widened_for_a_gpu(saved, tm
     assert isinstance(weights.read_stored("query", 1), Quantised)
     ours, exact = logits(load_decoder(weights, kv_dtype=torch.float32)[0]), plain_logits(weights)
     assert (ours - exact).norm() < 0.15 * exact.norm()
+
+
+def test_experts_of_mixed_types_and_ragged_panels_take_an_adapter(tmp_path):
+    """Each token takes every expert, so that rounding cannot change its choice."""
+    sizes = {"hidden_size": 64, "num_experts": 3, "norm_topk_prob": True, "mlp_only_layers": []}
+    folder = tiny_extended(tmp_path, "qwen3_moe", dtype=torch.float32, **sizes)
+    types = {"gate_exps": Type.MXFP4, "up_exps": Type.Q5_1, "attn_k": Type.BF16}
+    weights = opened(write_gguf(folder, tmp_path / "m.gguf", type=Type.Q4_0, types=types))
+    shape, generator, lora = weights.architecture, torch.Generator().manual_seed(0), {}
+    for role in ("query", "expert_gate", "expert_up", "expert_down"):
+        *experts, outputs, inputs = shape.shape(role, 0)
+        pair = (*experts, 2, inputs), (*experts, outputs, 2)
+        lora[role, 0] = tuple(torch.randn(each, generator=generator) / 4 for each in pair)
+    plain = ReferenceDecoder(shape, weights.read, torch.float32)
+    ours, exact = (
+        torch.from_numpy(Pages(each).last(TOKENS, adapter=each.adapter(lora, 1.0))[0])
+        for each in (load_decoder(weights, kv_dtype=torch.float32)[0], plain)
+    )
+    assert (ours - exact).norm() < 0.1 * (logits(plain) - exact).norm()
 
 
 def test_llama_3s_scaling_comes_from_a_tensor(tmp_path):
@@ -202,6 +221,13 @@ def test_a_folder_gives_its_only_model_or_the_one_with_the_tag(write, tmp_path):
         load_model(f"{tmp_path}:Q8_0", revision="main")
     with pytest.raises(NotFound, match="there is no file"):
         load_model(tmp_path / "absent.gguf")
+
+
+def test_a_download_may_keep_its_folder_of_parts_and_its_calibration_data(write, tmp_path):
+    (tmp_path / "Q8_0").mkdir()
+    first = write("Q8_0/Tiny-Q8_0-imatrix.gguf", type=Type.Q8_0, part=12)
+    (tmp_path / "Tiny-imatrix.gguf").touch()
+    assert find_model(tmp_path) == first
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def talk(
         Path, Option("--output", "-o", help="The answer's file: .wav, .mp3, .ogg, .flac or .aac.")
     ] = Path("answer.wav"),
     model: Annotated[
-        str, Option(help="The chat model: a Hugging Face name or a folder.")
+        str, Option(help="The chat model: a Hugging Face name, a folder or a GGUF file.")
     ] = "HuggingFaceTB/SmolLM2-360M-Instruct",
     listen: Annotated[str, Option(help="The Whisper model.")] = "openai/whisper-base",
     voice: Annotated[

@@ -44,7 +44,8 @@ def find_model(name: str | os.PathLike[str], revision: str | None = None) -> Pat
         if is_gguf(path) and path.exists():
             file = path
         elif path.is_dir():
-            file = None if _has_safetensors(path) else finding.in_folder(path, None)
+            if not (_has_safetensors(path) or is_pipeline(path)):
+                file = finding.in_folder(path, None)
         elif place and Path(place).expanduser().is_dir():
             file = finding.in_folder(Path(place).expanduser(), tag)
         elif is_gguf(path) and not colon:

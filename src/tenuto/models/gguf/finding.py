@@ -10,7 +10,7 @@ from tenuto.models.gguf.names import models_among, parts_of, tag_of
 def in_folder(folder: Path, tag: str | None) -> Path | None:
     """With no tag, the folder's only model. None if there is no tag and no GGUF model."""
     # The parts of a large model often have a folder of their own.
-    paths = [*folder.glob("*"), *(folder.glob("*/*") if tag else ())]
+    paths = [*folder.glob("*"), *folder.glob("*/*")]
     models = models_among(path.relative_to(folder).as_posix() for path in paths)
     if tag is None and not models:
         return None

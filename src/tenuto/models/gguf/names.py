@@ -10,8 +10,8 @@ _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|BF16|FP?16|FP?32|MXFP4|NVFP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])"
 )
-_COMPANION = re.compile(r"mmproj|^mtp-|^imatrix|^\.", re.IGNORECASE)
-"""Image encoders, drafting heads, calibration data, and the notes that macOS leaves on a disk."""
+_COMPANION = re.compile(r"mmproj|^mtp-|^\.", re.IGNORECASE)
+"""Image encoders, drafting heads, and the notes that macOS leaves on a disk."""
 
 
 def is_gguf(path: Path) -> bool:
@@ -43,12 +43,15 @@ def tag_of(name: str) -> str | None:
 
 def models_among(names: Iterable[str]) -> list[str]:
     """The first file of each model. One that is there both whole and split counts as whole."""
-    files = {
-        _PART.sub(r"-00001-of-\2", name)
-        for name in names
-        if name.lower().endswith(".gguf") and not _COMPANION.search(PurePosixPath(name).name)
-    }
+    files = {_PART.sub(r"-00001-of-\2", name) for name in names if _is_model(name)}
     return sorted(name for name in files if not _PART.search(name) or _whole(name) not in files)
+
+
+def _is_model(name: str) -> bool:
+    """A model that was made with calibration data may say so too, but then it has a tag."""
+    file = PurePosixPath(name).name.lower()
+    is_calibration = "imatrix" in file and not tag_of(name)
+    return file.endswith(".gguf") and not (is_calibration or _COMPANION.search(file))
 
 
 def _whole(name: str) -> str:
