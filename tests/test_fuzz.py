@@ -84,7 +84,7 @@ def put_together(parts):
     return _header(len(data), ChunkRef.of(text)) + data + text
 
 
-def chat(folder, shared):
+def chat(folder):
     def turn(index):
         return "hi", {"max_tokens": 2, "seed": 0, "idempotency_key": str(index)}
 
@@ -92,7 +92,7 @@ def chat(folder, shared):
     return Kind(load_model(tiny_llama(folder)), turn, settings=settings)
 
 
-def video(folder, shared):
+def video(folder):
     def turn(index):
         return [np.full((4, 4, 3), index, np.uint8)] * 2, {"max_tokens": 2, "seed": 0}
 
@@ -104,7 +104,7 @@ FUZZED = {"chat": chat, "video": video} | {name: KINDS[name] for name in ("gemma
 
 @pytest.mark.parametrize("name", FUZZED)
 def test_a_snapshot_is_refused_or_can_be_used(name, outcomes, tmp_path):
-    kind, path = FUZZED[name](tmp_path / "model", None), tmp_path / "snapshot"
+    kind, path = FUZZED[name](tmp_path / "model"), tmp_path / "snapshot"
 
     def turn(session, index):
         content, options = kind.turn(index)

@@ -1,8 +1,7 @@
 """Every kind of model in the project, as the shared suite takes turns with it.
 
-To add one, write a function of `(folder, shared)` that returns a `Kind`, and list it in `KINDS`.
-`shared()` gives the folder of reference data. A second process calls the function
-again with the same folder, so it must make the same model each time.
+To add one, write a function of `folder` that returns a `Kind`, and list it in `KINDS`. A second
+process calls the function again with the same folder, so it must make the same model each time.
 """
 
 import runpy
@@ -59,29 +58,29 @@ def _once(write, folder, *arguments, **options):
     return folder
 
 
-def fused(family, folder, shared, **settings):
+def fused(family, folder, **settings):
     return Kind(load_model(_once(tiny_checkpoint, folder, family), device="cpu"), settings=settings)
 
 
-def extended(kind, folder, shared):
+def extended(kind, folder):
     return Kind(load_model(_once(tiny_extended, folder, kind), device="cpu"))
 
 
-def general(architecture, folder, shared, **options):
+def general(architecture, folder, **options):
     model = load_model(_once(tiny_general, folder, architecture), device="cpu")
     # Mamba takes a forward pass for each token.
     turn = short_question if architecture == "mamba" else question
     return Kind(model, turn, tolerance=2e-4, **options)
 
 
-def adapted(write, name, folder, shared, tolerance=0):
+def adapted(write, name, folder, tolerance=0):
     base = _once(write, folder, name)
     adapter = _once(partial(save_adapter, base), folder / "adapter")
     model = load_model(folder, device="cpu", adapters={"tuned": adapter})
     return Kind(model, settings={"adapter": "tuned", "adapter_scale": 0.5}, tolerance=tolerance)
 
 
-def video(folder, shared, **settings):
+def video(folder, **settings):
     def turn(index):
         frames = np.random.default_rng(index).integers(0, 256, (2, 24, 32, 3), np.uint8)
         return [*frames, "What moved?"], OPTIONS
@@ -91,7 +90,7 @@ def video(folder, shared, **settings):
     return Kind(model, turn, settings=settings, reuses=lambda usage: usage.prompt_tokens)
 
 
-def speech(folder, shared):
+def speech(folder):
     from tenuto.models.speech.model import load
 
     if not shutil.which("espeak-ng"):
@@ -99,14 +98,14 @@ def speech(folder, shared):
     # Listening is slow, so only the first question is spoken. Every answer is.
     spoken = recorded("What is the capital of France?"), OPTIONS
     return Kind(
-        load(lambda: fused("llama", folder, shared).model, listen=WHISPER, voice=VOICE),
+        load(lambda: fused("llama", folder).model, listen=WHISPER, voice=VOICE),
         turn=lambda index: question(index) if index else spoken,
         numbers=lambda reply: [*reply.logprobs, *reply.audio.samples[::500].tolist()],
         least_memory=220_000,
     )
 
 
-def dreamzero(folder, shared):
+def dreamzero(folder):
     from tests.dreamzero.checkpoints import observe, tiny_checkpoint
 
     _once(tiny_checkpoint, folder)
@@ -118,7 +117,7 @@ def dreamzero(folder, shared):
     )
 
 
-def own_model(folder, shared):
+def own_model(folder):
     example = runpy.run_path(Path(__file__).parents[2] / "examples" / "own_model.py")
     tracker = example["Tracker"]()
     tracker.turn_bytes = lambda readings: 100  # So that turns wait for room, as the docs advise.

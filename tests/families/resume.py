@@ -8,10 +8,10 @@ from tenuto import Engine
 from tests.families.kinds import KINDS
 
 if __name__ == "__main__":
-    root, shared = map(Path, sys.argv[1:])
+    root = Path(sys.argv[1])
     results = {}
     for name, make in KINDS.items():
-        kind = make(root / name, lambda: shared)
+        kind = make(root / name)
         with Engine(kind.model, store=root / f"{name}.store", prefix_cache=False) as engine:
             content, options = kind.turn(2)
             reply = engine.session("a", create=False).send(content, **options)

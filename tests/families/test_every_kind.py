@@ -65,9 +65,8 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def script_of(root, request):
-    shared = partial(request.getfixturevalue, "shared")
-    return cache(lambda name: Script(KINDS[name](root / name, shared)))
+def script_of(root):
+    return cache(lambda name: Script(KINDS[name](root / name)))
 
 
 @pytest.fixture(params=KINDS)
@@ -178,12 +177,12 @@ def test_sessions_that_do_not_fit_together_spill_and_come_back(script):
         assert_empty(engine)
 
 
-def test_every_kind_goes_on_in_a_new_process_and_computes_only_what_is_new(script_of, root, shared):
+def test_every_kind_goes_on_in_a_new_process_and_computes_only_what_is_new(script_of, root):
     for name in KINDS:
         script = script_of(name)
         with script.engine(store=root / f"{name}.store", store_cache=True) as engine:
             script.play(script.session(engine, "a"), 0, 1)
-    command = [sys.executable, "-m", "tests.families.resume", root, shared]
+    command = [sys.executable, "-m", "tests.families.resume", root]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     resumed = json.loads(done.stdout)
