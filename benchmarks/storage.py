@@ -200,7 +200,7 @@ def bucket(model: Model, folder: Path) -> None:
     from tests.store.s3_server import BUCKET, find_weed, s3_server
 
     if not (weed := find_weed()):
-        print("SeaweedFS (weed) is not installed; docs/storage.md says how to get it")
+        print("SeaweedFS (weed) is not installed; docs/architecture.md says how to get it")
         return
     url = f"s3://{BUCKET}"
     for name in [name for name in os.environ if name.startswith("AWS_")]:

@@ -9,7 +9,7 @@ from tests.store.s3_server import BUCKET, find_weed, s3_server
 @pytest.fixture(scope="session")
 def s3_environment():
     if not (weed := find_weed()):
-        pytest.skip("SeaweedFS (weed) is not installed; docs/storage.md says how to get it")
+        pytest.skip("SeaweedFS (weed) is not installed; docs/architecture.md says how to get it")
     with s3_server(weed) as environment:
         yield environment
 

@@ -21,7 +21,7 @@ from tenuto.kernels.roles import ReadStored, ReadWeight, Role, Scaled
 
 _GATED = (GATE_UP, EXPERT_GATE_UP)
 _ROUNDINGS = {"auto": None, "int8": Type.Q8_0, "int4": Type.Q4_0}
-_SENSITIVE = ("embedding", "head", "input_embedding", "value", "delta_beta", "delta_step")
+SENSITIVE = ("embedding", "head", "input_embedding", "value", "delta_beta", "delta_step")
 """Their errors cost the most for their size, so int4 leaves them eight bits."""
 _EXACT = JOINED[ROUTER]
 """A small error there picks another expert."""
@@ -34,7 +34,7 @@ def rounded_matrix(
     if role in _EXACT:
         return read(role, layer)
     rounding, found = _ROUNDINGS[weights], stored(role, layer)
-    if rounding and role in _SENSITIVE:
+    if rounding and role in SENSITIVE:
         rounding = Type.Q8_0
     try:
         return at_most(rounding, read(role, layer) if isinstance(found, Scaled) else found)
