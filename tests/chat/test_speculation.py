@@ -100,6 +100,7 @@ def test_a_fuller_batch_takes_shorter_drafts():
     tokens = [*range(40), 99, *range(20)]
     lengths = [len(Drafter(tokens).draft(tokens, 19, batch)) for batch in (1, 8, 32)]
     assert lengths[0] > lengths[1] > lengths[2] == 0
+    assert 0 < len(Drafter(tokens, has_experts=True).draft(tokens, 19, 1)) < lengths[0]
     assert Drafter(tokens).draft(tokens, 3, 1) == [20, 21, 22]
     assert Drafter([1, 2, 3, 4, 5, -7, 1, 2, 3, 4]).draft([0] * 10, 5, 1) == [5]
 

@@ -70,6 +70,7 @@ def load(
             context_policy=None if recurs else Windows(decoder.max_context),
             former_identities=tuple if is_gguf else former,
             speculates=speculate and decoder.device == "cpu",
+            has_experts=checkpoint.architecture.experts is not None,
         )
         _log.info("Fused path on %s, because its kernels have this whole configuration.", device)
         return fused

@@ -68,6 +68,7 @@ class ChatModel(Model):
         context_policy: FixedContext | None = None,
         former_identities: Callable[[], Iterable[Mapping[str, str]]] = tuple,
         speculates: bool = False,
+        has_experts: bool = False,
     ) -> None:
         """`former_identities` gives what `identity` was, for the same files, on another path."""
         self.decoder, self.cache = decoder, cache
@@ -77,6 +78,7 @@ class ChatModel(Model):
         self.cache_groups, self.cache_device = decoder.cache_groups, decoder.device
         self.buffers_on_device = issubclass(cache, RecurrentCache)
         self.arithmetic, self.speculates = decoder.arithmetic, speculates
+        self.has_experts = has_experts
         if self.cache_device != "cpu":
             self.step_tokens = 2048
         self.template = ChatTemplate(tokenizer)

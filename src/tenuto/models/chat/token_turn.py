@@ -120,9 +120,10 @@ class TokenTurn(ABC):
         # It is only a hint, so what no reply could reach is left out.
         text = self.options.prediction[: CHARACTERS_PREDICTED * model.max_context]
         if not text:
-            return Drafter(prompt)
+            return Drafter(prompt, has_experts=model.has_experts)
         tokens = yield from beside_steps(partial(model.tokenizer.encode, text), len(text))
-        return Drafter(prompt, [token if token < model.vocab_size else -1 for token in tokens])
+        known = [token if token < model.vocab_size else -1 for token in tokens]
+        return Drafter(prompt, known, has_experts=model.has_experts)
 
     def _commit_tokens(self, encoded: Encoded) -> None:
         unchanged = common_prefix(self.held, encoded.tokens)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-WEIGHT_ROWS = 4
-"""Reading the weights costs a step at least as much as this many rows of arithmetic."""
+DENSE_ROWS, EXPERT_ROWS = 4, 1
+"""Reading the weights costs a step as much as this many rows. With experts, a row reads its own."""
 LARGEST_BATCH = 32
 """Beyond this, even a sure draft saves less than looking for it costs."""
 SHORTEST_MATCH, LONGEST_MATCH = 2, 16
@@ -21,7 +21,10 @@ class Drafter:
     Tokens are held as the characters of a string, which Python searches quickly.
     """
 
-    def __init__(self, prompt: Sequence[int], prediction: Sequence[int] = ()) -> None:
+    def __init__(
+        self, prompt: Sequence[int], prediction: Sequence[int] = (), *, has_experts: bool = False
+    ) -> None:
+        self._weight_rows = EXPERT_ROWS if has_experts else DENSE_ROWS
         self._text = _as_text(prediction) + chr(_NO_TOKEN) + _as_text(prompt)
         self._known = len(prompt)
         self._next, self._matched = 0, 2 * SHORTEST_MATCH if prediction else 0
@@ -35,7 +38,7 @@ class Drafter:
         if not self._matched:
             return []
         # A draft costs a row. If right, it saves a row and this sequence's share of the weights.
-        least, chance, draft = batch / (batch + WEIGHT_ROWS), 1.0, list[int]()
+        least, chance, draft = batch / (batch + self._weight_rows), 1.0, list[int]()
         for character in self._text[self._next : self._next + most]:
             chance *= self._chances[_bucket(self._matched + len(draft))]
             if chance < least or ord(character) == _NO_TOKEN:
