@@ -369,7 +369,7 @@ def test_the_real_model_reads_a_sign_that_has_left_its_window():
 def test_a_frame_waits_for_no_room_for_a_reply(model):
     with tenuto.Engine(model) as engine:
         camera = engine.session(window=512)
-        frame = camera._verb("observe")(picture(0)).task
+        frame = camera._verb("observe")((picture(0),), {}, False, None).task
         question = camera._turn("What?", {}, streaming=False).task
     assert frame.headroom < question.headroom - model.cache.growth(model.decoder, 256)
 

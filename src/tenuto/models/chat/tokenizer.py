@@ -60,8 +60,6 @@ class ChatTokenizer:
         self.added_tokens = {token.content: id for id, token in self._added.items()}
         self.special_tokens = {token.content for token in self._added.values() if token.special}
         self.named_tokens = parts.named_tokens
-        self._backend.no_truncation()
-        self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
         self.longest_token = max(map(len, vocabulary))
         self.vocab_size = max(vocabulary.values()) + 1
@@ -172,6 +170,8 @@ def _read_folder(folder: Path) -> Parts:
         backend = tokenizer.backend_tokenizer
     except Exception as error:
         raise InvalidInput(f"cannot load the tokenizer in {folder}: {error}") from error
+    backend.no_truncation()
+    backend.no_padding()
     file = folder / "generation_config.json"
     return Parts(
         backend,
