@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# For `make bench`: more servers to race, as NAME=URL, and where to draw the result.
+# For `make bench`: the model, more servers to race as NAME=URL, and where to draw the result.
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PEERS ?=
 CHART ?= $(if $(PEERS),docs,build)/race.png
 
@@ -35,6 +36,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
-	$(BIN)/python benchmarks/race.py tenuto=serve $(PEERS) --chart $(CHART)
-	$(BIN)/python benchmarks/limits.py
+	$(BIN)/python benchmarks/race.py tenuto=serve $(PEERS) --model "$(MODEL)" \
+		--workloads solo crowd chat --chart $(CHART)
+	$(BIN)/python benchmarks/limits.py "$(MODEL)"
 	$(BIN)/python benchmarks/overhead.py

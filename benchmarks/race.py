@@ -24,6 +24,7 @@ from serving import MODEL, serving
 from workloads import WORKLOADS, RaceError, measure
 
 DEFAULT_WORKLOADS = [name for name in WORKLOADS if name not in ("edit", "gap")]
+COLOURS = "#0f766e", "#cfc9be", "#8f897d", "#57534a"
 
 
 def race(servers, workloads, repeats, seed):
@@ -74,7 +75,7 @@ def draw(runs, names, workloads, path):
             for time, each in zip(seconds, workloads, strict=True)
         ]
         rows = [row - 0.4 + (index + 0.5) * height for row in range(len(workloads))]
-        colour = ("#0f766e", "#b8b2a7")[index] if index < 2 else f"C{index}"
+        colour = COLOURS[index % len(COLOURS)]
         bars = axes.barh(rows, seconds, height, label=name, color=colour)
         axes.bar_label(bars, labels, padding=4)
     axes.set_yticks(range(len(workloads)), workloads)
