@@ -18,7 +18,7 @@ from tenuto.kernels.cpu.compiler import inlined, kernel
 from tenuto.kernels.cpu.emit import BFLOAT16, FLOAT16, FLOAT32
 from tenuto.kernels.cpu.int8 import GROUP
 from tenuto.kernels.cpu.team import Member, TeamFunction, deal
-from tenuto.kernels.cpu.tiles import WIDTH
+from tenuto.kernels.cpu.tiles import CACHE_LINE, WIDTH
 from tenuto.kernels.cpu.vectors import address, integers_at, read_number, write_number
 from tenuto.kernels.quantised import Quantised
 
@@ -33,7 +33,6 @@ ABSENT = (0, 0, 0, 0)
 Part = Tensor | Quantised
 
 _BLOCK_BYTES = 1 << 28
-_CACHE_LINE = 64
 
 
 class Panel(NamedTuple):
@@ -128,7 +127,7 @@ class Packer:
         if size > len(self._free):
             self._free = reserve(max(size, _BLOCK_BYTES))
             self._blocks.append(self._free)
-        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        taken, self._free = self._free[:size], self._free[size + -size % CACHE_LINE :]
         return taken
 
 
